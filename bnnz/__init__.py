@@ -1,0 +1,30 @@
+"""Bayesian neural networks in JAX: evidence, model choice and tempered posteriors."""
+
+from bnnz import datasets
+from bnnz._backends.nested import Nested
+from bnnz._backends.polychord import PolyChord
+from bnnz._backends.smc import SMC
+from bnnz._core.errors import SamplingError, SamplingWarning
+from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._networks.mlp import MLP
+from bnnz._networks.priors import HierarchicalPrior, NormalPrior
+from bnnz._results.prediction import Prediction
+from bnnz._results.result import Result
+from bnnz._running.fit import fit
+
+__all__ = [
+    "MLP",
+    "SMC",
+    "Classification",
+    "HierarchicalPrior",
+    "Nested",
+    "NormalPrior",
+    "PolyChord",
+    "Prediction",
+    "Regression",
+    "Result",
+    "SamplingError",
+    "SamplingWarning",
+    "datasets",
+    "fit",
+]

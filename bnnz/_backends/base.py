@@ -1,0 +1,83 @@
+"""What a backend provides to the driver, and what it hands back."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+
+from bnnz._diagnostics.contours import Contours
+from bnnz._diagnostics.report import Check
+from bnnz._target.target import Target
+
+State = TypeVar("State")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outcome:
+    """A finished run, in the model's units.
+
+    Attributes:
+        points: Each latent site's values, with the points on the leading axis.
+        log_likelihood: Each point's log-likelihood.
+        weights: The points' posterior weights, which sum to 1.
+        contours: A nested run's births and deaths, in the order of `points`.
+    """
+
+    points: dict[str, np.ndarray]
+    log_likelihood: np.ndarray
+    diagnostics: dict[str, Any]
+    checks: tuple[Check, ...]
+    weights: np.ndarray | None = None
+    log_evidence: float | None = None
+    log_evidence_error: float | None = None
+    contours: Contours | None = None
+
+
+class Sampler(abc.ABC, Generic[State]):
+    """A backend applied to one target.
+
+    A run consists of independent lanes: replicates or chains. The driver advances them on as many
+    threads as there are cores. A lane's course depends on its key alone, so the result does not
+    depend on the number of cores.
+
+    Attributes:
+        settings: The backend, with every choice that was left to bnnz filled in.
+    """
+
+    settings: "Backend"
+    num_lanes: int
+
+    @abc.abstractmethod
+    def start(self, lane: int, key: jax.Array) -> State:
+        """A lane's first state."""
+
+    @abc.abstractmethod
+    def advance(self, state: State) -> State:
+        """Do a short piece of work. Ctrl-C waits for it."""
+
+    @abc.abstractmethod
+    def progress(self, state: State) -> float:
+        """The estimated share of the lane's work that is done: 1 at the end, and only then."""
+
+    @abc.abstractmethod
+    def finish(self, states: Sequence[State]) -> Outcome:
+        """Combine the finished lanes."""
+
+    def close(self) -> None:
+        """Release whatever the run holds, however it ended."""
+
+
+class Backend(abc.ABC):
+    """The base of the frozen dataclasses that hold a backend's settings."""
+
+    @abc.abstractmethod
+    def _prepare(self, target: Target) -> Sampler[Any]:
+        """Resolve the settings for `target`, or refuse it."""
+
+
+def given(setting: Any, default: Any) -> Any:
+    """The user's setting, or the default where it is None."""
+    return default if setting is None else setting

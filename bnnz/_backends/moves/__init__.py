@@ -1,0 +1,1 @@
+"""Markov moves for whole populations, and the metric that shapes them."""

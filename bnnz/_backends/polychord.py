@@ -1,0 +1,185 @@
+"""PolyChord, run in a child process.
+
+The library ends its process on an error, cannot be interrupted, and resumes whatever it finds in
+its output directory. So it gets a process and a directory of its own.
+"""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnz._backends import nested_run, polychord_child, population
+from bnnz._backends.base import Backend, Outcome, Sampler, given
+from bnnz._core.errors import SamplingError, require_count, require_flag
+from bnnz._diagnostics import evidence
+from bnnz._diagnostics.contours import Contours
+from bnnz._target.target import Target, Values, map_points
+
+_INSTALL = (
+    "It is not on PyPI, and its licence is non-commercial: see "
+    "https://github.com/PolyChord/PolyChordLite. backend='nested' needs no installation."
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolyChord(Backend):
+    """Nested sampling by the PolyChord library, which must be installed apart from bnnz.
+
+    Args:
+        num_live: The live points. None means 1,000, as in Javid et al. (2020).
+        num_repeats: The slice moves that make one new live point. None means five times the
+            dimension, as there.
+        clustering: Let PolyChord look for separate modes, and shape its moves to each.
+
+    Reference:
+        Handley, Hobson and Lasenby (2015), arXiv:1502.01856 and arXiv:1506.00171.
+    """
+
+    num_live: int | None = None
+    num_repeats: int | None = None
+    clustering: bool = False
+
+    def __post_init__(self) -> None:
+        require_count("num_live", self.num_live, 2, optional=True)
+        require_count("num_repeats", self.num_repeats, optional=True)
+        require_flag("clustering", self.clustering)
+
+    def _prepare(self, target: Target) -> "_PolyChordSampler":
+        population.require_evidence(target)
+        settings = dataclasses.replace(
+            self,
+            num_live=given(self.num_live, 1000),
+            num_repeats=given(self.num_repeats, 5 * target.dimension),
+        )
+        if given(settings.num_live, 0) <= target.dimension:
+            raise ValueError(
+                f"PolyChord needs more live points than the model's {target.dimension} dimensions. "
+                "Raise num_live, or use backend='nested'."
+            )
+        likelihood = export_likelihood(target)
+        if importlib.util.find_spec("pypolychord") is None:
+            raise SamplingError(f"PolyChord (pypolychord) is not installed. {_INSTALL}")
+        return _PolyChordSampler(settings, target, likelihood)
+
+
+def export_likelihood(target: Target) -> bytes:
+    """The log-likelihood of the cube's normal scores, as a program that needs JAX alone."""
+    scores = jax.ShapeDtypeStruct((target.dimension,), jnp.result_type(float))
+    on_host = jax.device_get(target)
+    try:
+        function = jax.jit(lambda scores: on_host.from_scores(scores)[1])
+        return bytes(jax.export.export(function, platforms=["cpu"])(scores).serialize())
+    except NotImplementedError as error:
+        raise ValueError(
+            "The model calls back into Python, so it cannot be sent to PolyChord's process. "
+            "Use Nested(moves='slice')."
+        ) from error
+
+
+def read_run(path: Path) -> tuple[np.ndarray, Contours]:
+    """The scores and the contours in a dead-birth file, whose last columns are those two."""
+    table = np.loadtxt(path, ndmin=2)
+    table = table[table[:, -2] > table[:, -1]]  # the others are failed attempts at a new point
+    table = table[np.argsort(table[:, -2], kind="stable")]
+    levels = np.where(table[:, -2:] < polychord_child.EXCLUDED / 2, -np.inf, table[:, -2:])
+    birth = np.where(table[:, -1] < polychord_child.LOGZERO / 2, np.nan, levels[:, 1])
+    return table[:, :-2], Contours(levels[:, 0], birth)
+
+
+class _PolyChordSampler(Sampler[float]):
+    """The state is just the progress: the run itself lives in the child."""
+
+    settings: PolyChord
+    num_lanes = 1
+
+    def __init__(self, settings: PolyChord, target: Target, likelihood: bytes) -> None:
+        self.settings, self.target, self.likelihood = settings, target, likelihood
+        self.resources = contextlib.ExitStack()
+
+    def start(self, lane: int, key: jax.Array) -> float:
+        self.folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory(prefix="bnnz-")))
+        (self.folder / "likelihood").write_bytes(self.likelihood)
+        options = {
+            "nlive": int(given(self.settings.num_live, 0)),
+            "num_repeats": int(given(self.settings.num_repeats, 0)),
+            "do_clustering": self.settings.clustering,
+            "precision_criterion": nested_run.TOLERANCE,
+            "seed": int(jax.random.randint(key, (), 1, 2**30)),
+        }
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+            "JAX_PLATFORMS": "cpu",
+            "JAX_ENABLE_X64": str(jax.config.jax_enable_x64),
+        }
+        with (self.folder / "log").open("w") as log:
+            self.child = subprocess.Popen(
+                [sys.executable, "-P", polychord_child.__file__, json.dumps(options)],
+                cwd=self.folder,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+            )
+        self.resources.enter_context(self.child)
+        self.resources.callback(self.child.kill)
+        return 0.0
+
+    def advance(self, state: float) -> float:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.child.wait(0.2)
+            return 1.0
+        with contextlib.suppress(FileNotFoundError):
+            status = json.loads((self.folder / "status").read_text())
+            live, depth = np.array(status["live"]), status["depth"]
+            log_share = live.max() - depth - status["log_evidence"]
+            return nested_run.estimate_progress(live, depth, log_share, self.target.dimension)
+        return state
+
+    def progress(self, state: float) -> float:
+        return state
+
+    def finish(self, states: Sequence[float]) -> Outcome:
+        if not (self.folder / "summary").exists():  # a Fortran stop may well exit with status 0
+            raise self._failure()
+        summary = json.loads((self.folder / "summary").read_text())
+        scores, contours = read_run(self.folder / "run_dead-birth.txt")
+        if not np.isfinite(contours.death).any():
+            raise population.nothing_found(given(self.settings.num_live, 0), summary["num_nans"])
+        dtype = jnp.result_type(float)
+        return nested_run.nested_outcome(
+            map_points(_values, self.target, scores.astype(dtype)),
+            contours,
+            scatter=0.0,
+            diagnostics=summary,
+            checks=(evidence.check_nans(summary["num_nans"]),),
+            remedy="Raise num_repeats, and compare with backend='nested'.",
+            dtype=dtype,
+        )
+
+    def close(self) -> None:
+        self.resources.close()
+
+    def _failure(self) -> SamplingError:
+        lines = (self.folder / "log").read_text(errors="replace").strip().splitlines()
+        if self.child.returncode == polychord_child.IMPORT_FAILED:
+            return SamplingError(f"PolyChord failed to import ({lines[-1]}). {_INSTALL}")
+        return SamplingError(
+            f"PolyChord stopped early, with exit status {self.child.returncode}. Try "
+            "backend='nested'. Its last output was:\n" + "\n".join(lines[-12:])
+        )
+
+
+def _values(target: Target, scores: jax.Array) -> Values:
+    return target.from_scores(scores)[0]

@@ -1,0 +1,1 @@
+"""Errors, checked and scaled data, and the temperature."""

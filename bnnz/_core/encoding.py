@@ -1,0 +1,109 @@
+"""The map between a user's units and labels and the arrays that a model sees."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from bnnz._core import tables
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Numbers:
+    """How a numeric table reaches the model: `(table - shift) / scale`, in a fixed row shape."""
+
+    name: str
+    columns: tuple[Any, ...] | None
+    row_shape: tuple[int, ...]
+    shift: np.ndarray | None = None
+    scale: np.ndarray | None = None
+
+    def whitening(self, array: np.ndarray) -> "Numbers":
+        """This encoding with the mean and sd of `array`. A constant column is only shifted."""
+        array = array.reshape(len(array), *self.row_shape)
+        varies = np.ptp(array, axis=0) > 1e-14 * np.abs(array).max(axis=0)
+        scale = np.where(varies, array.std(axis=0), 1.0)
+        return dataclasses.replace(self, shift=np.asarray(array.mean(axis=0)), scale=scale)
+
+    def encode(self, table: Any) -> np.ndarray:
+        """Check `table`, and return it in the model's units and in JAX's working precision."""
+        array = tables.as_numbers(self.name, tables.match_columns(self.name, table, self.columns))
+        if array.shape[1:] != self.row_shape and not {array.shape[1:], self.row_shape} <= {(), (1,)}:
+            raise ValueError(
+                f"{self.name} has shape {array.shape}, but the model was fitted to rows of shape "
+                f"{self.row_shape}. Keep the row axis, even for a single row."
+            )
+        array = array.reshape(len(array), *self.row_shape)
+        if self.scale is not None:
+            array = (array - self.shift) / self.scale
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if dtype.kind == "f" and np.abs(array).max() > np.finfo(dtype).max:
+            raise ValueError(f"{self.name} holds values too large for {dtype}. Rescale it.")
+        return array.astype(dtype)
+
+    def decode(self, array: np.ndarray) -> np.ndarray:
+        """Values in the user's units."""
+        return array if self.scale is None else array * self.scale + self.shift
+
+    def decode_spread(self, array: np.ndarray) -> np.ndarray:
+        """Standard deviations in the user's units."""
+        return array if self.scale is None else array * self.scale
+
+    @property
+    def log_jacobian(self) -> float:
+        """What one row's log density gains on going from the model's units to the user's."""
+        return 0.0 if self.scale is None else -float(np.log(self.scale).sum())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Labels:
+    """How class labels reach the model: as their positions in `classes`."""
+
+    classes: np.ndarray
+    row_shape: tuple[int, ...] = ()
+    log_jacobian = 0.0
+
+    @classmethod
+    def learn(cls, table: Any, num_classes: int | None = None) -> "Labels":
+        """The sorted labels of `table`, or 0 to `num_classes` - 1 where those cover them."""
+        classes = np.unique(tables.as_labels("y", table))
+        if classes.dtype.kind == "f" and not (np.isfinite(classes) & (classes % 1 == 0)).all():
+            raise ValueError(
+                "y holds fractional or infinite values, which are not class labels. "
+                "Use Regression(), or convert the labels to text."
+            )
+        if num_classes is None:
+            if len(classes) < 2:
+                raise ValueError(f"y holds the one class {classes.tolist()[0]!r}. Give two or more.")
+        elif len(classes) != num_classes:
+            if classes.dtype.kind not in "biuf" or not 0 <= classes[0] <= classes[-1] < num_classes:
+                raise ValueError(
+                    f"The model has {num_classes} classes, but y holds {len(classes)} labels: "
+                    f"{classes[:10].tolist()}. Number the labels from 0 to {num_classes - 1}, or "
+                    "change the number of classes."
+                )
+            classes = np.arange(num_classes)
+        return cls(classes)
+
+    def encode(self, table: Any) -> np.ndarray:
+        """Check the labels, and return their positions."""
+        labels = tables.as_labels("y", table)
+        position = {label: i for i, label in enumerate(self.classes.tolist())}
+        codes = pd.Series(labels.tolist(), dtype=object).map(position.get)
+        if codes.isna().any():
+            row = int(codes.isna().argmax())
+            raise ValueError(
+                f"y holds the label {labels.tolist()[row]!r} in row {row}, which training never "
+                f"saw. The classes are {self.classes.tolist()}."
+            )
+        return codes.to_numpy(np.int32).reshape(len(codes), *self.row_shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoding:
+    """The encodings of the inputs and of the targets, as learned from the training data."""
+
+    x: Numbers
+    y: Numbers | Labels

@@ -1,0 +1,52 @@
+"""The package's error and warning, and the checks that settings share."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class SamplingError(RuntimeError):
+    """A run could not give a result. The message has the cause and a remedy."""
+
+
+class SamplingWarning(UserWarning):
+    """A run gave a result that failed a check. `Result.diagnose` has the details."""
+
+
+def require_positive(name: str, value: object, *, optional: bool = False) -> None:
+    """Raise unless `value` is a finite number above zero, or an allowed None."""
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value!r}.")
+
+
+def require_fraction(name: str, value: float | None, *, optional: bool = False) -> None:
+    """Raise unless `value` lies strictly between 0 and 1, or is an allowed None."""
+    require_positive(name, value, optional=optional)
+    if value is not None and value >= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, not {value!r}.")
+
+
+def require_count(name: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:
+    """Raise unless `value` is an integer of at least `minimum`, or an allowed None."""
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value!r}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    """Raise unless `value` is True or False."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise, with the valid choices, unless `value` is one of them."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

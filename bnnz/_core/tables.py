@@ -1,0 +1,131 @@
+"""Turn what a user holds (arrays, lists, series, frames) into checked NumPy arrays."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+def column_names(table: Any) -> tuple[Any, ...] | None:
+    """The columns of a data frame, or None for anything else."""
+    return tuple(table.columns) if isinstance(table, pd.DataFrame) else None
+
+
+def match_columns(name: str, table: Any, columns: tuple[Any, ...] | None) -> Any:
+    """Pick a frame's columns by the names seen in training. Arrays go by position."""
+    if columns is None or not isinstance(table, pd.DataFrame):
+        return table
+    missing = [column for column in columns if column not in table.columns]
+    if missing:
+        raise ValueError(
+            f"{name} lacks the training columns {missing}. Its columns are {list(table.columns)}."
+        )
+    return table[list(columns)]
+
+
+def as_array(name: str, table: Any) -> np.ndarray:
+    """An array of any dtype with at least one row and one column."""
+    if table is None or isinstance(table, str | bytes | dict) or hasattr(table, "toarray"):
+        raise TypeError(
+            f"{name} must be a dense array, a list, a Series or a DataFrame, "
+            f"not {type(table).__name__}."
+        )
+    try:
+        array = np.asarray(table)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length. Make them equal.") from error
+    if array.dtype.kind in "US" and not isinstance(table, np.ndarray):
+        array = np.asarray(table, dtype=object)  # or one string would turn all numbers to text
+    if np.ma.is_masked(table):
+        array = np.where(np.ma.getmaskarray(table), None, array)  # type: ignore[call-overload]
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have one row per case, but is the single value {table!r}.")
+    if array.size == 0:
+        raise ValueError(f"{name} has no {'columns' if len(array) else 'rows'}. Pass some data.")
+    return array
+
+
+def as_numbers(name: str, table: Any) -> np.ndarray:
+    """A finite float64 array, or an int64 one where every column holds integers or booleans."""
+    array = as_array(name, table)
+    if isinstance(table, pd.DataFrame):
+        if table.columns.has_duplicates:
+            repeated = table.columns[table.columns.duplicated()][0]
+            raise ValueError(f"{name} has two columns named {repeated!r}. Rename one.")
+        columns = [(f"Column {label!r} of {name}", table[label].to_numpy()) for label in table]
+    elif array.dtype.kind in "biuf" and np.isfinite(array).all():
+        return _widen(array)
+    elif array.ndim == 1:
+        label = getattr(table, "name", None)
+        columns = [(name if label is None else f"Column {label!r} of {name}", array)]
+    else:
+        flat = array.reshape(len(array), -1)
+        columns = [(f"Column {i} of {name}", column) for i, column in enumerate(flat.T)]
+    numbers = [_numeric_column(where, column) for where, column in columns]
+    return np.stack(numbers, axis=1).reshape(array.shape)
+
+
+def as_labels(name: str, table: Any) -> np.ndarray:
+    """One class label per row, of any one type, with none missing."""
+    array = drop_unit_column(as_array(name, table))
+    if array.ndim != 1:
+        raise ValueError(
+            f"{name} must hold one class label per row, but has shape {array.shape}. "
+            "For one-hot rows, pass y.argmax(axis=1)."
+        )
+    _refuse_missing(name, array)
+    if array.dtype != object:
+        return array
+    is_text = np.array([isinstance(label, str) for label in array])
+    if is_text.any() and not is_text.all():
+        row = int(np.argmax(is_text != is_text[0]))
+        raise ValueError(
+            f"{name} mixes text and numbers: {array[0]!r} in row 0 and {array[row]!r} in row "
+            f"{row}. Give all labels one type."
+        )
+    return np.array(array.tolist())
+
+
+def drop_unit_column(array: np.ndarray) -> np.ndarray:
+    """Treat shape (n, 1) as (n,)."""
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def require_equal_rows(num_x: int, num_y: int) -> None:
+    """Raise unless x and y have as many rows as each other."""
+    if num_x != num_y:
+        raise ValueError(f"x has {num_x} rows and y has {num_y}. Give one y for each row of x.")
+
+
+def _numeric_column(where: str, column: np.ndarray) -> np.ndarray:
+    _refuse_missing(where, column)
+    if column.dtype.kind not in "biuf":
+        dated = column.dtype.kind in "mM"
+        for row, value in enumerate(column):
+            if dated or not isinstance(value, Real | np.bool_):
+                raise ValueError(
+                    f"{where} is not numeric: row {row} holds {value!r}. Convert it to numbers "
+                    "(pandas.get_dummies for categories, pandas.to_numeric for text, "
+                    "read_csv(decimal=',') for decimal commas), or drop it."
+                )
+        column = np.array(column.tolist())
+    infinite = np.flatnonzero(np.isinf(column))
+    if infinite.size:
+        raise ValueError(f"{where} is infinite in row {infinite[0]}. Drop or replace such rows.")
+    return _widen(column)
+
+
+def _refuse_missing(where: str, column: np.ndarray) -> None:
+    missing = np.flatnonzero(pd.isna(column))
+    if missing.size:
+        raise ValueError(
+            f"{where} has a missing value (NaN) in row {missing[0]}, and {missing.size} in all. "
+            "Drop those rows or fill them in."
+        )
+
+
+def _widen(array: np.ndarray) -> np.ndarray:
+    """Integers stay integers, to serve as indices and counts, while JAX's int32 can hold them."""
+    exact = array.dtype.kind != "f" and np.abs(array.astype(np.float64)).max() < 2**31
+    return array.astype(np.int64 if exact else np.float64)

@@ -1,0 +1,1 @@
+"""Arrays in, figures and checks out."""

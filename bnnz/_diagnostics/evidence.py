@@ -1,0 +1,84 @@
+"""Figures and checks that the evidence backends share."""
+
+import numpy as np
+from scipy import stats
+
+from bnnz._diagnostics.report import Check
+
+_FALSE_ALARMS = 1e-3
+
+
+def effective_size(weights: np.ndarray) -> float:
+    """Kish's effective number of points, for weights that sum to 1."""
+    return float(1 / np.sum(weights**2))
+
+
+def kl_divergence(log_likelihood: np.ndarray, weights: np.ndarray, log_evidence: float) -> float:
+    """The Kullback-Leibler divergence of the posterior from the prior, in nats."""
+    kept = weights > 0
+    return float(np.sum(weights[kept] * (log_likelihood[kept] - log_evidence)))
+
+
+def scatter(replicates: np.ndarray) -> float:
+    """The standard error of the mean of independent estimates of log Z."""
+    return float(np.std(replicates, ddof=1) / np.sqrt(len(replicates))) if len(replicates) > 1 else 0.0
+
+
+def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) -> Check:
+    """Whether replicates agree about as well as perfectly mixed ones would.
+
+    Moves are never perfect, and the quoted error follows the scatter, so a moderate excess passes.
+    A large one means that replicates found different modes, and that all may have missed others.
+    """
+    count, seen = len(replicates), scatter(replicates)
+    allowed = 2 * ideal_error * np.sqrt(stats.chi2.isf(0.01, count - 1) / (count - 1))
+    return Check(
+        "replicates",
+        seen <= max(allowed, 0.05),
+        seen,
+        f"The scatter of {count} independent replicates gives an error of {seen:.2f}, where "
+        f"perfect mixing would give {ideal_error:.2f}.",
+        remedy,
+    )
+
+
+def check_insertion(p_value: float, remedy: str) -> Check:
+    """Whether new live points look like independent draws from the constrained prior."""
+    finding = f"The ranks of new live points fit a uniform distribution with p = {p_value:.2g}."
+    return Check("insertion", p_value >= _FALSE_ALARMS, p_value, finding, remedy)
+
+
+def check_acceptance(acceptance: float, remedy: str) -> Check:
+    """Whether the moves went anywhere, in the tenth of the run where they did worst."""
+    finding = f"In the worst tenth of the run, {acceptance:.0%} of the moves were accepted."
+    return Check("acceptance", acceptance >= 0.1, acceptance, finding, remedy)
+
+
+def worst_tenth(trace: np.ndarray) -> float:
+    """The lowest mean over ten consecutive parts of a trace. An empty trace gives 1."""
+    parts = np.array_split(trace, np.clip(len(trace) // 5, 1, 10))
+    return float(min(np.mean(part) for part in parts)) if len(trace) else 1.0
+
+
+def check_nans(count: int) -> Check:
+    """Whether the likelihood was a number wherever the prior has mass."""
+    return Check(
+        "nan",
+        count == 0,
+        count,
+        f"The log-likelihood or its gradient was NaN at {count} points.",
+        "Points with a NaN likelihood were given zero likelihood. Look for a log, root or scale "
+        "of a negative number, or for such a one in the unused branch of a jnp.where.",
+    )
+
+
+def check_precision(log_likelihood: np.ndarray, weights: np.ndarray, dtype: np.dtype) -> Check:
+    """Whether the working precision resolves the log-likelihood over the posterior."""
+    spacing = float(np.spacing(np.abs(log_likelihood[np.argmax(weights)]).astype(dtype)))
+    return Check(
+        "precision",
+        spacing <= 0.01,
+        spacing,
+        f"Neighbouring {np.dtype(dtype)} log-likelihoods differ by {spacing:.1g}.",
+        "Use float64: call jax.config.update('jax_enable_x64', True) before fitting.",
+    )

@@ -1,0 +1,1 @@
+"""The built-in networks, their priors and their likelihoods: plain NumPyro models."""

@@ -1,0 +1,92 @@
+"""The fully connected network."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+
+from bnnz._core.errors import require_choice, require_count, require_flag
+from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._networks.ordered import OrderedNormal
+from bnnz._networks.priors import HierarchicalPrior, NormalPrior
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
+_LAYER_PRIOR = HierarchicalPrior("layer")
+_LEARNED_NOISE = Regression()
+# Up to this many weights, XLA runs a batch of products faster as fused multiply-adds.
+_TINY_LAYER = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class MLP:
+    """A multilayer perceptron, as a NumPyro model `model(x, y=None)`.
+
+    Layer i, counted from 1, has the sites `weight_i`, of shape (outputs, inputs), and `bias_i`.
+
+    Args:
+        hidden: The widths of the hidden layers. `()` gives a linear model.
+        activation: "tanh" or "relu".
+        prior: A `NormalPrior` or a `HierarchicalPrior`.
+        likelihood: A `Regression` or a `Classification`.
+        ordered_biases: Keep each hidden layer's biases in ascending order. That labels the
+            units, and leaves the evidence and the predictions unchanged.
+
+    Example:
+        >>> import bnnz
+        >>> bnnz.MLP([4, 4], activation="relu", prior=bnnz.NormalPrior()).hidden
+        (4, 4)
+    """
+
+    hidden: Sequence[int]
+    _: dataclasses.KW_ONLY
+    activation: str = "tanh"
+    prior: NormalPrior | HierarchicalPrior = _LAYER_PRIOR
+    likelihood: Regression | Classification = _LEARNED_NOISE
+    ordered_biases: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.hidden, str) or not isinstance(self.hidden, Iterable):
+            raise TypeError(
+                f"hidden must be a sequence of widths, such as (4,) or (), not {self.hidden!r}."
+            )
+        hidden = tuple(self.hidden)
+        for width in hidden:
+            require_count("Each width in hidden", width)
+        object.__setattr__(self, "hidden", tuple(map(int, hidden)))
+        require_choice("activation", self.activation, _ACTIVATIONS)
+        require_flag("ordered_biases", self.ordered_biases)
+        if not isinstance(self.prior, NormalPrior | HierarchicalPrior):
+            raise TypeError(
+                f"prior must be NormalPrior(...) or HierarchicalPrior(...), not {self.prior!r}."
+            )
+        if not isinstance(self.likelihood, Regression | Classification):
+            raise TypeError(
+                "likelihood must be Regression(...) or Classification(...), "
+                f"not {self.likelihood!r}."
+            )
+
+    def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
+        # Rows go on the last axis, where they fill the processor's vector lanes.
+        units = jnp.asarray(x).reshape(len(x), -1).T
+        fan_ins = (len(units), *self.hidden)
+        fan_outs = (*self.hidden, self.likelihood._num_outputs(y))
+        layers = zip(fan_ins, fan_outs, self.prior._scales(fan_ins), strict=True)
+        for layer, (fan_in, fan_out, scales) in enumerate(layers, start=1):
+            is_hidden = layer <= len(self.hidden)
+            weight_prior = dist.Normal(0.0, scales.weight).expand((fan_out, fan_in)).to_event(2)
+            if is_hidden and self.ordered_biases and fan_out > 1:
+                bias_prior = OrderedNormal(scales.bias, fan_out)
+            else:
+                bias_prior = dist.Normal(0.0, scales.bias).expand((fan_out,)).to_event(1)
+            weight = numpyro.sample(f"weight_{layer}", weight_prior)
+            bias = numpyro.sample(f"bias_{layer}", bias_prior)
+            if layer > 1 and weight.size <= _TINY_LAYER:
+                units = (weight[:, :, None] * units).sum(axis=1) + bias[:, None]
+            else:
+                units = weight @ units + bias[:, None]
+            if is_hidden:
+                units = _ACTIVATIONS[self.activation](units)
+        self.likelihood._observe(units, y)

@@ -1,0 +1,97 @@
+"""Priors on a network's weights and biases."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpyro
+import numpyro.distributions as dist
+
+from bnnz._core.errors import require_choice, require_flag, require_positive
+
+
+class Scales(NamedTuple):
+    """The prior standard deviations of one layer. `weight` may have one entry per input."""
+
+    weight: jax.Array | float
+    bias: jax.Array | float
+
+
+def gamma_scale(name: str, shape: float, rate: float, size: tuple[int, ...] = ()) -> jax.Array:
+    """Sample a precision from Gamma(shape, rate), and return the standard deviation."""
+    # Gamma(1, rate) is the exponential, whose draws and quantiles have a closed form.
+    prior = dist.Exponential(float(rate)) if shape == 1 else dist.Gamma(float(shape), float(rate))
+    return jax.lax.rsqrt(numpyro.sample(name, prior.expand(size).to_event(len(size))))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormalPrior:
+    """Independent zero-mean normal weights and biases with fixed scales.
+
+    Args:
+        weight_scale: The weights' standard deviation.
+        bias_scale: The biases' standard deviation.
+        fan_in: Divide `weight_scale` by the square root of each layer's number of inputs.
+            With `weight_scale=2**0.5` that is the He prior.
+    """
+
+    weight_scale: float = 1.0
+    bias_scale: float = 1.0
+    fan_in: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("weight_scale", self.weight_scale)
+        require_positive("bias_scale", self.bias_scale)
+        require_flag("fan_in", self.fan_in)
+
+    def _scales(self, fan_ins: Sequence[int]) -> list[Scales]:
+        return [
+            Scales(self.weight_scale / math.sqrt(n if self.fan_in else 1), float(self.bias_scale))
+            for n in fan_ins
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class HierarchicalPrior:
+    """Zero-mean normal weights and biases whose precisions are Gamma(shape, rate).
+
+    Args:
+        granularity: Who shares a precision. "single": every weight and bias. "layer": the
+            weights of a layer, and apart from them its biases. "input": as "layer", with one
+            weight precision for each input of each layer.
+        shape: The shape of every precision's prior.
+        rate: Its rate. Under "layer" and "input", the weights after the first layer have
+            rate / fan-in, so that a layer's output does not grow with its width.
+
+    Reference:
+        Javid, Handley, Hobson and Lasenby (2020), arXiv:2004.12211, appendix A.5.
+    """
+
+    granularity: str
+    _: dataclasses.KW_ONLY
+    shape: float = 1.0
+    rate: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_choice("granularity", self.granularity, ("single", "layer", "input"))
+        require_positive("shape", self.shape)
+        require_positive("rate", self.rate)
+
+    def _scales(self, fan_ins: Sequence[int]) -> list[Scales]:
+        if self.granularity == "single":
+            scale = gamma_scale("precision", self.shape, self.rate)
+            return [Scales(scale, scale)] * len(fan_ins)
+        return [
+            Scales(
+                gamma_scale(
+                    f"weight_precision_{layer}",
+                    self.shape,
+                    self.rate if layer == 1 else self.rate / fan_in,
+                    (fan_in,) if self.granularity == "input" else (),
+                ),
+                gamma_scale(f"bias_precision_{layer}", self.shape, self.rate),
+            )
+            for layer, fan_in in enumerate(fan_ins, start=1)
+        ]

@@ -1,0 +1,1 @@
+"""What a run gives back: results, predictions, scores and exports."""

@@ -1,0 +1,32 @@
+"""A run in other libraries' formats."""
+
+from typing import Any
+
+import numpy as np
+
+from bnnz._diagnostics.contours import Contours
+
+
+def to_anesthetic(points: dict[str, np.ndarray], contours: Contours) -> Any:
+    """`anesthetic.NestedSamples`, with one column for each entry of each site."""
+    try:
+        import anesthetic  # only on request: importing it patches pandas
+    except ImportError as error:
+        raise ImportError("to_anesthetic needs anesthetic: pip install anesthetic") from error
+    columns = [
+        f"{name}[{','.join(map(str, index))}]" if index else name
+        for name, values in points.items()
+        for index in np.ndindex(values.shape[1:])
+    ]
+    # anesthetic drops a point whose death is not above its birth. With the first births at minus
+    # infinity that would drop the excluded part of the prior, so then they stay NaN.
+    birth = contours.birth
+    if contours.death[0] > -np.inf:
+        birth = np.where(np.isnan(birth), -np.inf, birth)
+    return anesthetic.NestedSamples(
+        np.concatenate([values.reshape(len(values), -1) for values in points.values()], axis=1),
+        columns=columns,
+        logL=contours.death,
+        logL_birth=birth,
+        logzero=-np.inf,
+    )

@@ -1,0 +1,199 @@
+"""Averages over a posterior of a model's distribution for y, in the model's units.
+
+Nothing of size draws by rows is kept. Each average runs the model again on a block of draws at a
+time. Rows are never split, since a user's model may mix them.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from bnnz._target.execution import Prior, execute, unwrap
+from bnnz._target.inspection import Program
+
+_BLOCK_ELEMENTS = 2**21
+_NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
+
+Statistic = Callable[["Component", Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Component:
+    """The distribution of y under one draw. Its methods are the statistics that can be averaged.
+
+    Each takes one argument, whether it needs it or not, and gives rows on the leading axis.
+    """
+
+    fn: dist.Distribution
+    shape: tuple[int, ...]
+    num_classes: int | None
+
+    def moments(self, _: None) -> tuple[jax.Array, jax.Array]:
+        """The mean and variance of y, or of each class's indicator."""
+        if self.num_classes is None:
+            return self._as_rows(self.fn.mean), self._as_rows(self.fn.variance)
+        labels = [jnp.full(self.shape, label) for label in range(self.num_classes)]
+        probabilities = jnp.exp(jnp.stack([self.log_prob(label) for label in labels], axis=1))
+        return probabilities, probabilities * (1 - probabilities)
+
+    def log_prob(self, y: jax.Array) -> jax.Array:
+        return self.fn.log_prob(self._as_site(y)).reshape(self.shape[0], -1).sum(axis=1)
+
+    def cdf(self, y: jax.Array) -> jax.Array:
+        """The marginal distribution function of y, or of the class probabilities."""
+        if self.num_classes is not None:
+            return (self.moments(None)[0] <= y).astype(y.dtype)
+        base, y = unwrap(self.fn), self._as_site(y)
+        if isinstance(base, dist.MultivariateNormal):
+            base = dist.Normal(base.mean, jnp.sqrt(base.variance))
+        if base.event_shape:
+            raise NotImplementedError
+        y = jnp.floor(y) if base.support.is_discrete else y
+        beyond = y > getattr(base.support, "lower_bound", 0.0)
+        return self._as_rows(jnp.where(base.support(y), base.cdf(y), beyond))
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        if self._is_whole:
+            return self.fn.sample(key).reshape(self.shape)
+        return self.fn.expand(self.shape[: len(self.shape) - self.fn.event_dim]).sample(key)
+
+    @property
+    def _is_whole(self) -> bool:
+        """False for a distribution that reaches all the rows only by broadcasting."""
+        return math.prod(self.fn.shape()) == math.prod(self.shape)
+
+    def _as_site(self, y: jax.Array) -> jax.Array:
+        return y.reshape(self.fn.shape()) if self._is_whole else y
+
+    def _as_rows(self, values: jax.Array) -> jax.Array:
+        if self._is_whole:
+            return jnp.broadcast_to(values, self.fn.shape()).reshape(self.shape)
+        return jnp.broadcast_to(values, self.shape)
+
+
+class Mixture:
+    """A model's predictions at the inputs `x`, over weighted points."""
+
+    def __init__(
+        self,
+        program: Program,
+        points: dict[str, np.ndarray],
+        weights: np.ndarray,
+        x: np.ndarray,
+        row_shape: tuple[int, ...],
+    ) -> None:
+        if program.response is None:
+            raise ValueError(
+                "Predictions need exactly one site that observes y itself, and this model observes "
+                "parts or functions of y. Use one site with obs=y, with a TransformedDistribution "
+                "if need be, or pass Result.draws to numpyro.infer.Predictive."
+            )
+        _refuse_row_latents(program, points, x)
+        lightest = np.argsort(weights, kind="stable")
+        kept = lightest[np.cumsum(weights[lightest]) > _NEGLIGIBLE]
+        self.program, self.x, self.shape = program, jnp.asarray(x), (len(x), *row_shape)
+        self.discrete = program.response.discrete
+        self._points = {name: values[kept] for name, values in points.items()}
+        self._weights = weights[kept] / weights[kept].sum()
+        self._block = int(np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, 256))
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mean, the variance of the draws' means, and the mean of their variances."""
+        origin, sums = None, np.zeros(())
+        for weights, (means, variances) in self._weighted(Component.moments, None):
+            if origin is None:  # sums about a nearby value do not cancel
+                origin = means[0].astype(np.float64)
+            offsets = means - origin
+            sums = sums + [np.tensordot(weights, a, 1) for a in (offsets, offsets**2, variances)]
+        return origin + sums[0], np.maximum(sums[1] - sums[0] ** 2, 0.0), sums[2]
+
+    def log_prob(self, y: np.ndarray) -> np.ndarray:
+        """Each row's log density."""
+        total = np.full(len(y), -np.inf)
+        for weights, values in self._weighted(Component.log_prob, y):
+            peak = np.nan_to_num(values.max(axis=0), neginf=0.0)
+            with np.errstate(divide="ignore"):
+                total = np.logaddexp(total, peak + np.log(weights @ np.exp(values - peak)))
+        return total
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        """The marginal distribution function. Raises NotImplementedError if there is none."""
+        blocks = self._weighted(Component.cdf, np.asarray(y, jnp.result_type(float)))
+        return sum((np.tensordot(w, values, 1) for w, values in blocks), start=np.zeros(()))
+
+    def sample(self, count: int, seed: int) -> np.ndarray:
+        """Draws of y. All rows of one draw come from the same point."""
+        chosen = np.random.default_rng(seed).choice(len(self._weights), count, p=self._weights)
+        keys = jax.random.split(jax.random.key(seed), count)
+        return np.concatenate([v for _, v in self._blocks(Component.sample, chosen, keys, True)])
+
+    def _weighted(self, statistic: Statistic, argument: Any) -> Iterator[tuple[np.ndarray, Any]]:
+        everyone = np.arange(len(self._weights))
+        for rows, values in self._blocks(statistic, everyone, jax.device_put(argument), False):
+            yield self._weights[rows], values
+
+    def _blocks(
+        self, statistic: Statistic, chosen: np.ndarray, argument: Any, per_draw: bool
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        for start in range(0, len(chosen), self._block):
+            rows = chosen[start : start + self._block]
+            padded = np.minimum(np.arange(start, start + self._block), len(chosen) - 1)
+            points = {name: values[chosen[padded]] for name, values in self._points.items()}
+            own = argument[padded] if per_draw else argument
+            values = _evaluate(statistic, self.program, self.shape, per_draw, points, self.x, own)
+            yield rows, jax.tree.map(lambda a, rows=rows: np.asarray(a)[: len(rows)], values)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _evaluate(
+    statistic: Statistic,
+    program: Program,
+    shape: tuple[int, ...],
+    per_draw: bool,
+    points: dict[str, jax.Array],
+    x: jax.Array,
+    argument: Any,
+) -> Any:
+    response = program.response
+    assert response is not None
+
+    def one(point: dict[str, jax.Array], argument: Any) -> Any:
+        def choose(prior: Prior) -> jax.Array:
+            return point.get(prior.name, jnp.zeros(prior.shape))  # without y, its site is latent
+
+        fn = execute(program.model, x, None, choose)[response.name]["fn"]
+        return statistic(Component(fn, shape, response.num_classes), argument)
+
+    return jax.vmap(one, in_axes=(0, 0 if per_draw else None))(points, argument)
+
+
+def _refuse_row_latents(program: Program, points: dict[str, np.ndarray], x: np.ndarray) -> None:
+    """A latent with one value per training row says nothing about other rows."""
+
+    def shapes(num_rows: int) -> dict[str, tuple[int, ...]]:
+        found = {}
+
+        def choose(prior: Prior) -> jax.Array:
+            found[prior.name] = prior.shape
+            return jnp.ones(prior.shape)
+
+        rows = jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), x.dtype)
+        with contextlib.suppress(Exception):  # any real fault will show when the model is run
+            jax.eval_shape(lambda x: execute(program.model, x, None, choose) and None, rows)
+        return found
+
+    these, more = shapes(len(x)), shapes(len(x) + 1)
+    for name in points.keys() & these.keys() & more.keys():
+        if these[name] != more[name]:
+            raise ValueError(
+                f"Site {name!r} has one value per training row, so the model cannot predict new "
+                "rows. Integrate the site out, or use Result.draws."
+            )

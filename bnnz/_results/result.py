@@ -1,0 +1,145 @@
+"""What `fit` returns."""
+
+import html
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bnnz._backends.base import Backend, Outcome
+from bnnz._core.encoding import Encoding
+from bnnz._diagnostics.contours import Contours
+from bnnz._diagnostics.evidence import effective_size
+from bnnz._diagnostics.report import Report
+from bnnz._results import exports, scores
+from bnnz._results.mixture import Mixture
+from bnnz._results.prediction import Prediction
+from bnnz._target.target import Target, map_points
+
+_DRAWS = (1000, 4000)  # a weighted run is resampled to its effective size, within these limits
+
+
+class Weighted(NamedTuple):
+    """A run's points. They are not posterior draws: every average needs the weights."""
+
+    points: dict[str, np.ndarray]
+    weights: np.ndarray
+    log_likelihood: np.ndarray
+
+
+class Result:
+    """A model's posterior, and its evidence where the backend gives one. Made by `fit`.
+
+    Attributes:
+        backend: The backend's settings, as resolved.
+        seed: The run's seed.
+    """
+
+    def __init__(
+        self, outcome: Outcome, target: Target, encoding: Encoding, backend: Backend, seed: int
+    ) -> None:
+        self._outcome, self._target, self._encoding = outcome, target, encoding
+        self.backend, self.seed = backend, seed
+
+    @property
+    def dimension(self) -> int:
+        """The number of free parameters, hyperparameters included."""
+        return self._target.dimension
+
+    @property
+    def log_evidence(self) -> float | None:
+        """log p(y | x), for y in the user's units. None if the backend gives no evidence."""
+        value = self._outcome.log_evidence
+        return None if value is None else value + self._log_jacobian
+
+    @property
+    def log_evidence_error(self) -> float | None:
+        """The standard error of `log_evidence`. It leaves out any bias that all replicates share."""
+        return self._outcome.log_evidence_error
+
+    @cached_property
+    def draws(self) -> dict[str, np.ndarray]:
+        """Equal-weight posterior draws of each latent and deterministic site, in the model's units."""
+        draws = self._outcome.points
+        if self._outcome.weights is not None:
+            rows = _resample(self._outcome.weights, self.seed)
+            draws = {name: values[rows] for name, values in draws.items()}
+        return draws | map_points(Target.derived, self._target, draws)
+
+    @property
+    def weighted(self) -> Weighted | None:
+        """A nested or SMC run's `points` by site, with their `weights` and `log_likelihood`."""
+        if self._outcome.weights is None:
+            return None
+        log_likelihood = self._outcome.log_likelihood + self._log_jacobian
+        return Weighted(dict(self._outcome.points), self._outcome.weights, log_likelihood)
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        """The backend's figures by name. `diagnose` interprets them."""
+        return {
+            name: value + self._log_jacobian if name.endswith("log_evidence") else value
+            for name, value in self._outcome.diagnostics.items()
+        }
+
+    def diagnose(self) -> Report:
+        """The verdict: `.ok`, and in `.table` one row per check, with a remedy where it failed."""
+        return Report(self._outcome.checks)
+
+    def predict(self, x: Any) -> Prediction:
+        """The posterior predictive distribution at x. A DataFrame's columns are matched by name."""
+        weights = self._outcome.weights
+        if weights is None:
+            weights = np.full(len(self._outcome.log_likelihood), 1 / len(self._outcome.log_likelihood))
+        inputs, y_encoding = self._encoding.x.encode(x), self._encoding.y
+        mixture = Mixture(
+            self._target.program, self._outcome.points, weights, inputs, y_encoding.row_shape
+        )
+        return Prediction(mixture, y_encoding)
+
+    def score(self, x: Any, y: Any) -> dict[str, float]:
+        """Score the predictions at x against y.
+
+        Returns:
+            `log_density`, the mean log predictive density of a row. For regression also `mse`;
+            `mse_error`, each prediction's `epistemic_std` propagated to the `mse`, as in Javid et
+            al. (2020); and `coverage_90`, the share of y inside the 90% interval. For classes,
+            `accuracy`; `cross_entropy`; `brier`, summed over the classes; and `ece`, the expected
+            calibration error of the top class in ten equal bins.
+        """
+        return scores.score(self.predict(x), y, self._encoding.y)
+
+    def to_anesthetic(self) -> Any:
+        """A nested run as `anesthetic.NestedSamples`, whose `logZ()` is `log_evidence`."""
+        contours = self._outcome.contours
+        if contours is None:
+            raise ValueError(
+                f"{type(self.backend).__name__} makes no nested run. Use backend='nested' or "
+                "'polychord'."
+            )
+        shifted = Contours(contours.death + self._log_jacobian, contours.birth + self._log_jacobian)
+        return exports.to_anesthetic(self._outcome.points, shifted)
+
+    def __repr__(self) -> str:
+        lines = [f"Result of {self.backend!r}", f"  dimension     {self.dimension}"]
+        if self.log_evidence is not None:
+            lines.append(f"  log evidence  {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}")
+        report = self.diagnose()
+        lines.append(f"  verdict       {'passed every check' if report.ok else report.failures}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
+
+    @property
+    def _log_jacobian(self) -> float:
+        return len(self._target.y) * self._encoding.y.log_jacobian
+
+
+def _resample(weights: np.ndarray, seed: int) -> np.ndarray:
+    """Systematic resampling, shuffled so that any part of the draws is a fair sample too."""
+    rng = np.random.default_rng(seed)
+    count = int(np.clip(effective_size(weights), *_DRAWS))
+    cumulative = np.cumsum(weights)
+    marks = (np.arange(count) + rng.uniform()) / count * cumulative[-1]
+    return rng.permutation(np.searchsorted(cumulative, marks))

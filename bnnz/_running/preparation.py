@@ -1,0 +1,85 @@
+"""From a model and a user's tables to a checked target."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from bnnz._core import tables
+from bnnz._core.encoding import Encoding, Labels, Numbers
+from bnnz._networks.likelihoods import Classification
+from bnnz._networks.mlp import MLP
+from bnnz._target.inspection import ObservedShapeError, inspect_model
+from bnnz._target.target import Target
+
+
+def prepare(
+    model: Callable[..., Any], x: Any, y: Any, standardize: bool | None
+) -> tuple[Target, Encoding]:
+    """Check the data and the model, compiling nothing, and encode the one for the other."""
+    inputs = tables.as_numbers("x", x)
+    tables.require_equal_rows(len(inputs), len(tables.as_array("y", y)))
+    built_in = isinstance(model, MLP)
+    if built_in and inputs.ndim > 2:
+        raise ValueError(f"MLP needs one row of features per case, but x has shape {inputs.shape}.")
+    whiten = built_in if standardize is None else standardize
+    row_shape = (inputs[0].size,) if built_in else inputs.shape[1:]
+    x_encoding = Numbers("x", tables.column_names(x), row_shape)
+    if whiten:
+        x_encoding = x_encoding.whitening(inputs)
+    inputs = x_encoding.encode(inputs)
+
+    y_encoding: Numbers | Labels
+    if isinstance(model, MLP):
+        model, y_encoding = _encode_for_network(model, y, whiten)
+    else:
+        y_encoding = _encode_for_function(model, inputs, y, whiten)
+    targets = y_encoding.encode(y)
+    program = inspect_model(model, inputs, targets)
+    return Target(program, *jax.device_put((inputs, targets))), Encoding(x_encoding, y_encoding)
+
+
+def _encode_for_network(model: MLP, y: Any, whiten: bool) -> tuple[MLP, Numbers | Labels]:
+    if isinstance(model.likelihood, Classification):
+        labels = Labels.learn(y, model.likelihood.num_classes)
+        return dataclasses.replace(model, likelihood=Classification(len(labels.classes))), labels
+    if _holds_text(y):
+        try:
+            tables.as_numbers("y", y)
+        except ValueError as error:
+            raise ValueError(f"{error} For class labels, use likelihood=Classification().") from None
+    targets = tables.drop_unit_column(tables.as_numbers("y", y))
+    if targets.ndim > 2:
+        raise ValueError(f"MLP needs one row of targets per case, but y has shape {targets.shape}.")
+    encoding = Numbers("y", tables.column_names(y) if targets.ndim > 1 else None, targets.shape[1:])
+    return model, encoding.whitening(targets) if whiten else encoding
+
+
+def _encode_for_function(
+    model: Callable[..., Any], inputs: np.ndarray, y: Any, whiten: bool
+) -> Numbers | Labels:
+    """The kind of target follows from the site that observes it."""
+    text = _holds_text(y)
+    given = np.zeros(np.shape(y), int) if text else tables.as_numbers("y", y)
+    encoding = Numbers("y", tables.column_names(y), tables.drop_unit_column(given).shape[1:])
+    try:
+        response = inspect_model(model, inputs, encoding.encode(given)).response
+    except (ObservedShapeError, IndexError):
+        if given.shape[1:] == encoding.row_shape:
+            raise
+        encoding = dataclasses.replace(encoding, row_shape=(1,))  # the model wants its column
+        response = inspect_model(model, inputs, encoding.encode(given)).response
+    if response is not None and response.num_classes is not None:
+        labels = Labels.learn(y, response.num_classes)
+        return dataclasses.replace(labels, row_shape=encoding.row_shape)
+    targets = tables.as_numbers("y", y)
+    if response is not None and response.discrete and (targets % 1).any():
+        row = int(np.argwhere(targets % 1)[0, 0])
+        raise ValueError(f"Site {response.name!r} is discrete, but y is {targets[row]} in row {row}.")
+    return encoding.whitening(targets) if whiten and response and response.unbounded else encoding
+
+
+def _holds_text(y: Any) -> bool:
+    return isinstance(tables.as_array("y", y).flat[0], str)

@@ -1,0 +1,5 @@
+"""Data sets."""
+
+from bnnz.datasets._boston import boston
+
+__all__ = ["boston"]
