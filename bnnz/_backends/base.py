@@ -48,6 +48,7 @@ class Sampler(abc.ABC, Generic[State]):
     """
 
     settings: "Backend"
+    target: Target
     num_lanes: int
 
     @abc.abstractmethod

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.compilation import jit_loop
+from bnnz._backends.compilation import jit_loop, jit_once
 from bnnz._backends.moves.metric import updated_whitener
 from bnnz._backends.moves.reflective import Slopes, differentiate, reflective_moves
 from bnnz._backends.moves.slicing import slice_moves
@@ -38,7 +38,7 @@ def batch_size(num_live: int) -> int:
     return max(1, num_live // 4)
 
 
-@jit_loop()
+@jit_once()
 def slopes_at(target: Target, position: jax.Array) -> Slopes:
     """The gradients with which gradient moves start."""
     return differentiate(target, position)[1]

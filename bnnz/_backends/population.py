@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._backends.compilation import jit_loop
+from bnnz._backends.compilation import jit_once
 from bnnz._core.errors import SamplingError
 from bnnz._target.target import Target
 
@@ -104,6 +104,10 @@ def nothing_found(count: int, num_nans: int) -> SamplingError:
     )
 
 
-@jit_loop("count")
+@jit_once("count")
 def _draw_prior(target: Target, key: jax.Array, count: int) -> Points:
-    return evaluate(target, jax.vmap(target.draw)(jax.random.split(key, count)))
+    # Without the barriers XLA would copy each step into every use of its result.
+    barrier = jax.lax.optimization_barrier
+    keys = jax.random.split(key, count + 1)
+    scores = barrier(jax.random.normal(keys[0], (count, target.dimension)))
+    return evaluate(target, barrier(jax.vmap(target.draw)(scores, keys[1:])))

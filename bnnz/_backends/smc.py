@@ -12,12 +12,12 @@ from scipy.special import logsumexp, softmax
 from bnnz._backends import population
 from bnnz._backends.base import Backend, Outcome, Sampler, given
 from bnnz._backends.moves.metric import initial_whitener
-from bnnz._backends.smc_step import Particles, Stages, first_increment, temper
+from bnnz._backends.smc_step import Island, Particles, Stages, first_increment, temper
 from bnnz._core.errors import require_count, require_fraction
 from bnnz._diagnostics import evidence
 from bnnz._target.target import Target, map_points
 
-_MIN_PARTICLES = 4  # in one replicate
+_MIN_PARTICLES = 8  # in one replicate
 _REMEDY = "Raise target_ess toward 1, or raise num_leapfrog or num_particles."
 
 
@@ -30,7 +30,7 @@ class SMC(Backend):
     None leaves a setting to bnnz; `Result.backend` shows its choice.
 
     Args:
-        num_particles: The particles in all replicates together.
+        num_particles: The particles in all replicates together, rounded up to an even number.
         num_replicates: The independent runs, at least two.
         target_ess: The share of the effective sample size that one stage keeps. Nearer to 1
             means more and smaller stages.
@@ -55,11 +55,11 @@ class SMC(Backend):
     def _prepare(self, target: Target) -> "_SMCSampler":
         population.require_evidence(target)
         population.require_gradient(target)
-        num_particles = given(self.num_particles, 64 * given(self.num_replicates, 8))
+        num_particles = given(self.num_particles, 128 * given(self.num_replicates, 8))
         settings = SMC(
-            num_particles=num_particles,
-            num_replicates=given(self.num_replicates, min(8, 2 * max(1, num_particles // 64))),
-            target_ess=given(self.target_ess, 0.995),
+            num_particles=num_particles + num_particles % 2,
+            num_replicates=given(self.num_replicates, min(8, 2 * max(1, num_particles // 128))),
+            target_ess=given(self.target_ess, 0.99),
             num_leapfrog=given(self.num_leapfrog, round(2.5 * math.sqrt(target.dimension)) + 2),
         )
         return _SMCSampler(settings, target)
@@ -68,15 +68,11 @@ class SMC(Backend):
 class _Replicate(NamedTuple):
     particles: Particles
     num_nans: int
+    log_evidence: np.ndarray  # of each island
     power: float = 0.0
-    log_evidence: float = 0.0
-    variance: float = 0.0  # of log_evidence, if the moves mixed perfectly
+    variance: float = 0.0  # of the islands' mean, if the moves mixed perfectly
     acceptance: tuple[float, ...] = ()
     posterior: Stages | None = None  # the stages that followed the arrival at power 1
-
-    @property
-    def is_empty(self) -> bool:
-        return self.log_evidence == -math.inf
 
 
 class _SMCSampler(Sampler[_Replicate]):
@@ -89,40 +85,40 @@ class _SMCSampler(Sampler[_Replicate]):
 
     def start(self, lane: int, key: jax.Array) -> _Replicate:
         key, draw_key = jax.random.split(key)
-        count = population.share_out(self.num_particles, self.num_lanes, lane)
-        points, num_nans = population.draw_prior(self.target, draw_key, count)
+        count = population.share_out(self.num_particles // 2, self.num_lanes, lane)
+        points, num_nans = population.draw_prior(self.target, draw_key, 2 * count)
+        points = jax.tree.map(lambda array: array.reshape(2, count, *array.shape[1:]), points)
         dtype = points.position.dtype
-        particles = Particles(
+        islands = Island(
             points=points,
-            log_weights=np.full(count, -math.log(count), dtype),
-            power=np.zeros((), dtype),
-            increment=first_increment(points.log_likelihood, self.settings.target_ess),
-            whitener=initial_whitener(points.position),
-            step_size=np.asarray(0.3, dtype),
-            key=key,
+            log_weights=np.full((2, count), -math.log(count), dtype),
+            whitener=np.stack([initial_whitener(position) for position in points.position]),
+            step_size=np.full(2, 0.3, dtype),
         )
-        log_evidence = 0.0 if np.isfinite(points.log_likelihood).any() else -math.inf
-        return _Replicate(jax.device_put(particles), num_nans, log_evidence=log_evidence)
+        increment = first_increment(points.log_likelihood, self.settings.target_ess)
+        particles = Particles(islands, np.zeros((), dtype), increment, key)
+        log_evidence = np.where(np.isfinite(points.log_likelihood).any(axis=1), 0.0, -np.inf)
+        return _Replicate(jax.device_put(particles), num_nans, log_evidence)
 
     def advance(self, state: _Replicate) -> _Replicate:
         particles, stages = temper(
             self.target, state.particles, self.settings.target_ess, self.settings.num_leapfrog
         )
         stages = jax.device_get(stages)
-        increments = np.diff(stages.power.astype(np.float64), prepend=state.power)
-        gained = np.sum(increments * stages.peak + stages.log_gain)
+        increments = np.diff(stages.power.astype(np.float64), axis=0, prepend=state.power)
+        gained = np.sum(increments * stages.peak + stages.log_gain, axis=0)
         return _Replicate(
             particles=particles,
             num_nans=state.num_nans + int(stages.num_nans.sum()),
-            power=float(stages.power[-1]),
-            log_evidence=state.log_evidence + float(gained),
-            variance=state.variance + float(stages.variance.sum()),
-            acceptance=(*state.acceptance, *stages.acceptance.tolist()),
+            power=float(stages.power[-1, 0]),
+            log_evidence=state.log_evidence + gained,
+            variance=state.variance + float(stages.variance.sum()) / 4,
+            acceptance=(*state.acceptance, *stages.acceptance.mean(axis=1).tolist()),
             posterior=stages if state.power == 1 else None,
         )
 
     def progress(self, state: _Replicate) -> float:
-        if state.is_empty or state.posterior is not None:
+        if np.isneginf(state.log_evidence).all() or state.posterior is not None:
             return 1.0
         if state.power == 0:
             return 0.0
@@ -136,11 +132,11 @@ class _SMCSampler(Sampler[_Replicate]):
         ends = [(state.log_evidence, state.posterior) for state in states if state.posterior]
         if not ends:
             raise population.nothing_found(self.num_particles, num_nans)
-        replicates = np.array([state.log_evidence for state in states])
+        replicates = logsumexp([state.log_evidence for state in states], axis=1) - math.log(2)
         log_evidence = float(logsumexp(replicates) - math.log(len(states)))
-        position = np.concatenate([np.concatenate(end.position) for _, end in ends])
+        position = np.concatenate([end.position.reshape(-1, self.target.dimension) for _, end in ends])
         log_likelihood = np.concatenate([end.log_likelihood.ravel() for _, end in ends], dtype=float)
-        weights = softmax(np.concatenate([z + end.log_weights.ravel().astype(float) for z, end in ends]))
+        weights = softmax(np.concatenate([(z[:, None] + end.log_weights).ravel() for z, end in ends]))
         ideal_error = math.sqrt(sum(state.variance for state in states)) / len(states)
         acceptance = min(evidence.worst_tenth(np.array(state.acceptance)) for state in states)
         return Outcome(

@@ -1,4 +1,9 @@
-"""A few stages of tempered sequential Monte Carlo, compiled whole."""
+"""A few stages of tempered sequential Monte Carlo, compiled whole.
+
+The particles form two islands that share the powers and nothing else, and each island's moves are
+tuned on the other. Particles that shape their own metric overstate the evidence: by 0.6 nats for
+64 of them on a linear regression with 17 parameters.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from blackjax.smc.resampling import systematic
 
-from bnnz._backends.compilation import jit_loop
+from bnnz._backends.compilation import jit_loop, jit_once
 from bnnz._backends.moves.isokinetic import ACCEPTANCE, isokinetic_move
 from bnnz._backends.moves.metric import updated_whitener
 from bnnz._backends.population import Points, take
@@ -15,23 +20,30 @@ from bnnz._target.target import Target
 
 _STAGES_PER_CALL = 8
 _RESAMPLE_BELOW = 0.7
+_MAX_STEP = 1.5
 _LOG_SMALLEST_INCREMENT = -80.0
 
 
-class Particles(NamedTuple):
-    """A weighted population at prior * likelihood^power, and the moves' tuning."""
+class Island(NamedTuple):
+    """A weighted population, and the tuning that it has learned for the other island."""
 
     points: Points
     log_weights: jax.Array
-    power: jax.Array
-    increment: jax.Array
     whitener: jax.Array
     step_size: jax.Array
+
+
+class Particles(NamedTuple):
+    """Two islands at prior * likelihood^power, stacked on the leading axis of `islands`."""
+
+    islands: Island
+    power: jax.Array
+    increment: jax.Array
     key: jax.Array
 
 
 class Stages(NamedTuple):
-    """A record of consecutive stages.
+    """A record of consecutive stages, with the axes stage, island and so on.
 
     A stage adds increment * peak + log_gain to log Z. The two terms are kept apart so that they
     can be summed in float64.
@@ -48,7 +60,7 @@ class Stages(NamedTuple):
     log_weights: jax.Array
 
 
-@jit_loop()
+@jit_once()
 def first_increment(log_likelihood: jax.Array, target_ess: jax.Array) -> jax.Array:
     """The first rise of the power, for draws from the prior."""
     return _increment(jnp.zeros_like(log_likelihood), log_likelihood, target_ess)
@@ -59,41 +71,73 @@ def temper(
     target: Target, particles: Particles, target_ess: jax.Array, num_leapfrog: jax.Array
 ) -> tuple[Particles, Stages]:
     """Run a few stages. Those that follow the arrival at power 1 only move the particles."""
-    count = len(particles.log_weights)
 
     def stage(old: Particles, _: None) -> tuple[Particles, Stages]:
-        key, resample_key, move_key = jax.random.split(old.key, 3)
+        key, subkey = jax.random.split(old.key)
         power = jnp.minimum(1.0, jnp.maximum(old.power + old.increment, old.power * (1 + 1e-6)))
-        peak = old.points.log_likelihood.max()
-        log_ratios = _scaled(power - old.power, old.points.log_likelihood - peak)
-        log_gain = jax.nn.logsumexp(old.log_weights + log_ratios)
-        log_weights = old.log_weights + log_ratios - log_gain
-        weights = jnp.exp(log_weights)
-        variance = jnp.sum((weights - jnp.exp(old.log_weights)) ** 2)
-
         # Chosen before the move, the next increment is nearly independent of the likelihoods
         # that it will weigh. Choosing it from those same values would bias the evidence.
-        increment = _increment(log_weights, old.points.log_likelihood, target_ess)
-
-        resample = (1 / jnp.sum(weights**2) < _RESAMPLE_BELOW * count) | (weights.min() == 0)
-        rows = jnp.where(resample, systematic(resample_key, weights, count), jnp.arange(count))
-        log_weights = jnp.where(resample, -math.log(count), log_weights)
-        moved = isokinetic_move(
-            target, move_key, take(old.points, rows), power, old.whitener, old.step_size, num_leapfrog
+        log_likelihood = old.islands.points.log_likelihood
+        ahead = _scaled(power - old.power, log_likelihood - log_likelihood.max())
+        increment = _increment(old.islands.log_weights + ahead, log_likelihood, target_ess)
+        islands, record = jax.vmap(_stage, (None, 0, 0, 0, None, None, None))(
+            target,
+            jax.random.split(subkey),
+            old.islands,
+            take(old.islands, slice(None, None, -1)),
+            old.power,
+            power,
+            num_leapfrog,
         )
-        acceptance = moved.acceptance.mean(dtype=power.dtype)
-        step_size = jnp.minimum(old.step_size * jnp.exp((acceptance - ACCEPTANCE) / 2), 1.5)
-        whitener = updated_whitener(old.whitener, moved.force)
-        position, _, log_likelihood = moved.points
-        return (
-            Particles(moved.points, log_weights, power, increment, whitener, step_size, key),
-            Stages(
-                *(power, peak, log_gain, variance, acceptance, moved.num_nans),
-                *(position, log_likelihood, log_weights),
-            ),
-        )
+        return Particles(islands, power, increment, key), record
 
     return jax.lax.scan(stage, particles, length=_STAGES_PER_CALL)
+
+
+def _stage(
+    target: Target,
+    key: jax.Array,
+    own: Island,
+    other: Island,
+    old_power: jax.Array,
+    power: jax.Array,
+    num_leapfrog: jax.Array,
+) -> tuple[Island, Stages]:
+    """Reweight, resample and move one island."""
+    count = len(own.log_weights)
+    resample_key, move_key = jax.random.split(key)
+    peak = own.points.log_likelihood.max()
+    log_weights = own.log_weights + _scaled(power - old_power, own.points.log_likelihood - peak)
+    log_gain = jax.nn.logsumexp(log_weights)
+    alive = jnp.isfinite(log_gain)  # an island without any likelihood idles, at evidence zero
+    log_weights = jnp.where(alive, log_weights - log_gain, own.log_weights)
+    weights = jnp.exp(log_weights)
+    variance = jnp.sum((weights - jnp.exp(own.log_weights)) ** 2)
+
+    resample = (1 / jnp.sum(weights**2) < _RESAMPLE_BELOW * count) | (weights.min() == 0)
+    rows = jnp.where(resample, systematic(resample_key, weights, count), jnp.arange(count))
+    log_weights = jnp.where(resample, -math.log(count), log_weights)
+
+    start = take(own.points, rows)
+    moved = isokinetic_move(
+        target, move_key, start, power, other.whitener, other.step_size, num_leapfrog
+    )
+    acceptance = moved.acceptance.mean(dtype=power.dtype)
+    step_size = jnp.minimum(other.step_size * jnp.exp((acceptance - ACCEPTANCE) / 2), _MAX_STEP)
+    island = Island(
+        moved.points, log_weights, updated_whitener(own.whitener, moved.force), step_size
+    )
+    return island, Stages(
+        power=power,
+        peak=jnp.where(alive, peak, 0.0),
+        log_gain=log_gain,
+        variance=variance,
+        acceptance=acceptance,
+        num_nans=moved.num_nans,
+        position=moved.points.position,
+        log_likelihood=moved.points.log_likelihood,
+        log_weights=log_weights,
+    )
 
 
 def _scaled(increment: jax.Array, log_likelihood: jax.Array) -> jax.Array:
@@ -106,7 +150,7 @@ def _increment(log_weights: jax.Array, log_likelihood: jax.Array, target_ess: ja
     It is found by bisecting its log, since the first can be 1e-20. Points without likelihood go
     at any rise, so they do not count.
     """
-    weights = jax.nn.softmax(jnp.where(jnp.isfinite(log_likelihood), log_weights, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(jnp.isfinite(log_likelihood), log_weights, -jnp.inf), None)
     below_peak = log_likelihood - log_likelihood.max()
 
     def halve(i: jax.Array, log_increment: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy import stats
+from scipy.special import softmax
 
 from bnnz._diagnostics.report import Check
 
@@ -20,8 +21,13 @@ def kl_divergence(log_likelihood: np.ndarray, weights: np.ndarray, log_evidence:
 
 
 def scatter(replicates: np.ndarray) -> float:
-    """The standard error of the mean of independent estimates of log Z."""
-    return float(np.std(replicates, ddof=1) / np.sqrt(len(replicates))) if len(replicates) > 1 else 0.0
+    """The standard error of the mean of independent estimates of log Z.
+
+    If some found no likelihood at all, it is the relative error of their mean Z instead.
+    """
+    if np.isneginf(replicates).any():
+        replicates = len(replicates) * softmax(replicates)
+    return float(np.std(replicates, ddof=1) / np.sqrt(len(replicates)))
 
 
 def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) -> Check:

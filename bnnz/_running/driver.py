@@ -51,7 +51,8 @@ def _run_lanes(sampler: Sampler[Any], seed: int, bar: tqdm) -> list[Any]:
                     break
         return lane
 
-    pool = ThreadPoolExecutor(_num_cores(), thread_name_prefix="bnnz")
+    num_threads = _num_cores() if sampler.target.program.thread_safe else 1
+    pool = ThreadPoolExecutor(num_threads, thread_name_prefix="bnnz")
     # The first turn runs alone, or every thread would compile the same code.
     running: set[Future[int]] = {pool.submit(take_turn, 0, 0.0)}
     waiting = deque(range(1, sampler.num_lanes))

@@ -55,12 +55,16 @@ class Program:
 
     `fingerprint` digests the traced computation with its constants. A function whose captured
     values have changed is thus another program, though Python sees the same function.
+
+    `thread_safe` is false for a model that calls back into Python or uses LAPACK. jaxlib's batched
+    LAPACK routines wait for threads of the pool that they run on, so two at once can deadlock.
     """
 
     model: Callable[..., Any] = dataclasses.field(hash=False, compare=False)
     latents: tuple[Latent, ...]
     response: Response | None
     fingerprint: str
+    thread_safe: bool
 
     @property
     def dimension(self) -> int:
@@ -116,7 +120,15 @@ def inspect_model(model: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Pr
         if _origin(jaxpr, value) is jaxpr.invars[-1]
     ]
     response = _describe_response(of_y[0], observed[of_y[0]], y) if len(of_y) == 1 else None
-    return Program(model, tuple(latents), response, _fingerprint(model, traced))
+    text = traced.lower().as_text()
+    calls_back = "_callback" in text
+    digest = hashlib.sha256(text.encode())
+    for constant in traced.jaxpr.consts:
+        digest.update(np.asarray(constant).tobytes())
+    if calls_back:  # to Python code, which the trace does not show
+        digest.update(str(id(model)).encode())
+    thread_safe = not calls_back and "@lapack_" not in text
+    return Program(model, tuple(latents), response, digest.hexdigest(), thread_safe)
 
 
 def _require_signature(model: Any) -> None:
@@ -178,13 +190,3 @@ def _describe_response(name: str, base: dist.Distribution, y: np.ndarray) -> Res
         num_classes = 2
     unbounded = base.support is dist.constraints.real or base.support is dist.constraints.real_vector
     return Response(name, bool(base.support.is_discrete), unbounded, num_classes)
-
-
-def _fingerprint(model: Callable[..., Any], traced: Any) -> str:
-    text = traced.lower().as_text()
-    digest = hashlib.sha256(text.encode())
-    for constant in traced.jaxpr.consts:
-        digest.update(np.asarray(constant).tobytes())
-    if "callback" in text:  # Python code that the trace does not show
-        digest.update(str(id(model)).encode())
-    return digest.hexdigest()

@@ -7,7 +7,7 @@ from 1, but it can hold that point's score, so both tails of a normal prior stay
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.special import erfc, ndtr
 from numpyro.distributions.transforms import biject_to
 
 from bnnz._target.execution import Prior, unwrap
@@ -40,7 +40,8 @@ def _quantile(base: dist.Distribution, scores: jax.Array) -> jax.Array:
     if type(base) is dist.Normal:
         return base.loc + base.scale * scores
     if type(base) is dist.Exponential:
-        return -log_ndtr(-scores) / base.rate
+        tail = erfc(jnp.abs(scores) / 2**0.5) / 2
+        return -jnp.where(scores > 0, jnp.log(tail), jnp.log1p(-tail)) / base.rate
     if isinstance(base, dist.MultivariateNormal):
         return base.loc + jnp.einsum("...ij,...j->...i", base.scale_tril, scores)
     if isinstance(base, dist.Dirichlet):

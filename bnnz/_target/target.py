@@ -50,10 +50,8 @@ class Target:
         sites = self._execute(lambda prior: values[prior.name])
         return {n: site["value"] for n, site in sites.items() if site["type"] == "deterministic"}
 
-    def draw(self, key: jax.Array) -> jax.Array:
-        """A position drawn from the prior."""
-        key, subkey = jax.random.split(key)
-        scores = jax.random.normal(subkey, (self.dimension,))
+    def draw(self, scores: jax.Array, key: jax.Array) -> jax.Array:
+        """A position from the prior, given standard normal scores, and a key for harder sites."""
         pieces = []
 
         def choose(prior: Prior) -> jax.Array:

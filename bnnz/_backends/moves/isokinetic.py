@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.moves.metric import jittered
+from bnnz._backends.moves.metric import trajectory_noise
 from bnnz._backends.population import Points, count_nans, evaluate, select
 from bnnz._target.target import Target
 
@@ -44,9 +44,7 @@ def isokinetic_move(
     """One trajectory from each point, leaving prior * likelihood^power invariant."""
     count, dimension = start.position.shape
     freedom = dimension + _SPARE - 1
-    keys = jax.random.split(key, 3)
-    step = jittered(keys[0], step_size, count) * freedom**0.5
-    velocity = jax.random.normal(keys[1], (count, freedom + 1))
+    velocity, step, log_uniform = trajectory_noise(key, step_size * freedom**0.5, count, freedom + 1)
     velocity = (velocity / jnp.linalg.norm(velocity, axis=1, keepdims=True))[:, :dimension]
 
     def log_density(position: jax.Array) -> jax.Array:
@@ -67,7 +65,7 @@ def isokinetic_move(
     log_ratio = (
         end.log_prior - start.log_prior + power * (end.log_likelihood - start.log_likelihood) - heat
     )
-    accept = log_ratio > -jax.random.exponential(keys[2], (count,))
+    accept = log_ratio > log_uniform
     no_gradient = jnp.sum(accept & jnp.isnan(force).any(axis=1))
     return Moved(
         select(accept, end, start),

@@ -9,7 +9,6 @@ many symmetric modes instead.
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 
 _JITTER = 0.3
 
@@ -21,17 +20,30 @@ def initial_whitener(position: np.ndarray) -> np.ndarray:
 
 
 def updated_whitener(whitener: jax.Array, *forces: jax.Array) -> jax.Array:
-    """Blend in a batch of gradients, or of several terms of the gradient."""
+    """Take one step toward whitening a batch of gradients, or of several terms of the gradient.
+
+    The step needs only matrix products, and is cut short so that no direction shrinks by more
+    than half.
+    """
     count, dimension = forces[0].shape
-    rate = min(0.2, count / (10 * dimension))  # remembers about 20 gradients for each dimension
-    whitened = jnp.concatenate([_clip(force @ whitener.T) for force in forces])
-    moment = (1 - rate) * jnp.eye(dimension) + rate * whitened.T @ whitened / count
-    return solve_triangular(jnp.linalg.cholesky(moment), whitener, lower=True)
+    whitened = jnp.concatenate([_clip(force @ whitener.T) for force in forces]) / count**0.5
+    largest = jnp.linalg.norm(whitened @ whitened.T)  # bounds the second moment's eigenvalues
+    steady = min(0.1, count / (20 * dimension))  # remembers about 20 gradients per dimension
+    rate = jnp.where(largest > 0, jnp.minimum(steady, 0.5 / largest), 0.0)
+    return whitener + rate * (whitener - whitened.T @ (whitened @ whitener))
 
 
-def jittered(key: jax.Array, step_size: jax.Array, count: int) -> jax.Array:
-    """A column of step sizes. Their spread breaks resonances and frees points in narrow places."""
-    return step_size * jnp.exp(_JITTER * jax.random.normal(key, (count, 1)))
+def trajectory_noise(
+    key: jax.Array, step_size: jax.Array, count: int, dimension: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Momenta, a column of step sizes, and the logs of uniform variables for the accept step.
+
+    The step sizes' spread breaks resonances and frees points in narrow places. All three come from
+    one draw, behind a barrier, because XLA compiles a generator anew wherever it is used.
+    """
+    noise = jax.lax.optimization_barrier(jax.random.normal(key, (count, dimension + 3)))
+    steps = step_size * jnp.exp(_JITTER * noise[:, :1])
+    return noise[:, 3:], steps, -(noise[:, 1] ** 2 + noise[:, 2] ** 2) / 2
 
 
 def _clip(force: jax.Array) -> jax.Array:

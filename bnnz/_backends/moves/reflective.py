@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.moves.metric import jittered
+from bnnz._backends.moves.metric import trajectory_noise
 from bnnz._backends.population import Points, count_nans, select
 from bnnz._target.target import Target
 
@@ -62,9 +62,8 @@ def reflective_moves(
 
     def move(index: jax.Array, carry: tuple) -> tuple:
         (origin, slopes), accepted, num_inside, num_nans = carry
-        keys = jax.random.split(jax.random.fold_in(key, index), 3)
-        step = jittered(keys[0], step_size, count)
-        initial = jax.random.normal(keys[1], (count, dimension))
+        subkey = jax.random.fold_in(key, index)
+        initial, step, log_uniform = trajectory_noise(subkey, step_size, count, dimension)
 
         def leapfrog(_: jax.Array, carry: tuple) -> tuple:
             (points, _), momentum, _, num_inside = carry
@@ -83,9 +82,7 @@ def reflective_moves(
         )
         heat = jnp.sum((momentum - half_kick) ** 2 - initial**2, axis=1) / 2
         log_ratio = end[0].log_prior - origin.log_prior - heat
-        accept = (end[0].log_likelihood > contour) & (
-            log_ratio > -jax.random.exponential(keys[2], (count,))
-        )
+        accept = (end[0].log_likelihood > contour) & (log_ratio > log_uniform)
         return (
             select(accept, end, (origin, slopes)),
             accepted + accept.mean(dtype=accepted.dtype),
