@@ -115,7 +115,9 @@ def main() -> None:
     for peer in samplers.keys() - {"Nested", "SMC"}:
         for label, ours in (("first run", nested.loc[0]), ("later runs", nested[1:].mean())):
             wall, cpu = times.loc[peer, 0] / ours
-            print(f"{peer} / Nested, {label}: {wall:.1f} times the time, {cpu:.1f} times the CPU time")
+            print(
+                f"{peer} / Nested, {label}: {wall:.1f} times the time, {cpu:.1f} times the CPU time"
+            )
 
 
 if __name__ == "__main__":

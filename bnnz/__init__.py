@@ -1,19 +1,27 @@
 """Bayesian neural networks in JAX: evidence, model choice and tempered posteriors."""
 
-from bnnz import datasets
+from bnnz import datasets, plot
+from bnnz._backends.hmc import HMC
+from bnnz._backends.map import MAP
 from bnnz._backends.nested import Nested
 from bnnz._backends.polychord import PolyChord
+from bnnz._backends.sghmc import SGHMC
 from bnnz._backends.smc import SMC
 from bnnz._core.errors import SamplingError, SamplingWarning
+from bnnz._core.temperature import Temperature
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior, NormalPrior
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result
 from bnnz._running.fit import fit
+from bnnz._studies.sweep import sweep
 
 __all__ = [
+    "HMC",
+    "MAP",
     "MLP",
+    "SGHMC",
     "SMC",
     "Classification",
     "HierarchicalPrior",
@@ -25,6 +33,9 @@ __all__ = [
     "Result",
     "SamplingError",
     "SamplingWarning",
+    "Temperature",
     "datasets",
     "fit",
+    "plot",
+    "sweep",
 ]

@@ -1,12 +1,17 @@
 """The samplers, one algorithm to a file, and the switch between them."""
 
 from bnnz._backends.base import Backend
+from bnnz._backends.hmc import HMC
+from bnnz._backends.map import MAP
 from bnnz._backends.nested import Nested
 from bnnz._backends.polychord import PolyChord
+from bnnz._backends.sghmc import SGHMC
 from bnnz._backends.smc import SMC
 from bnnz._core.errors import require_choice
 
-BACKENDS: dict[str, type[Backend]] = {kind.__name__.lower(): kind for kind in (Nested, PolyChord, SMC)}
+BACKENDS: dict[str, type[Backend]] = {
+    kind.__name__.lower(): kind for kind in (Nested, PolyChord, SMC, HMC, SGHMC, MAP)
+}
 
 
 def as_backend(backend: Backend | str) -> Backend:

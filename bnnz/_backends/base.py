@@ -21,9 +21,10 @@ class Outcome:
 
     Attributes:
         points: Each latent site's values, with the points on the leading axis.
-        log_likelihood: Each point's log-likelihood.
-        weights: The points' posterior weights, which sum to 1.
+        log_likelihood: Each point's tempered log-likelihood.
+        weights: The points' posterior weights, which sum to 1. None for equal weights.
         contours: A nested run's births and deaths, in the order of `points`.
+        tuned: Settings that the run itself chose.
     """
 
     points: dict[str, np.ndarray]
@@ -34,6 +35,7 @@ class Outcome:
     log_evidence: float | None = None
     log_evidence_error: float | None = None
     contours: Contours | None = None
+    tuned: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Sampler(abc.ABC, Generic[State]):
@@ -71,6 +73,7 @@ class Sampler(abc.ABC, Generic[State]):
         """Release whatever the run holds, however it ended."""
 
 
+@dataclasses.dataclass(frozen=True)
 class Backend(abc.ABC):
     """The base of the frozen dataclasses that hold a backend's settings."""
 

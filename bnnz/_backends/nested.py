@@ -19,7 +19,6 @@ from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target, map_points
 
 _MIN_LIVE = 4  # in one replicate
-_REMEDY = "Raise num_moves or num_live, and compare with backend='smc'."
 _STOPS = {
     "converged": f"The live points held under {nested_run.TOLERANCE:.1%} of the evidence.",
     "plateau": "The live points reached a plateau of the likelihood, with none above it.",
@@ -55,7 +54,9 @@ class Nested(Backend):
 
     def __post_init__(self) -> None:
         require_count("num_replicates", self.num_replicates, 2, optional=True)
-        require_count("num_live", self.num_live, _MIN_LIVE * (self.num_replicates or 2), optional=True)
+        require_count(
+            "num_live", self.num_live, _MIN_LIVE * (self.num_replicates or 2), optional=True
+        )
         require_count("num_moves", self.num_moves, optional=True)
         require_count("num_steps", self.num_steps, optional=True)
         if self.moves is not None:
@@ -122,7 +123,10 @@ class _NestedSampler(Sampler[_Replicate]):
 
     def __init__(self, settings: Nested, target: Target) -> None:
         self.settings, self.target = settings, target
-        self.num_lanes, self.num_live = given(settings.num_replicates, 0), given(settings.num_live, 0)
+        self.num_lanes, self.num_live = (
+            given(settings.num_replicates, 0),
+            given(settings.num_live, 0),
+        )
 
     def start(self, lane: int, key: jax.Array) -> _Replicate:
         key, draw_key = jax.random.split(key)
@@ -140,7 +144,9 @@ class _NestedSampler(Sampler[_Replicate]):
         return _Replicate(jax.device_put(live), _levels(live), num_nans)
 
     def advance(self, state: _Replicate) -> _Replicate:
-        live, *rest = iterate(self.target, state.live, self.settings.num_moves, self.settings.num_steps)
+        live, *rest = iterate(
+            self.target, state.live, self.settings.num_moves, self.settings.num_steps
+        )
         dead, acceptance, num_nans = jax.device_get(rest)
         num_live = len(state.levels) - np.arange(len(dead.death))
         depths = state.depth + np.cumsum(1 / num_live)
@@ -164,31 +170,25 @@ class _NestedSampler(Sampler[_Replicate]):
 
     def finish(self, states: Sequence[_Replicate]) -> Outcome:
         runs = [state.all_points() for state in states]
+        replicate = np.repeat(np.arange(len(runs)), [len(run.death) for run in runs])
         merged, num_nans = _join(runs), sum(state.num_nans for state in states)
-        if merged.death[-1] == -np.inf:
+        (position, death, birth), replicate = population.take(
+            (merged, replicate), np.argsort(merged.death, kind="stable")
+        )
+        if death[-1] == -np.inf:
             raise population.nothing_found(self.num_live, num_nans)
-        contours = _contours(merged)
-        replicates = np.array([_contours(run).integrate()[0] for run in runs])
         acceptance = min(evidence.worst_tenth(np.array(state.acceptance)) for state in states)
         reason = "plateau" if any(s.stop_reason == "plateau" for s in states) else "converged"
         return nested_run.nested_outcome(
-            map_points(Target.values, self.target, merged.position),
-            contours,
-            scatter=evidence.scatter(replicates),
-            diagnostics={
-                "stop_reason": reason,
-                "replicate_log_evidence": replicates,
-                "acceptance": acceptance,
-                "num_nans": num_nans,
-            },
+            map_points(Target.values, self.target, position),
+            Contours(death.astype(np.float64), birth.astype(np.float64), replicate),
+            diagnostics={"stop_reason": reason, "acceptance": acceptance, "num_nans": num_nans},
             checks=(
                 Check("stop", True, max(state.depth for state in states), _STOPS[reason], ""),
-                evidence.check_replicates(replicates, contours.error(), _REMEDY),
                 evidence.check_acceptance(acceptance, "Try the other kind of moves."),
                 evidence.check_nans(num_nans),
             ),
-            remedy=_REMEDY,
-            dtype=merged.position.dtype,
+            remedy=nested_run.REMEDY,
         )
 
 
@@ -197,9 +197,4 @@ def _levels(live: Live) -> np.ndarray:
 
 
 def _join(parts: Sequence[Dead]) -> Dead:
-    joined = Dead(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
-    return population.take(joined, np.argsort(joined.death, kind="stable"))
-
-
-def _contours(run: Dead) -> Contours:
-    return Contours(np.asarray(run.death, np.float64), np.asarray(run.birth, np.float64))
+    return Dead(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))

@@ -1,5 +1,6 @@
 """What `Nested` and `PolyChord` share: a run's progress, and its outcome."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
 
 TOLERANCE = 1e-3  # a run stops when its live points hold this share of the evidence
+REMEDY = "Raise num_moves or num_live, and compare with backend='smc'."
 
 
 def estimate_progress(live: np.ndarray, depth: float, log_share: float, dimension: int) -> float:
@@ -30,32 +32,58 @@ def estimate_progress(live: np.ndarray, depth: float, log_share: float, dimensio
 def nested_outcome(
     points: dict[str, np.ndarray],
     contours: Contours,
-    *,
-    scatter: float,
     diagnostics: dict[str, Any],
     checks: tuple[Check, ...],
     remedy: str,
-    dtype: np.dtype,
 ) -> Outcome:
-    """Weigh a run's points. Its error is the shrinkage's, or the replicates' scatter if larger."""
-    log_evidence, weights = contours.integrate()
+    """Weigh a run's points, and add to the backend's own figures and checks."""
     p_value = contours.insertion_p_value()
+    diagnostics = {**diagnostics, "insertion_p_value": p_value}
+    return _weigh(
+        points, contours, diagnostics, (*checks, evidence.check_insertion(p_value, remedy))
+    )
+
+
+def reweigh(outcome: Outcome, contours: Contours) -> Outcome:
+    """The outcome of the same run, with its contours at another power of the likelihood."""
+    outcome = _weigh(outcome.points, contours, outcome.diagnostics, outcome.checks)
+    size = evidence.check_effective_size(outcome.diagnostics["effective_sample_size"])
+    return dataclasses.replace(outcome, checks=_updated(outcome.checks, [size]))
+
+
+def _weigh(
+    points: dict[str, np.ndarray],
+    contours: Contours,
+    diagnostics: dict[str, Any],
+    checks: tuple[Check, ...],
+) -> Outcome:
+    """Everything that depends on the weights. The error is never less than the scatter's."""
+    log_evidence, weights = contours.integrate()
+    error = contours.error()
+    diagnostics = diagnostics | {
+        "kl_divergence": evidence.kl_divergence(contours.death, weights, log_evidence),
+        "effective_sample_size": evidence.effective_size(weights),
+    }
+    fresh = [
+        evidence.check_depth(contours.unexplored(weights)),
+        evidence.check_precision(contours.death, weights, next(iter(points.values())).dtype),
+    ]
+    replicates = np.array([run.integrate()[0] for run in contours.replicates()])
+    if len(replicates):
+        diagnostics["replicate_log_evidence"] = replicates
+        fresh.append(evidence.check_replicates(replicates, error, REMEDY))
+        error = max(error, evidence.scatter(replicates))
     return Outcome(
         points=points,
         log_likelihood=contours.death,
         weights=weights,
         log_evidence=log_evidence,
-        log_evidence_error=max(contours.error(), scatter),
+        log_evidence_error=error,
         contours=contours,
-        diagnostics={
-            "kl_divergence": evidence.kl_divergence(contours.death, weights, log_evidence),
-            "effective_sample_size": evidence.effective_size(weights),
-            "insertion_p_value": p_value,
-            **diagnostics,
-        },
-        checks=(
-            *checks,
-            evidence.check_insertion(p_value, remedy),
-            evidence.check_precision(contours.death, weights, dtype),
-        ),
+        diagnostics=diagnostics,
+        checks=_updated(checks, fresh),
     )
+
+
+def _updated(checks: tuple[Check, ...], fresh: list[Check]) -> tuple[Check, ...]:
+    return tuple({check.name: check for check in (*checks, *fresh)}.values())

@@ -1,7 +1,7 @@
 """One iteration of batched nested sampling, compiled whole."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,18 +19,18 @@ class Live(NamedTuple):
 
     points: Points
     slopes: Slopes | None
-    birth: jax.Array
-    whitener: jax.Array | None
-    step_size: jax.Array
+    birth: Any
+    whitener: Any
+    step_size: Any
     key: jax.Array
 
 
 class Dead(NamedTuple):
     """Points that have left the live set."""
 
-    position: jax.Array
-    death: jax.Array
-    birth: jax.Array
+    position: Any
+    death: Any
+    birth: Any
 
 
 def batch_size(num_live: int) -> int:
@@ -70,7 +70,7 @@ def iterate(
     parents = shuffled[jnp.arange(batch) % above.sum()]
 
     whitener = live.whitener
-    if live.slopes is None:
+    if whitener is None:
         start, guides = take(live.points, parents), live.points.position[shuffled[batch:]]
         moved = slice_moves(target, move_key, start, contour, guides, live.step_size, num_moves)
     else:

@@ -76,7 +76,7 @@ class PolyChord(Backend):
 def export_likelihood(target: Target) -> bytes:
     """The log-likelihood of the cube's normal scores, as a program that needs JAX alone."""
     scores = jax.ShapeDtypeStruct((target.dimension,), jnp.result_type(float))
-    on_host = jax.device_get(target)
+    on_host = dataclasses.replace(target, x=jax.device_get(target.x), y=jax.device_get(target.y))
     try:
         function = jax.jit(lambda scores: on_host.from_scores(scores)[1])
         return bytes(jax.export.export(function, platforms=["cpu"])(scores).serialize())
@@ -108,7 +108,9 @@ class _PolyChordSampler(Sampler[float]):
         self.resources = contextlib.ExitStack()
 
     def start(self, lane: int, key: jax.Array) -> float:
-        self.folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory(prefix="bnnz-")))
+        self.folder = Path(
+            self.resources.enter_context(tempfile.TemporaryDirectory(prefix="bnnz-"))
+        )
         (self.folder / "likelihood").write_bytes(self.likelihood)
         options = {
             "nlive": int(given(self.settings.num_live, 0)),
@@ -121,7 +123,7 @@ class _PolyChordSampler(Sampler[float]):
             **os.environ,
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
             "JAX_PLATFORMS": "cpu",
-            "JAX_ENABLE_X64": str(jax.config.jax_enable_x64),
+            "JAX_ENABLE_X64": str(jax.enable_x64.value),
         }
         with (self.folder / "log").open("w") as log:
             self.child = subprocess.Popen(
@@ -157,15 +159,12 @@ class _PolyChordSampler(Sampler[float]):
         scores, contours = read_run(self.folder / "run_dead-birth.txt")
         if not np.isfinite(contours.death).any():
             raise population.nothing_found(given(self.settings.num_live, 0), summary["num_nans"])
-        dtype = jnp.result_type(float)
         return nested_run.nested_outcome(
-            map_points(_values, self.target, scores.astype(dtype)),
+            map_points(_values, self.target, scores.astype(jnp.result_type(float))),
             contours,
-            scatter=0.0,
             diagnostics=summary,
             checks=(evidence.check_nans(summary["num_nans"]),),
             remedy="Raise num_repeats, and compare with backend='nested'.",
-            dtype=dtype,
         )
 
     def close(self) -> None:

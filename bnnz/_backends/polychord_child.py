@@ -57,7 +57,10 @@ def _main(options: dict[str, Any]) -> None:
     def report(live: np.ndarray, dead: np.ndarray, _: Any, log_evidence: float, __: float) -> None:
         if len(live):
             depth = len(dead) / options["nlive"]
-            _write("status", {"live": live[:, -1].tolist(), "depth": depth, "log_evidence": log_evidence})
+            _write(
+                "status",
+                {"live": live[:, -1].tolist(), "depth": depth, "log_evidence": log_evidence},
+            )
 
     unwanted = ("posteriors", "equals", "cluster_posteriors", "read_resume", "write_resume")
     settings = pypolychord.settings.PolyChordSettings(

@@ -8,6 +8,7 @@ import numpy as np
 
 from bnnz._backends.compilation import jit_once
 from bnnz._core.errors import SamplingError
+from bnnz._target import tempering
 from bnnz._target.target import Target
 
 MAX_DIMENSION = 2000
@@ -27,12 +28,18 @@ def require_evidence(target: Target) -> None:
         if not latent.proper:
             raise ValueError(
                 f"Site {latent.name!r} has an improper prior, so the evidence is undefined. "
-                "Give it a proper one."
+                "Give it a proper one, or use backend='hmc'."
+            )
+        if latent.tempering == tempering.POWER and target.prior_temperature != 1:
+            raise ValueError(
+                f"The tempered prior of site {latent.name!r} cannot be normalised, so the evidence "
+                "is undefined. Give infer={'tempered': False} to the sites that it depends on, or "
+                "to the site itself, or use backend='hmc'."
             )
     if target.dimension > MAX_DIMENSION:
         raise ValueError(
             f"The model has {target.dimension:,} dimensions, and the evidence backends stop at "
-            f"{MAX_DIMENSION:,}. Use a smaller model."
+            f"{MAX_DIMENSION:,}. For its posterior, use backend='hmc' or 'sghmc'."
         )
 
 
@@ -40,7 +47,7 @@ def is_differentiable(target: Target) -> bool:
     """Whether JAX can take the gradient of the model at all."""
     position = jax.ShapeDtypeStruct((target.dimension,), jnp.result_type(float))
     try:
-        jax.eval_shape(jax.grad(lambda z: sum(target.densities(z))), position)
+        jax.eval_shape(jax.grad(target.log_density), position)
     except (ValueError, TypeError, NotImplementedError):
         return False
     return True
@@ -76,7 +83,9 @@ def take(points: Any, rows: Any) -> Any:
 
 def count_nans(proposal: Points, origin: Points) -> jax.Array:
     """NaN likelihoods at plausible points. A diverged trajectory's overflow is not the model's."""
-    return jnp.sum(jnp.isnan(proposal.log_likelihood) & (proposal.log_prior > origin.log_prior - 30))
+    return jnp.sum(
+        jnp.isnan(proposal.log_likelihood) & (proposal.log_prior > origin.log_prior - 30)
+    )
 
 
 def draw_prior(target: Target, key: jax.Array, count: int) -> tuple[Points, int]:

@@ -134,9 +134,15 @@ class _SMCSampler(Sampler[_Replicate]):
             raise population.nothing_found(self.num_particles, num_nans)
         replicates = logsumexp([state.log_evidence for state in states], axis=1) - math.log(2)
         log_evidence = float(logsumexp(replicates) - math.log(len(states)))
-        position = np.concatenate([end.position.reshape(-1, self.target.dimension) for _, end in ends])
-        log_likelihood = np.concatenate([end.log_likelihood.ravel() for _, end in ends], dtype=float)
-        weights = softmax(np.concatenate([(z[:, None] + end.log_weights).ravel() for z, end in ends]))
+        position = np.concatenate(
+            [end.position.reshape(-1, self.target.dimension) for _, end in ends]
+        )
+        log_likelihood = np.concatenate(
+            [end.log_likelihood.ravel() for _, end in ends], dtype=float
+        )
+        weights = softmax(
+            np.concatenate([(z[:, None] + end.log_weights).ravel() for z, end in ends])
+        )
         ideal_error = math.sqrt(sum(state.variance for state in states)) / len(states)
         acceptance = min(evidence.worst_tenth(np.array(state.acceptance)) for state in states)
         return Outcome(

@@ -6,7 +6,7 @@ tuned on the other. Particles that shape their own metric overstate the evidence
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,16 +28,16 @@ class Island(NamedTuple):
     """A weighted population, and the tuning that it has learned for the other island."""
 
     points: Points
-    log_weights: jax.Array
-    whitener: jax.Array
-    step_size: jax.Array
+    log_weights: Any
+    whitener: Any
+    step_size: Any
 
 
 class Particles(NamedTuple):
     """Two islands at prior * likelihood^power, stacked on the leading axis of `islands`."""
 
     islands: Island
-    power: jax.Array
+    power: Any
     increment: jax.Array
     key: jax.Array
 
@@ -144,7 +144,9 @@ def _scaled(increment: jax.Array, log_likelihood: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(log_likelihood), increment * log_likelihood, -jnp.inf)
 
 
-def _increment(log_weights: jax.Array, log_likelihood: jax.Array, target_ess: jax.Array) -> jax.Array:
+def _increment(
+    log_weights: jax.Array, log_likelihood: jax.Array, target_ess: jax.Array
+) -> jax.Array:
     """The rise of the power whose conditional effective sample size is `target_ess`.
 
     It is found by bisecting its log, since the first can be 1e-20. Points without likelihood go

@@ -30,7 +30,10 @@ class Numbers:
     def encode(self, table: Any) -> np.ndarray:
         """Check `table`, and return it in the model's units and in JAX's working precision."""
         array = tables.as_numbers(self.name, tables.match_columns(self.name, table, self.columns))
-        if array.shape[1:] != self.row_shape and not {array.shape[1:], self.row_shape} <= {(), (1,)}:
+        if array.shape[1:] != self.row_shape and not {array.shape[1:], self.row_shape} <= {
+            (),
+            (1,),
+        }:
             raise ValueError(
                 f"{self.name} has shape {array.shape}, but the model was fitted to rows of shape "
                 f"{self.row_shape}. Keep the row axis, even for a single row."
@@ -76,7 +79,9 @@ class Labels:
             )
         if num_classes is None:
             if len(classes) < 2:
-                raise ValueError(f"y holds the one class {classes.tolist()[0]!r}. Give two or more.")
+                raise ValueError(
+                    f"y holds the one class {classes.tolist()[0]!r}. Give two or more."
+                )
         elif len(classes) != num_classes:
             if classes.dtype.kind not in "biuf" or not 0 <= classes[0] <= classes[-1] < num_classes:
                 raise ValueError(

@@ -40,6 +40,13 @@ def require_count(name: str, value: object, minimum: int = 1, *, optional: bool 
         raise ValueError(f"{name} must be at least {minimum}, not {value!r}.")
 
 
+def require_seed(seed: int) -> None:
+    """Raise unless `seed` is an integer that JAX takes whole in single precision."""
+    require_count("seed", seed, 0)
+    if seed >= 2**32:
+        raise ValueError(f"seed must be below 2**32, not {seed}.")
+
+
 def require_flag(name: str, value: object) -> None:
     """Raise unless `value` is True or False."""
     if not isinstance(value, bool):

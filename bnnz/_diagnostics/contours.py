@@ -20,10 +20,29 @@ class Contours:
         death: Each point's log-likelihood.
         birth: The log-likelihood that it was drawn above, or NaN for a draw from the whole prior.
             Minus infinity is a contour like any other: it bounds the excluded part of the prior.
+        replicate: For merged runs, the number of the run that each point came from.
     """
 
     death: np.ndarray
     birth: np.ndarray
+    replicate: np.ndarray | None = None
+
+    def replicates(self) -> list["Contours"]:
+        """The runs that were merged into this one, if any."""
+        if self.replicate is None:
+            return []
+        members = (self.replicate == number for number in np.unique(self.replicate))
+        return [Contours(self.death[member], self.birth[member]) for member in members]
+
+    def tempered(self, power: float, shift: float = 0.0) -> "Contours":
+        """The same run for the log-likelihood power * L + shift, which has the same contours."""
+        return Contours(power * self.death + shift, power * self.birth + shift, self.replicate)
+
+    def unexplored(self, weights: np.ndarray) -> float:
+        """The weight of the points that outlived the last contour, unless they form a plateau."""
+        last = ~(self.death <= np.nanmax(self.birth, initial=-np.inf))
+        plateau = 2 * np.sum(self.death == self.death[-1]) > max(last.sum(), 2)
+        return 0.0 if plateau else float(weights[last].sum())
 
     @cached_property
     def num_live(self) -> np.ndarray:
@@ -45,21 +64,21 @@ class Contours:
         inner = np.append(shell[1:] - np.log(2), self.log_volume[-1])
         return np.logaddexp(outer, inner)
 
-    def integrate(self, power: float = 1.0) -> tuple[float, np.ndarray]:
-        """The log of the prior mean of likelihood^power, and the points' posterior weights."""
-        log_terms = self.log_width + power * self.death
+    def integrate(self) -> tuple[float, np.ndarray]:
+        """The log of the prior mean of the likelihood, and the points' posterior weights."""
+        log_terms = self.log_width + self.death
         log_evidence = float(logsumexp(log_terms))
         return log_evidence, np.exp(log_terms - log_evidence)
 
-    def error(self, power: float = 1.0) -> float:
+    def error(self) -> float:
         """The standard deviation of log Z that comes from not knowing the prior masses.
 
         The log shrinkage at a death has variance 1 / num_live^2. It scales the mass of all later
         points, and gives what it takes from them to the shell at that death.
         """
-        log_evidence, weights = self.integrate(power)
+        log_evidence, weights = self.integrate()
         later = 1 - np.cumsum(weights)
-        floor = np.exp(self.log_volume + power * self.death - log_evidence)
+        floor = np.exp(self.log_volume + self.death - log_evidence)
         return float(np.sqrt(np.sum(((later - floor) / self.num_live) ** 2)))
 
     def insertion_p_value(self) -> float:
@@ -81,7 +100,9 @@ class Contours:
             born = rng.permutation(born)
             earlier = np.tri(len(born), k=-1, dtype=bool)
             below = np.searchsorted(alive, born, "left") + (earlier & (born < born[:, None])).sum(1)
-            up_to = np.searchsorted(alive, born, "right") + (earlier & (born <= born[:, None])).sum(1)
+            up_to = np.searchsorted(alive, born, "right") + (earlier & (born <= born[:, None])).sum(
+                1
+            )
             ranks.append(rng.uniform(below, up_to + 1) / (len(alive) + np.arange(len(born)) + 1))
             alive = np.sort(np.concatenate([alive, born]))
         return float(stats.kstest(np.concatenate(ranks), "uniform").pvalue) if ranks else 1.0

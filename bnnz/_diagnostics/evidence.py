@@ -54,6 +54,29 @@ def check_insertion(p_value: float, remedy: str) -> Check:
     return Check("insertion", p_value >= _FALSE_ALARMS, p_value, finding, remedy)
 
 
+def check_depth(unexplored: float) -> Check:
+    """Whether a nested run went deep enough to pass the bulk of the posterior."""
+    return Check(
+        "depth",
+        unexplored <= 0.02,
+        unexplored,
+        f"The final live points carry {unexplored:.1%} of the weight.",
+        "The run stopped too early for this temperature. Fit at the coldest temperature that you "
+        "need, and retemper to the warmer ones.",
+    )
+
+
+def check_effective_size(size: float) -> Check:
+    """Whether enough points carry the weight after reweighting."""
+    return Check(
+        "effective_size",
+        size >= 100,
+        size,
+        f"The weight rests on {size:.0f} effective points.",
+        "That is too few. Raise num_live, or fit at this temperature.",
+    )
+
+
 def check_acceptance(acceptance: float, remedy: str) -> Check:
     """Whether the moves went anywhere, in the tenth of the run where they did worst."""
     finding = f"In the worst tenth of the run, {acceptance:.0%} of the moves were accepted."

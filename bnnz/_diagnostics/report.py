@@ -51,7 +51,9 @@ class Report:
         lines = ["The run passed every check." if self.ok else "Do not trust this run."]
         for check in self._checks:
             mark = "  ok    " if check.ok else "  FAIL  "
-            lines.append(textwrap.fill(str(check), 100, initial_indent=mark, subsequent_indent=" " * 8))
+            lines.append(
+                textwrap.fill(str(check), 100, initial_indent=mark, subsequent_indent=" " * 8)
+            )
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

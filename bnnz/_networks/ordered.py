@@ -33,6 +33,10 @@ class OrderedNormal(dist.Distribution):
         density += math.lgamma(self.event_shape[0] + 1)
         return jnp.where((jnp.diff(value) >= 0).all(-1), density, -jnp.inf)
 
+    def _tempered(self, temperature: jax.Array) -> "OrderedNormal":
+        """This density to the power 1 / temperature, normalised."""
+        return OrderedNormal(self.scale * jnp.sqrt(temperature), self.event_shape[0])
+
     def icdf(self, q: jax.Array) -> jax.Array:
         """Map the unit cube to this distribution (Javid et al. 2020, appendix A.4).
 

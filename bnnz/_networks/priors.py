@@ -23,7 +23,8 @@ def gamma_scale(name: str, shape: float, rate: float, size: tuple[int, ...] = ()
     """Sample a precision from Gamma(shape, rate), and return the standard deviation."""
     # Gamma(1, rate) is the exponential, whose draws and quantiles have a closed form.
     prior = dist.Exponential(float(rate)) if shape == 1 else dist.Gamma(float(shape), float(rate))
-    return jax.lax.rsqrt(numpyro.sample(name, prior.expand(size).to_event(len(size))))
+    prior = prior.expand(size).to_event(len(size))
+    return jax.lax.rsqrt(numpyro.sample(name, prior, infer={"tempered": False}))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

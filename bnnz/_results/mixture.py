@@ -5,8 +5,6 @@ time. Rows are never split, since a user's model may mix them.
 """
 
 import contextlib
-import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,69 +12,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 
-from bnnz._target.execution import Prior, execute, unwrap
-from bnnz._target.inspection import Program
+from bnnz._target.component import Component
+from bnnz._target.execution import Prior, execute
+from bnnz._target.inspection import Program, Response
 
 _BLOCK_ELEMENTS = 2**21
 _NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
 
-Statistic = Callable[["Component", Any], Any]
+Statistic = Callable[[Component, Any], Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Component:
-    """The distribution of y under one draw. Its methods are the statistics that can be averaged.
-
-    Each takes one argument, whether it needs it or not, and gives rows on the leading axis.
-    """
-
-    fn: dist.Distribution
-    shape: tuple[int, ...]
-    num_classes: int | None
-
-    def moments(self, _: None) -> tuple[jax.Array, jax.Array]:
-        """The mean and variance of y, or of each class's indicator."""
-        if self.num_classes is None:
-            return self._as_rows(self.fn.mean), self._as_rows(self.fn.variance)
-        labels = [jnp.full(self.shape, label) for label in range(self.num_classes)]
-        probabilities = jnp.exp(jnp.stack([self.log_prob(label) for label in labels], axis=1))
-        return probabilities, probabilities * (1 - probabilities)
-
-    def log_prob(self, y: jax.Array) -> jax.Array:
-        return self.fn.log_prob(self._as_site(y)).reshape(self.shape[0], -1).sum(axis=1)
-
-    def cdf(self, y: jax.Array) -> jax.Array:
-        """The marginal distribution function of y, or of the class probabilities."""
-        if self.num_classes is not None:
-            return (self.moments(None)[0] <= y).astype(y.dtype)
-        base, y = unwrap(self.fn), self._as_site(y)
-        if isinstance(base, dist.MultivariateNormal):
-            base = dist.Normal(base.mean, jnp.sqrt(base.variance))
-        if base.event_shape:
-            raise NotImplementedError
-        y = jnp.floor(y) if base.support.is_discrete else y
-        beyond = y > getattr(base.support, "lower_bound", 0.0)
-        return self._as_rows(jnp.where(base.support(y), base.cdf(y), beyond))
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        if self._is_whole:
-            return self.fn.sample(key).reshape(self.shape)
-        return self.fn.expand(self.shape[: len(self.shape) - self.fn.event_dim]).sample(key)
-
-    @property
-    def _is_whole(self) -> bool:
-        """False for a distribution that reaches all the rows only by broadcasting."""
-        return math.prod(self.fn.shape()) == math.prod(self.shape)
-
-    def _as_site(self, y: jax.Array) -> jax.Array:
-        return y.reshape(self.fn.shape()) if self._is_whole else y
-
-    def _as_rows(self, values: jax.Array) -> jax.Array:
-        if self._is_whole:
-            return jnp.broadcast_to(values, self.fn.shape()).reshape(self.shape)
-        return jnp.broadcast_to(values, self.shape)
+def require_response(program: Program) -> Response:
+    """The site that predicts y. Raises ValueError if the model has none."""
+    if program.response is None:
+        raise ValueError(
+            "Predictions need exactly one site that observes y itself, and this model observes "
+            "parts or functions of y. Use one site with obs=y, with a TransformedDistribution "
+            "if need be, or pass Result.draws to numpyro.infer.Predictive."
+        )
+    return program.response
 
 
 class Mixture:
@@ -90,17 +45,11 @@ class Mixture:
         x: np.ndarray,
         row_shape: tuple[int, ...],
     ) -> None:
-        if program.response is None:
-            raise ValueError(
-                "Predictions need exactly one site that observes y itself, and this model observes "
-                "parts or functions of y. Use one site with obs=y, with a TransformedDistribution "
-                "if need be, or pass Result.draws to numpyro.infer.Predictive."
-            )
+        self.discrete = require_response(program).discrete
         _refuse_row_latents(program, points, x)
         lightest = np.argsort(weights, kind="stable")
         kept = lightest[np.cumsum(weights[lightest]) > _NEGLIGIBLE]
         self.program, self.x, self.shape = program, jnp.asarray(x), (len(x), *row_shape)
-        self.discrete = program.response.discrete
         self._points = {name: values[kept] for name, values in points.items()}
         self._weights = weights[kept] / weights[kept].sum()
         self._block = int(np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, 256))
@@ -162,8 +111,7 @@ def _evaluate(
     x: jax.Array,
     argument: Any,
 ) -> Any:
-    response = program.response
-    assert response is not None
+    response = require_response(program)
 
     def one(point: dict[str, jax.Array], argument: Any) -> Any:
         def choose(prior: Prior) -> jax.Array:

@@ -8,7 +8,7 @@ from scipy.optimize import elementwise
 
 from bnnz._core import tables
 from bnnz._core.encoding import Labels, Numbers
-from bnnz._core.errors import require_count, require_fraction
+from bnnz._core.errors import require_count, require_fraction, require_seed
 from bnnz._results.mixture import Mixture
 
 _FALLBACK_DRAWS = 4000
@@ -68,7 +68,7 @@ class Prediction:
     def sample(self, n: int, seed: int = 0) -> np.ndarray:
         """`n` draws of y or of the labels, on a new leading axis. Each is joint over the rows."""
         require_count("n", n)
-        require_count("seed", seed, 0)
+        require_seed(seed)
         draws = self._mixture.sample(n, seed)
         return self._decode(draws) if self.classes is None else self.classes[draws]
 
@@ -84,7 +84,9 @@ class Prediction:
         return self._encoding.decode(values) if isinstance(self._encoding, Numbers) else values
 
     def _decode_spread(self, values: np.ndarray) -> np.ndarray:
-        return self._encoding.decode_spread(values) if isinstance(self._encoding, Numbers) else values
+        return (
+            self._encoding.decode_spread(values) if isinstance(self._encoding, Numbers) else values
+        )
 
     def _quantile(self, level: float) -> np.ndarray:
         """Solve cdf = level in every entry at once, in units of the standard deviation."""

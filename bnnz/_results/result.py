@@ -1,13 +1,18 @@
 """What `fit` returns."""
 
+import dataclasses
 import html
+import warnings
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bnnz._backends.base import Backend, Outcome
+from bnnz._backends.nested_run import reweigh
 from bnnz._core.encoding import Encoding
+from bnnz._core.errors import SamplingWarning
+from bnnz._core.temperature import Temperature
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.evidence import effective_size
 from bnnz._diagnostics.report import Report
@@ -20,7 +25,10 @@ _DRAWS = (1000, 4000)  # a weighted run is resampled to its effective size, with
 
 
 class Weighted(NamedTuple):
-    """A run's points. They are not posterior draws: every average needs the weights."""
+    """A run's points. They are not posterior draws: every average needs the weights.
+
+    `log_likelihood` is untempered.
+    """
 
     points: dict[str, np.ndarray]
     weights: np.ndarray
@@ -47,19 +55,28 @@ class Result:
         return self._target.dimension
 
     @property
+    def temperature(self) -> Temperature:
+        """The posterior's temperature."""
+        return self._target.temperature
+
+    @property
     def log_evidence(self) -> float | None:
-        """log p(y | x), for y in the user's units. None if the backend gives no evidence."""
+        """log p(y | x), for y in the user's units. None if the backend gives no evidence.
+
+        At other temperatures than 1 it is the log of the mean of the tempered likelihood, under
+        the tempered and normalised prior.
+        """
         value = self._outcome.log_evidence
         return None if value is None else value + self._log_jacobian
 
     @property
     def log_evidence_error(self) -> float | None:
-        """The standard error of `log_evidence`. It leaves out any bias that all replicates share."""
+        """The standard error of `log_evidence`, without any bias that all replicates share."""
         return self._outcome.log_evidence_error
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
-        """Equal-weight posterior draws of each latent and deterministic site, in the model's units."""
+        """Equal-weight draws of each latent and deterministic site, in the model's units."""
         draws = self._outcome.points
         if self._outcome.weights is not None:
             rows = _resample(self._outcome.weights, self.seed)
@@ -71,7 +88,8 @@ class Result:
         """A nested or SMC run's `points` by site, with their `weights` and `log_likelihood`."""
         if self._outcome.weights is None:
             return None
-        log_likelihood = self._outcome.log_likelihood + self._log_jacobian
+        tempered = self._outcome.log_likelihood + self._log_jacobian
+        log_likelihood = tempered * self.temperature.likelihood
         return Weighted(dict(self._outcome.points), self._outcome.weights, log_likelihood)
 
     @property
@@ -90,7 +108,9 @@ class Result:
         """The posterior predictive distribution at x. A DataFrame's columns are matched by name."""
         weights = self._outcome.weights
         if weights is None:
-            weights = np.full(len(self._outcome.log_likelihood), 1 / len(self._outcome.log_likelihood))
+            weights = np.full(
+                len(self._outcome.log_likelihood), 1 / len(self._outcome.log_likelihood)
+            )
         inputs, y_encoding = self._encoding.x.encode(x), self._encoding.y
         mixture = Mixture(
             self._target.program, self._outcome.points, weights, inputs, y_encoding.row_shape
@@ -109,19 +129,38 @@ class Result:
         """
         return scores.score(self.predict(x), y, self._encoding.y)
 
+    def retemper(self, temperature: Temperature | float) -> "Result":
+        """Reweigh a nested run to another likelihood temperature, with no new sampling.
+
+        Here a bare number is the likelihood's temperature alone: the prior's cannot change.
+        A run covers every temperature above its own, and little below it.
+
+        Warns:
+            SamplingWarning: If too few points carry the weight, or the run stopped too early.
+        """
+        if not isinstance(temperature, Temperature):
+            temperature = dataclasses.replace(self.temperature, likelihood=temperature)
+        if temperature.prior != self.temperature.prior:
+            raise ValueError(
+                f"Reweighting cannot change the prior temperature from {self.temperature.prior:g} "
+                f"to {temperature.prior:g}. Fit again at that temperature."
+            )
+        contours = self._contours().tempered(self.temperature.likelihood / temperature.likelihood)
+        outcome, target = reweigh(self._outcome, contours), self._target.at(temperature)
+        return warn_if_failed(Result(outcome, target, self._encoding, self.backend, self.seed))
+
     def to_anesthetic(self) -> Any:
         """A nested run as `anesthetic.NestedSamples`, whose `logZ()` is `log_evidence`."""
-        contours = self._outcome.contours
-        if contours is None:
-            raise ValueError(
-                f"{type(self.backend).__name__} makes no nested run. Use backend='nested' or "
-                "'polychord'."
-            )
-        shifted = Contours(contours.death + self._log_jacobian, contours.birth + self._log_jacobian)
-        return exports.to_anesthetic(self._outcome.points, shifted)
+        contours = self._contours().tempered(1.0, self._log_jacobian)
+        return exports.to_anesthetic(self._outcome.points, contours)
 
     def __repr__(self) -> str:
         lines = [f"Result of {self.backend!r}", f"  dimension     {self.dimension}"]
+        if (temperature := self.temperature) != Temperature():
+            lines.append(
+                f"  temperature   likelihood {temperature.likelihood:g}, "
+                f"prior {temperature.prior:g}"
+            )
         if self.log_evidence is not None:
             lines.append(f"  log evidence  {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}")
         report = self.diagnose()
@@ -131,9 +170,24 @@ class Result:
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
 
+    def _contours(self) -> Contours:
+        if self._outcome.contours is None:
+            raise ValueError(
+                f"{type(self.backend).__name__} makes no nested run. Use backend='nested' or "
+                "'polychord'."
+            )
+        return self._outcome.contours
+
     @property
     def _log_jacobian(self) -> float:
-        return len(self._target.y) * self._encoding.y.log_jacobian
+        return len(self._target.y) * self._encoding.y.log_jacobian / self.temperature.likelihood
+
+
+def warn_if_failed(result: Result) -> Result:
+    """Pass a result on, and warn the caller's caller of any check that it failed."""
+    if failures := result.diagnose().failures:
+        warnings.warn(failures, SamplingWarning, stacklevel=3)
+    return result
 
 
 def _resample(weights: np.ndarray, seed: int) -> np.ndarray:

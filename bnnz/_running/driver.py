@@ -28,14 +28,18 @@ def drive(sampler: Sampler[Any], seed: int, progress: bool) -> Outcome:
     """
     name = type(sampler.settings).__name__
     # The BLAS library's own threads would spin on the cores that the lanes need.
-    with contextlib.closing(sampler), threadpool_limits(1, "blas"), _bar(name, progress) as bar:
+    with (
+        contextlib.closing(sampler),
+        threadpool_limits(1, "blas"),
+        progress_bar(name, progress) as bar,
+    ):
         return sampler.finish(_run_lanes(sampler, seed, bar))
 
 
 def _run_lanes(sampler: Sampler[Any], seed: int, bar: tqdm) -> list[Any]:
     states: list[Any] = [None] * sampler.num_lanes
     shares = [0.0] * sampler.num_lanes
-    x64 = jax.config.jax_enable_x64  # as a context, it does not reach other threads
+    x64 = jax.enable_x64.value  # as a context, it does not reach other threads
     stopping = threading.Event()
 
     def take_turn(lane: int, seconds: float) -> int:
@@ -78,7 +82,7 @@ def _num_cores() -> int:
 
 
 @contextlib.contextmanager
-def _bar(name: str, progress: bool) -> Iterator[tqdm]:
+def progress_bar(name: str, progress: bool) -> Iterator[tqdm]:
     """A plain text bar, which needs no widgets. In a log file it is redrawn only now and then."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     with tqdm(

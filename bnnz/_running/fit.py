@@ -1,13 +1,15 @@
 """The one verb."""
 
-import warnings
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from bnnz._backends import as_backend
-from bnnz._backends.base import Backend
-from bnnz._core.errors import SamplingWarning, require_count, require_flag
-from bnnz._results.result import Result
+from bnnz._backends.base import Backend, Sampler
+from bnnz._core.encoding import Encoding
+from bnnz._core.errors import require_flag, require_seed
+from bnnz._core.temperature import Temperature, as_temperature
+from bnnz._results.result import Result, warn_if_failed
 from bnnz._running.driver import drive
 from bnnz._running.preparation import prepare
 
@@ -18,6 +20,7 @@ def fit(
     y: Any,
     *,
     backend: Backend | str = "nested",
+    temperature: Temperature | float = 1.0,
     seed: int = 0,
     standardize: bool | None = None,
     progress: bool = True,
@@ -29,6 +32,7 @@ def fit(
         x: The inputs, one row per case: an array, a list, a Series or a DataFrame.
         y: The targets or class labels, likewise.
         backend: A backend's settings, such as `Nested(num_live=2000)`, or its name in lower case.
+        temperature: A `Temperature`, or one number for both likelihood and prior. 1 is Bayes.
         seed: The same seed gives the same result, on any number of cores.
         standardize: Whiten x, and y where it is real-valued. None does so for `MLP` and not for
             your own model. Priors then refer to whitened units; results are in yours.
@@ -48,16 +52,15 @@ def fit(
         >>> round(posterior.score(*test)["mse"], 1)
         0.4
     """
-    settings = as_backend(backend)
-    require_count("seed", seed, 0)
-    if seed >= 2**32:
-        raise ValueError(f"seed must be below 2**32, not {seed}.")
+    settings, temperature = as_backend(backend), as_temperature(temperature)
+    require_seed(seed)
     require_flag("progress", progress)
-    if standardize is not None:
-        require_flag("standardize", standardize)
     target, encoding = prepare(model, x, y, standardize)
-    sampler = settings._prepare(target)
-    result = Result(drive(sampler, seed, progress), target, encoding, sampler.settings, seed)
-    if not result.diagnose().ok:
-        warnings.warn(result.diagnose().failures, SamplingWarning, stacklevel=2)
-    return result
+    return warn_if_failed(run(settings._prepare(target.at(temperature)), encoding, seed, progress))
+
+
+def run(sampler: Sampler[Any], encoding: Encoding, seed: int, progress: bool) -> Result:
+    """Drive a prepared sampler to its result."""
+    outcome = drive(sampler, seed, progress)
+    settings = dataclasses.replace(sampler.settings, **outcome.tuned)
+    return Result(outcome, sampler.target, encoding, settings, seed)

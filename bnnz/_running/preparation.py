@@ -9,6 +9,7 @@ import numpy as np
 
 from bnnz._core import tables
 from bnnz._core.encoding import Encoding, Labels, Numbers
+from bnnz._core.errors import require_flag
 from bnnz._networks.likelihoods import Classification
 from bnnz._networks.mlp import MLP
 from bnnz._target.inspection import ObservedShapeError, inspect_model
@@ -19,6 +20,8 @@ def prepare(
     model: Callable[..., Any], x: Any, y: Any, standardize: bool | None
 ) -> tuple[Target, Encoding]:
     """Check the data and the model, compiling nothing, and encode the one for the other."""
+    if standardize is not None:
+        require_flag("standardize", standardize)
     inputs = tables.as_numbers("x", x)
     tables.require_equal_rows(len(inputs), len(tables.as_array("y", y)))
     built_in = isinstance(model, MLP)
@@ -49,7 +52,9 @@ def _encode_for_network(model: MLP, y: Any, whiten: bool) -> tuple[MLP, Numbers 
         try:
             tables.as_numbers("y", y)
         except ValueError as error:
-            raise ValueError(f"{error} For class labels, use likelihood=Classification().") from None
+            raise ValueError(
+                f"{error} For class labels, use likelihood=Classification()."
+            ) from None
     targets = tables.drop_unit_column(tables.as_numbers("y", y))
     if targets.ndim > 2:
         raise ValueError(f"MLP needs one row of targets per case, but y has shape {targets.shape}.")
@@ -77,7 +82,9 @@ def _encode_for_function(
     targets = tables.as_numbers("y", y)
     if response is not None and response.discrete and (targets % 1).any():
         row = int(np.argwhere(targets % 1)[0, 0])
-        raise ValueError(f"Site {response.name!r} is discrete, but y is {targets[row]} in row {row}.")
+        raise ValueError(
+            f"Site {response.name!r} is discrete, but y is {targets[row]} in row {row}."
+        )
     return encoding.whitening(targets) if whiten and response and response.unbounded else encoding
 
 

@@ -14,6 +14,11 @@ _LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Logistic, dist.StudentT, dist
 HALF_CENTRED = 0.5
 
 
+def has_location_and_scale(prior: Prior) -> bool:
+    """Whether the prior is a fixed shape on the real line, moved by `loc` and `scale`."""
+    return type(prior.base) in _LOCATION_SCALE
+
+
 def coordinate_shape(prior: Prior) -> tuple[int, ...]:
     """The shape of a site's free coordinates, which for a simplex, say, is not its own."""
     return tuple(biject_to(prior.base.support).inverse_shape(prior.shape))
@@ -37,6 +42,6 @@ def unconstrain(prior: Prior, value: jax.Array, centring: float) -> jax.Array:
 
 def _transform(prior: Prior, centring: float) -> dist.transforms.Transform:
     base = prior.base
-    if centring < 1 and type(base) in _LOCATION_SCALE:
+    if centring < 1 and has_location_and_scale(prior):
         return dist.transforms.AffineTransform(base.loc, base.scale ** (1 - centring))
     return biject_to(base.support)

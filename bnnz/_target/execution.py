@@ -19,6 +19,7 @@ class Prior(NamedTuple):
     name: str
     base: dist.Distribution
     shape: tuple[int, ...]
+    tempered: bool = True
 
     def log_prob(self, value: jax.Array) -> jax.Array:
         return jnp.sum(self.base.log_prob(value))
@@ -72,7 +73,10 @@ class _Recorder(Messenger):
             raise ValueError(problem)
         if msg["type"] == "sample" and not msg["is_observed"]:
             shape = msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
-            msg["value"] = self.choose(Prior(msg["name"], unwrap(msg["fn"]), tuple(shape)))
+            tempered = bool(msg["infer"].get("tempered", True))
+            msg["value"] = self.choose(
+                Prior(msg["name"], unwrap(msg["fn"]), tuple(shape), tempered)
+            )
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] in ("sample", "deterministic"):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from bnnz._target import tempering
 from bnnz._target.coordinates import constrain, coordinate_shape
 from bnnz._target.execution import Prior, execute, log_likelihood, unwrap
 
@@ -30,6 +31,7 @@ class Latent:
     free_shape: tuple[int, ...]
     start: int
     proper: bool
+    tempering: str = tempering.UNTOUCHED
 
     @property
     def stop(self) -> int:
@@ -128,7 +130,10 @@ def inspect_model(model: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Pr
     if calls_back:  # to Python code, which the trace does not show
         digest.update(str(id(model)).encode())
     thread_safe = not calls_back and "@lapack_" not in text
-    return Program(model, tuple(latents), response, digest.hexdigest(), thread_safe)
+    values = {latent.name: traced.out_info[-1][latent.name] for latent in latents}
+    modes = tempering.plan(model, x, y, values)
+    planned = tuple(dataclasses.replace(latent, tempering=modes[latent.name]) for latent in latents)
+    return Program(model, planned, response, digest.hexdigest(), thread_safe)
 
 
 def _require_signature(model: Any) -> None:
@@ -188,5 +193,7 @@ def _describe_response(name: str, base: dist.Distribution, y: np.ndarray) -> Res
         num_classes = int(base.support.upper_bound) + 1
     elif y.size == len(y) and isinstance(base, dist.BernoulliLogits | dist.BernoulliProbs):
         num_classes = 2
-    unbounded = base.support is dist.constraints.real or base.support is dist.constraints.real_vector
+    unbounded = (
+        base.support is dist.constraints.real or base.support is dist.constraints.real_vector
+    )
     return Response(name, bool(base.support.is_discrete), unbounded, num_classes)

@@ -1,94 +1,184 @@
 """The distribution that every backend samples."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._target import coordinates, quantiles
+from bnnz._core.temperature import Temperature
+from bnnz._target import coordinates, quantiles, tempering
 from bnnz._target.execution import Choose, Prior, Sites, execute, log_likelihood
 from bnnz._target.inspection import Program
 
 Values = dict[str, jax.Array]
+Position = jax.Array | Values  # one flat vector, or its pieces by site
 
 
 @partial(
-    jax.tree_util.register_dataclass, data_fields=("x", "y"), meta_fields=("program", "centring")
+    jax.tree_util.register_dataclass,
+    data_fields=("x", "y", "likelihood_temperature", "prior_temperature"),
+    meta_fields=("program", "centring"),
 )
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A model and its data, as densities on one flat real vector, the position.
+    """A model, its data and a temperature, as densities on real coordinates, the position.
 
-    A target is a pytree. Its data are traced, so targets that differ only in the values of their
-    data share compiled code. Every method takes one point.
+    A target is a pytree. Its data and temperatures are traced, so targets that differ only in
+    their values share compiled code. Every method takes one point, and every density is tempered.
     """
 
     program: Program
     x: jax.Array
     y: jax.Array
+    likelihood_temperature: Any = 1.0
+    prior_temperature: Any = 1.0
     centring: float = coordinates.HALF_CENTRED
 
     @property
     def dimension(self) -> int:
         return self.program.dimension
 
-    @jax.jit
-    def densities(self, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The log prior density of the position, and the log-likelihood there."""
-        sites, log_prior = self._at(position)
-        return log_prior, log_likelihood(sites)
+    @property
+    def temperature(self) -> Temperature:
+        return Temperature(likelihood=self.likelihood_temperature, prior=self.prior_temperature)
 
-    def values(self, position: jax.Array) -> Values:
+    @property
+    def heat(self) -> jax.Array:
+        """The temperature T at which dynamics run, on the potential -T * log density.
+
+        With the colder of the two, cooling never makes that potential stiffer.
+        """
+        return jnp.minimum(self.likelihood_temperature, self.prior_temperature)
+
+    def at(self, temperature: Temperature) -> "Target":
+        """This target at another temperature. Raises ValueError naming a site that has none."""
+        target = dataclasses.replace(
+            self, likelihood_temperature=temperature.likelihood, prior_temperature=temperature.prior
+        )
+        if temperature.prior != 1:
+            _require_temperable(target)
+        return target
+
+    def centred(self) -> "Target":
+        """This target with the weights themselves as coordinates."""
+        return dataclasses.replace(self, centring=1.0)
+
+    def on_rows(self, rows: jax.Array) -> "Target":
+        """This target with a minibatch's likelihood, scaled to stand for all the rows."""
+        temperature = self.likelihood_temperature * len(rows) / len(self.x)
+        return dataclasses.replace(
+            self, x=self.x[rows], y=self.y[rows], likelihood_temperature=temperature
+        )
+
+    @jax.jit
+    def densities(self, position: Position) -> tuple[jax.Array, jax.Array]:
+        """The log prior density of the position, and the log-likelihood there."""
+        sites, log_priors, log_jacobian = self._visit(position)
+        return sum(log_priors.values(), start=log_jacobian), self._log_likelihood(sites)
+
+    def log_density(self, position: Position) -> jax.Array:
+        """The log posterior density of the position, but for a constant."""
+        log_prior, log_likelihood = self.densities(position)
+        return log_prior + log_likelihood
+
+    def value_densities(self, position: Position) -> tuple[jax.Array, jax.Array]:
+        """As `densities`, but of the sites' values, and so without the coordinates' Jacobian."""
+        sites, log_priors, _ = self._visit(position)
+        return sum(log_priors.values(), start=jnp.zeros(())), self._log_likelihood(sites)
+
+    def sites(self, position: Position) -> Sites:
+        """The model's sites at a position."""
+        return self._visit(position)[0]
+
+    def values(self, position: Position) -> Values:
         """Each latent site's value at a position."""
-        return self._latent_values(self._at(position)[0])
+        return self._latent_values(self.sites(position))
 
     def derived(self, values: Values) -> Values:
         """The deterministic sites, given the latent ones."""
         sites = self._execute(lambda prior: values[prior.name])
         return {n: site["value"] for n, site in sites.items() if site["type"] == "deterministic"}
 
+    def split(self, position: jax.Array) -> Values:
+        """A flat position's pieces, by site."""
+        return {latent.name: latent.read(position) for latent in self.program.latents}
+
     def draw(self, scores: jax.Array, key: jax.Array) -> jax.Array:
         """A position from the prior, given standard normal scores, and a key for harder sites."""
-        pieces = []
 
-        def choose(prior: Prior) -> jax.Array:
+        def value(prior: Prior) -> jax.Array:
             latent = self.program.latent(prior.name)
-            if not latent.proper:  # a start for a chain; evidence backends have refused the site
-                value, _ = coordinates.constrain(prior, latent.read(scores), self.centring)
-            elif quantiles.has_quick_quantile(prior):
-                value = quantiles.from_scores(prior, latent.read(scores))
-            else:
-                batch_shape = prior.shape[: len(prior.shape) - prior.base.event_dim]
-                value = prior.base.expand(batch_shape).sample(jax.random.fold_in(key, latent.start))
-            pieces.append(coordinates.unconstrain(prior, value, self.centring).ravel())
-            return value
+            if quantiles.has_quick_quantile(prior):
+                return quantiles.from_scores(prior, latent.read(scores))
+            batch_shape = prior.shape[: len(prior.shape) - prior.base.event_dim]
+            return prior.base.expand(batch_shape).sample(jax.random.fold_in(key, latent.start))
 
-        self._execute(choose)
-        return jnp.concatenate(pieces)
+        return self._position_of(value)
+
+    def origin(self, scores: jax.Array) -> jax.Array:
+        """Where a chain or an optimiser starts, given standard normal scores.
+
+        A draw from a wide prior would saturate a network. So a tensor starts near its prior's
+        centre, with a spread of at most size^(-1/4), which for a square matrix is 1/sqrt(fan-in).
+        """
+
+        def value(prior: Prior) -> jax.Array:
+            own = self.program.latent(prior.name).read(scores)
+            if coordinates.has_location_and_scale(prior):
+                spread = jnp.minimum(prior.base.scale, math.prod(prior.shape) ** -0.25)
+                return prior.base.loc + spread * own
+            return coordinates.constrain(prior, own / 2, 1.0)[0]
+
+        return self._position_of(value)
 
     def from_scores(self, scores: jax.Array) -> tuple[Values, jax.Array]:
         """The latent values and the log-likelihood at the point ndtr(scores) of the unit cube."""
         sites = self._execute(
             lambda prior: quantiles.from_scores(prior, self.program.latent(prior.name).read(scores))
         )
-        return self._latent_values(sites), log_likelihood(sites)
+        return self._latent_values(sites), self._log_likelihood(sites)
 
-    def _at(self, position: jax.Array) -> tuple[Sites, jax.Array]:
-        terms = []
+    def _visit(self, position: Position) -> tuple[Sites, Values, jax.Array]:
+        pieces = position if isinstance(position, dict) else self.split(position)
+        log_priors, log_jacobians = {}, []
 
         def choose(prior: Prior) -> jax.Array:
-            free = self.program.latent(prior.name).read(position)
-            value, log_jacobian = coordinates.constrain(prior, free, self.centring)
-            terms.append(prior.log_prob(value) + log_jacobian)
+            value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.centring)
+            log_priors[prior.name] = prior.log_prob(value)
+            if self.program.latent(prior.name).tempering == tempering.POWER:
+                log_priors[prior.name] /= self.prior_temperature
+            log_jacobians.append(log_jacobian)
             return value
 
-        return self._execute(choose), sum(terms, start=jnp.zeros(()))
+        return self._execute(choose), log_priors, sum(log_jacobians, start=jnp.zeros(()))
+
+    def _position_of(self, value: Choose) -> jax.Array:
+        pieces = []
+
+        def choose(prior: Prior) -> jax.Array:
+            chosen = value(prior)
+            pieces.append(coordinates.unconstrain(prior, chosen, self.centring).ravel())
+            return chosen
+
+        self._execute(choose)
+        return jnp.concatenate(pieces)
 
     def _execute(self, choose: Choose) -> Sites:
-        return execute(self.program.model, self.x, self.y, choose)
+        def choose_tempered(prior: Prior) -> jax.Array:
+            if self.program.latent(prior.name).tempering == tempering.NORMALISED:
+                base, _ = tempering.closed_form(prior.base, self.prior_temperature)
+                prior = prior._replace(base=base)
+            return choose(prior)
+
+        return execute(self.program.model, self.x, self.y, choose_tempered)
+
+    def _log_likelihood(self, sites: Sites) -> jax.Array:
+        return log_likelihood(sites) / self.likelihood_temperature
 
     def _latent_values(self, sites: Sites) -> Values:
         return {latent.name: sites[latent.name]["value"] for latent in self.program.latents}
@@ -99,16 +189,39 @@ def map_points(
 ) -> dict[str, np.ndarray]:
     """Apply a method of `Target` to many points, in blocks of one size that compile once."""
     count = len(jax.tree.leaves(points)[0])
-    block = int(np.clip(2**22 // max(target.dimension, len(target.x)), 1, 1024))
+    block = int(np.clip(2**20 // max(target.dimension, len(target.x)), 1, 1024))
     parts = []
     for start in range(0, count, block):
         rows = np.minimum(np.arange(start, start + block), count - 1)
         some = jax.tree.map(lambda array, rows=rows: array[rows], points)
         parts.append(jax.device_get(_map_block(method, target, some)))
-    names = [latent.name for latent in target.program.latents if latent.name in parts[0]]
-    return {n: np.concatenate([part[n] for part in parts])[:count] for n in names or parts[0]}
+    in_model_order = [latent.name for latent in target.program.latents if latent.name in parts[0]]
+    names = dict.fromkeys([*in_model_order, *parts[0]])
+    return {name: np.concatenate([part[name] for part in parts])[:count] for name in names}
 
 
 @partial(jax.jit, static_argnums=0)
 def _map_block(method: Callable[..., Values], target: Target, points: jax.Array) -> Values:
     return jax.vmap(partial(method, target))(points)
+
+
+def _require_temperable(target: Target) -> None:
+    opt_out = "Temper the likelihood only, or give the site infer={'tempered': False}."
+    for latent in target.program.latents:
+        if latent.tempering == tempering.IMPOSSIBLE:
+            raise ValueError(
+                f"Site {latent.name!r} depends on a site that is not tempered, and its own "
+                f"tempered prior has no known normaliser to keep that so. {opt_out}"
+            )
+    log_priors = jax.device_get(_log_priors_at_zero(target))
+    for latent in target.program.latents:
+        if np.isnan(log_priors[latent.name]):
+            raise ValueError(
+                f"The prior of site {latent.name!r} has infinite mass at prior temperature "
+                f"{target.prior_temperature:g}. {opt_out}"
+            )
+
+
+@jax.jit
+def _log_priors_at_zero(target: Target) -> Values:
+    return target._visit(jnp.zeros(target.dimension))[1]

@@ -44,7 +44,9 @@ def isokinetic_move(
     """One trajectory from each point, leaving prior * likelihood^power invariant."""
     count, dimension = start.position.shape
     freedom = dimension + _SPARE - 1
-    velocity, step, log_uniform = trajectory_noise(key, step_size * freedom**0.5, count, freedom + 1)
+    velocity, step, log_uniform = trajectory_noise(
+        key, step_size * freedom**0.5, count, freedom + 1
+    )
     velocity = (velocity / jnp.linalg.norm(velocity, axis=1, keepdims=True))[:, :dimension]
 
     def log_density(position: jax.Array) -> jax.Array:

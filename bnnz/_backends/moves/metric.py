@@ -13,7 +13,7 @@ import numpy as np
 _JITTER = 0.3
 
 
-def initial_whitener(position: np.ndarray) -> np.ndarray:
+def initial_whitener(position: np.ndarray | jax.Array) -> np.ndarray:
     """A diagonal whitener from draws of the prior, whose tails may be heavy."""
     lower, upper = np.quantile(position, [0.25, 0.75], axis=0)
     return np.diag(np.where(upper > lower, (upper - lower) / 1.349, 1.0)).astype(position.dtype)

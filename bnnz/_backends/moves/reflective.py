@@ -42,7 +42,8 @@ class Moved(NamedTuple):
 def differentiate(target: Target, position: jax.Array) -> tuple[Points, Slopes]:
     """The log densities and their gradients at each row of `position`."""
     prior, likelihood = (
-        jax.vmap(jax.value_and_grad(lambda z, i=i: target.densities(z)[i]))(position) for i in (0, 1)
+        jax.vmap(jax.value_and_grad(lambda z, i=i: target.densities(z)[i]))(position)
+        for i in (0, 1)
     )
     return Points(position, prior[0], likelihood[0]), Slopes(prior[1], likelihood[1])
 
@@ -68,7 +69,10 @@ def reflective_moves(
         def leapfrog(_: jax.Array, carry: tuple) -> tuple:
             (points, _), momentum, _, num_inside = carry
             points, slopes = differentiate(target, points.position + step * (momentum @ whitener))
-            half_kick, normal = step / 2 * (slopes.prior @ whitener.T), slopes.likelihood @ whitener.T
+            half_kick, normal = (
+                step / 2 * (slopes.prior @ whitener.T),
+                slopes.likelihood @ whitener.T,
+            )
             momentum += half_kick
             inside = points.log_likelihood > contour
             along = jnp.sum(momentum * normal, axis=1) / jnp.sum(normal**2, axis=1)
@@ -96,4 +100,4 @@ def reflective_moves(
     )
     acceptance, inside = accepted / num_moves, num_inside.mean() / (num_moves * num_steps)
     step_factor = jnp.exp(jnp.minimum(acceptance - _ACCEPTANCE, 2 * (inside - _INSIDE)))
-    return Moved(*end, acceptance, step_factor, num_nans)
+    return Moved(end[0], end[1], acceptance, step_factor, num_nans)

@@ -60,7 +60,9 @@ def slice_moves(
         offset = jax.random.uniform(keys[0], (count,), minval=current.lower, maxval=current.upper)
         proposal = evaluate(target, points.position + offset[:, None] * current.direction)
         active = done < num_moves
-        accept = active & (proposal.log_likelihood > contour) & (proposal.log_prior >= current.level)
+        accept = (
+            active & (proposal.log_likelihood > contour) & (proposal.log_prior >= current.level)
+        )
         num_nans += count_nans(proposal, points)
         points = select(accept, proposal, points)
         shrunk = current._replace(

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint package benchmarks
+
+demo: $(VENV)/.core
+	$(BIN)/python examples/rank_networks.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Build a wheel from the source distribution, and read the data from it outside the checkout.
+package: $(VENV)/.dev
+	set -e; python=$(abspath $(BIN))/python; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
+	$$python -m build --outdir "$$folder" . > "$$folder/log" || { cat "$$folder/log"; exit 1; }; \
+	$$python -m pip install --quiet --no-deps --target "$$folder/site" "$$folder"/*.whl; \
+	cd "$$folder/site"; \
+	$$python -c "import bnnz; print(bnnz.__file__, bnnz.datasets.boston(raw=True).x.shape)"
+
+benchmarks: $(VENV)/.core
+	$(BIN)/python benchmarks/evidence.py
+	$(BIN)/python benchmarks/mcmc.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.core

@@ -1,0 +1,125 @@
+"""Measure the potential around a chain, to set its preconditioner and its step."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bnnz._backends.chains import on_batch
+from bnnz._backends.compilation import jit_loop
+from bnnz._backends.moves.langevin import Phase
+from bnnz._backends.moves.noise import quick_noise
+from bnnz._target.target import Target, Values
+
+NUM_PROBES = 32
+_POWER_STEPS = 12
+_FLOOR = 1e-7
+
+
+class Survey(NamedTuple):
+    """What `survey` finds.
+
+    Attributes:
+        phase: The chain's phase, under the new masses if those were renewed.
+        stiffest: The direction of the greatest curvature, to start the next search.
+        curvature: That curvature, over the mass: the square of the highest frequency.
+        noise: Each tensor's variance of one entry of the minibatch gradient, over its mass.
+    """
+
+    phase: Phase
+    stiffest: Values
+    curvature: jax.Array
+    noise: jax.Array
+
+
+@jit_loop()
+def survey(
+    target: Target,
+    phase: Phase,
+    stiffest: Values,
+    words: jax.Array,
+    rows: jax.Array | None,
+    renew_mass: bool,
+) -> Survey:
+    """Probe the potential U with `NUM_PROBES` batches, each with its pair of random words.
+
+    The layer-wise preconditioner is that of Wenzel et al. (2020): a tensor's mass is its root mean
+    square minibatch gradient of U / N, over the least of those. To the mean square we add the
+    tensor's mean curvature, which is the mean square gradient in equilibrium at T = 1. Without it,
+    a full batch or a hyperparameter, which have no minibatch noise, would get no mass at T = 0.
+    """
+    latents = target.program.latents
+
+    def slope_and_bend(index: jax.Array, direction: Values) -> tuple[Values, Values]:
+        def potential(position: Values) -> jax.Array:
+            return -target.heat * on_batch(target, rows, index).log_density(position)
+
+        gradient, pull_back = jax.vjp(jax.grad(potential), phase.position)
+        return gradient, pull_back(direction)[0]
+
+    def probe(index: jax.Array, carry: tuple) -> tuple:
+        """Gather the statistics with random directions, then iterate toward the stiffest one."""
+        previous, sums, mass, vector, _ = carry
+        gathering = index < NUM_PROBES
+        direction = {
+            latent.name: jnp.where(
+                gathering,
+                quick_noise(words[index % NUM_PROBES], latent.start, vector[latent.name]),
+                vector[latent.name] / jnp.sqrt(mass[latent.name]),
+            )
+            for latent in latents
+        }
+        gradient, bend = slope_and_bend(jnp.where(gathering, index, 0), direction)
+        terms = [
+            [
+                jnp.mean(gradient[n] ** 2),
+                jnp.mean(direction[n] * bend[n]),
+                jnp.where(index > 0, jnp.mean((gradient[n] - previous[n]) ** 2) / 2, 0.0),
+            ]
+            for n in (latent.name for latent in latents)
+        ]
+        sums += jnp.where(gathering, jnp.array(terms), 0.0)
+        size = jnp.sqrt(
+            (sums[:, 0] + jnp.abs(sums[:, 1])) / NUM_PROBES / len(target.x) ** 2 + _FLOOR
+        )
+        mass = {
+            latent.name: jnp.where(renew_mass, size[i] / size.min(), phase.mass[latent.name])
+            for i, latent in enumerate(latents)
+        }
+        image = jax.tree.map(lambda b, m: b / jnp.sqrt(m), bend, mass)
+        curvature = optax.tree.norm(image)
+        keep = gathering | ~(curvature > 0)
+        vector = jax.tree.map(lambda v, w: jnp.where(keep, v, w / curvature), vector, image)
+        return gradient, sums, mass, vector, curvature
+
+    # A trace of every direction lets the search leave one that is no longer the stiffest.
+    vector = {
+        latent.name: stiffest[latent.name]
+        + 0.3
+        * quick_noise(words[0, ::-1], latent.start, stiffest[latent.name])
+        / target.dimension**0.5
+        for latent in latents
+    }
+    start = (phase.position, jnp.zeros((len(latents), 3)), phase.mass, vector, jnp.zeros(()))
+    _, sums, mass, vector, curvature = jax.lax.fori_loop(0, NUM_PROBES + _POWER_STEPS, probe, start)
+    momentum = jax.tree.map(
+        lambda m, new, old: m * jnp.sqrt(new / old), phase.momentum, mass, phase.mass
+    )
+    noise = sums[:, 2] / (NUM_PROBES - 1) / jnp.stack([mass[latent.name] for latent in latents])
+    return Survey(Phase(phase.position, momentum, mass), vector, curvature, noise)
+
+
+def stable_step(found: Survey) -> float:
+    """The step that turns the fastest oscillation by 0.8 radians. At 2 it would diverge."""
+    return 0.8 / float(np.sqrt(np.maximum(found.curvature, 1e-12)))
+
+
+def cool_step(found: Survey, sizes: np.ndarray, decay: float, temperature: float) -> float:
+    """The step at which minibatch noise heats no tensor by a readable share of `temperature`.
+
+    Noise of variance V adds h^2 V / (M (1 - decay^2)) to the temperature.
+    """
+    allowed = temperature * np.minimum(0.05, np.sqrt(2 / sizes))
+    return float(np.sqrt(np.min(allowed * (1 - decay**2) / np.maximum(found.noise, 1e-30))))

@@ -1,0 +1,59 @@
+"""Whether Markov chains agree, judged on quantities that a network's symmetries leave alone."""
+
+import numpy as np
+from arviz_stats.base import array_stats
+
+from bnnz._diagnostics.report import Check
+
+_MAX_R_HAT = 1.05
+_MIN_ESS = 100
+_MAX_DIVERGENT = 0.005
+
+
+def r_hat_and_ess(series: np.ndarray) -> tuple[float, float]:
+    """The worst rank-normalised split R-hat and bulk effective size of (series, chain, draw).
+
+    Both are NaN for a run too short to tell, or one in which nothing moved.
+    """
+    series = series[np.isfinite(series).all(axis=(1, 2))]
+    series = series[np.ptp(series, axis=(1, 2)) > 0]
+    if series.shape[1] == 1:  # ArviZ wants two chains
+        series = series[..., series.shape[2] % 2 :].reshape(len(series), 2, series.shape[2] // 2)
+    if not len(series) or series.shape[2] < 4:
+        return np.nan, np.nan
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return float(np.max(array_stats.rhat(series))), float(np.min(array_stats.ess(series)))
+
+
+def standard_error(readings: np.ndarray) -> float:
+    """The error of the mean of (chain, draw), allowing for autocorrelation."""
+    _, ess = r_hat_and_ess(readings[None])
+    return float(readings.std() / np.sqrt(min(np.nan_to_num(ess, nan=1.0), readings.size)))
+
+
+def check_mixing(r_hat: float, ess: float, remedy: str) -> tuple[Check, Check]:
+    """Whether the chains agree with each other, and hold enough independent draws."""
+    subject = "the predictions and the log-likelihood"
+    return (
+        Check(
+            "r_hat",
+            r_hat <= _MAX_R_HAT,
+            r_hat,
+            f"The largest R-hat of {subject} is {r_hat:.3f}.",
+            f"{remedy} If that does not help, the chains sit in different modes, whose weights "
+            "only backend='nested' or 'smc' can find.",
+        ),
+        Check(
+            "ess",
+            ess >= _MIN_ESS,
+            ess,
+            f"The least effective size of {subject} is {ess:.0f}.",
+            remedy,
+        ),
+    )
+
+
+def check_divergences(count: int, total: int, remedy: str) -> Check:
+    """Whether the integrator stayed stable."""
+    finding = f"{count} of {total} trajectories diverged."
+    return Check("divergences", count <= _MAX_DIVERGENT * total, count, finding, remedy)

@@ -1,0 +1,128 @@
+"""Plots of the cold-posterior study."""
+
+from __future__ import annotations
+
+from itertools import cycle
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from bnnz._core.errors import require_choice
+from bnnz._diagnostics.convergence import standard_error
+from bnnz._results.result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SCORES = {
+    "mse": "Test mean squared error",
+    "cross_entropy": "Test cross-entropy",
+    "log_density": "Test log density per row",
+    "accuracy": "Test accuracy",
+    "log_evidence": "Log evidence",
+}
+_TEMPERATURES = {
+    "full": "Temperature",
+    "likelihood": "Likelihood temperature",
+    "prior": "Prior temperature",
+}
+_STYLES = (("o", "-"), ("s", "--"), ("^", "-."), ("D", (0, (3, 1, 1, 1, 1, 1))), ("v", (0, (5, 1))))
+
+
+def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None) -> Axes:
+    """Draw a score against temperature, with one line for each backend.
+
+    A line is the mean over seeds, and its band their range. `MAP` is a horizontal line. A cross
+    marks each run that failed a check.
+
+    Args:
+        table: What `bnnz.sweep` returned, or some of its rows.
+        score: The column to draw. By default the test loss: `mse` or `cross_entropy`.
+    """
+    if not isinstance(table, pd.DataFrame) or not {"backend", "tempering", "ok"} <= set(table):
+        raise TypeError("plot.sweep takes the table that bnnz.sweep returns.")
+    if table["tempering"].nunique() != 1:
+        raise ValueError("The table must hold rows of exactly one kind of tempering.")
+    score = score or ("mse" if "mse" in table else "cross_entropy")
+    require_choice("score", score, table.select_dtypes("number").columns)
+    ax = _axes(ax)
+    groups = table.dropna(subset=score).groupby("backend", sort=False)
+    for (label, runs), (marker, line) in zip(groups, cycle(_STYLES)):
+        if runs["temperature"].isna().all():
+            label = "MAP" if label == "map" else label
+            label = label if runs["ok"].all() else f"{label} (failed a check)"
+            ax.axhline(runs[score].mean(), color="0.25", linestyle=":", label=label)
+            ax.axhspan(runs[score].min(), runs[score].max(), color="0.5", alpha=0.15, linewidth=0)
+            continue
+        curve = runs.groupby("temperature")[score].agg(["mean", "min", "max"])
+        (drawn,) = ax.plot(curve.index, curve["mean"], marker=marker, linestyle=line, label=label)
+        ax.fill_between(
+            curve.index, curve["min"], curve["max"], color=drawn.get_color(), alpha=0.2, linewidth=0
+        )
+    failed = table[~table["ok"]].dropna(subset=["temperature", score])
+    if len(failed):
+        ax.plot(failed["temperature"], failed[score], "kx", markersize=10, label="failed a check")
+    ax.set_xscale("log")
+    ax.set(xlabel=_TEMPERATURES[table["tempering"].iloc[0]], ylabel=_SCORES.get(score, score))
+    ax.legend()
+    return ax
+
+
+def thermometers(result: Result, *, ax: Axes | None = None) -> Axes:
+    """Draw each tensor's temperature readings over the target, for an `SGHMC` or `HMC` result.
+
+    Dots are the kinetic readings of the draws, 99% of which should lie in the grey bars. Squares
+    are the mean configurational readings, with two standard errors, and should lie at 1.
+    """
+    if not isinstance(result, Result) or "thermometers" not in result.diagnostics:
+        raise ValueError("Only a result of backend='sghmc' or 'hmc' has thermometers.")
+    table = result.diagnostics["thermometers"].query("sampling")
+    target = table["target"].iloc[0]
+    ax = _axes(ax)
+    for place, (_, readings) in enumerate(table.groupby("tensor", sort=False)):
+        hidden = "_" if place else ""  # one legend entry of each kind
+        if readings["kinetic"].notna().any():
+            lower, upper = readings[["lower", "upper"]].iloc[0] / target
+            ax.barh(
+                place, upper - lower, 0.8, left=lower, color="0.88", label=f"{hidden}99% interval"
+            )
+            heights = place + np.linspace(-0.35, 0.05, len(readings))
+            ax.plot(
+                readings["kinetic"] / target,
+                heights,
+                ".",
+                color="C0",
+                markersize=3,
+                label=f"{hidden}kinetic",
+            )
+        ratios = (
+            readings["configurational"].to_numpy().reshape(table["chain"].nunique(), -1) / target
+        )
+        ax.errorbar(
+            ratios.mean(),
+            place + 0.25,
+            xerr=2 * standard_error(ratios),
+            fmt="ks",
+            markersize=4,
+            capsize=2,
+            label=f"{hidden}configurational",
+        )
+    names = table["tensor"].unique()
+    ax.axvline(1.0, color="0.3", linewidth=0.8)
+    ax.set_yticks(range(len(names)), names)
+    ax.set(
+        xlabel=f"Temperature read / target ({target:g})",
+        ylabel="Tensor",
+        ylim=(len(names) - 0.5, -0.5),
+    )
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1.0), ncols=3, frameon=False)
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # only now, so that importing bnnz starts no graphics
+
+    return pyplot.subplots(layout="constrained")[1]

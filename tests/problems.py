@@ -1,0 +1,129 @@
+"""Problems with known answers."""
+
+import dataclasses
+import importlib.util
+from functools import partial
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from scipy import stats
+
+import bnnz
+
+fit = partial(bnnz.fit, progress=False)
+needs_polychord = pytest.mark.skipif(
+    not importlib.util.find_spec("pypolychord"), reason="pypolychord is not installed"
+)
+
+
+def reference(name):
+    path = Path(__file__).parent / "data" / f"{name}.csv"
+    return pd.read_csv(path, comment="#", dtype={"hidden": str}, keep_default_na=False)
+
+
+def paper_network(hidden, prior, activation="tanh", **options):
+    """One of the models of Javid et al., with `hidden` as in the reference tables."""
+    if prior == "fixed":
+        options |= {"prior": bnnz.NormalPrior(), "likelihood": bnnz.Regression(noise_scale=1.0)}
+    else:
+        options |= {"prior": bnnz.HierarchicalPrior(prior)}
+    return bnnz.MLP(tuple(map(int, hidden.split())), activation=activation or "tanh", **options)
+
+
+def assert_evidence(result, exact, error=0.0):
+    """Within three quoted errors. Flat likelihoods have none, so rounding is allowed for."""
+    allowed = 3 * np.hypot(result.log_evidence_error, error) + 1e-5
+    assert result.log_evidence == pytest.approx(exact, abs=allowed)
+
+
+def assert_anesthetic_agrees(result):
+    """The two rules differ only in the widths that they give to the first and last points."""
+    ends = result.weighted.weights[[0, -1]].sum()
+    assert result.to_anesthetic().logZ() == pytest.approx(result.log_evidence, abs=ends + 1e-9)
+
+
+@dataclasses.dataclass
+class Conjugate:
+    """Linear regression with correlated inputs, N(0, prior_sd^2) weights and known noise."""
+
+    num_weights: int = 3
+    num_rows: int = 30
+    prior_sd: float = 2.0
+    noise_sd: float = 0.5
+
+    def __post_init__(self):
+        rng = np.random.default_rng(0)
+        shape = (self.num_rows + 20, self.num_weights)
+        inputs = (rng.normal(size=shape) + rng.normal(size=(shape[0], 1))) / shape[1] ** 0.5
+        targets = inputs @ rng.normal(0, self.prior_sd, self.num_weights)
+        targets += rng.normal(0, self.noise_sd, len(targets))
+        self.x, self.test_x = inputs[20:], inputs[:20]
+        self.y, self.test_y = targets[20:], targets[:20]
+
+    def model(self, x, y=None):
+        w = numpyro.sample("w", dist.Normal(0, self.prior_sd).expand([x.shape[1]]).to_event(1))
+        numpyro.deterministic("total", w.sum())
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("y", dist.Normal(x @ w, self.noise_sd), obs=y)
+
+    def fit(self, backend, **options):
+        return fit(self.model, self.x, self.y, backend=backend, **options)
+
+    def posterior(self, likelihood=1.0, prior=1.0):
+        """The mean and covariance at these temperatures."""
+        noise = likelihood * self.noise_sd**2
+        precision = self.x.T @ self.x / noise + np.eye(self.num_weights) / (
+            prior * self.prior_sd**2
+        )
+        covariance = np.linalg.inv(precision)
+        return covariance @ self.x.T @ self.y / noise, covariance
+
+    def log_evidence(self, likelihood=1.0, prior=1.0):
+        """A normal density to the power 1/T is a wider normal density times a constant."""
+        noise = self.noise_sd**2
+        covariance = prior * self.prior_sd**2 * self.x @ self.x.T
+        covariance += likelihood * noise * np.eye(self.num_rows)
+        constant = np.log(2 * np.pi * noise) * (1 - 1 / likelihood) + np.log(likelihood)
+        return (
+            stats.multivariate_normal(cov=covariance).logpdf(self.y) + self.num_rows * constant / 2
+        )
+
+    def predictive(self):
+        """The mean and the epistemic standard deviation at the test inputs."""
+        mean, covariance = self.posterior()
+        return self.test_x @ mean, np.sqrt(np.sum(self.test_x @ covariance * self.test_x, axis=1))
+
+
+class LogValue(dist.Distribution):
+    """An observed site that contributes any log-likelihood, shared equally among its rows."""
+
+    support = dist.constraints.real
+
+    def __init__(self, value):
+        self.value = value
+        super().__init__()
+
+    def log_prob(self, value):
+        return jnp.full(value.shape, self.value / value.size)
+
+
+def fit_function(log_likelihood, backend, dimension=2, **options):
+    """Fit log_likelihood(theta, x) under a standard normal prior. `x` holds traced parameters."""
+
+    def model(x, y=None):
+        theta = numpyro.sample("theta", dist.Normal().expand([dimension]).to_event(1))
+        numpyro.sample("y", LogValue(log_likelihood(theta, x[0])), obs=y)
+
+    x = np.array([options.pop("x", [0.0])], float)
+    return fit(model, x, [0.0], backend=backend, **options)
+
+
+def independent_draws(result):
+    """A cautious count: chains say it themselves, and a weighted run's points share ancestors."""
+    size = min(result.diagnostics["effective_sample_size"], len(next(iter(result.draws.values()))))
+    return size if result.weighted is None else size / 2

@@ -1,0 +1,200 @@
+"""HMC, SGHMC and MAP: their options, their verdicts and the runs that must fail them."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import bnnz
+from bnnz._diagnostics import convergence, thermometers
+from tests.problems import Conjugate, fit, fit_function, independent_draws
+
+PROBLEM = Conjugate(num_rows=200)
+MEAN, COVARIANCE = PROBLEM.posterior()
+SD = np.sqrt(np.diag(COVARIANCE))
+
+
+def failed(result):
+    table = result.diagnose().table
+    return dict(table.loc[~table["ok"], ["check", "remedy"]].to_numpy())
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        bnnz.HMC(num_leapfrog=8),
+        bnnz.HMC(num_chains=1, dense_mass=False, num_draws=2000),
+        bnnz.SGHMC(batch_size=50),
+        bnnz.SGHMC(integrator="euler", preconditioner="adaptive"),
+        bnnz.SGHMC(
+            schedule="constant", preconditioner="none", learning_rate=0.05, cycle_length=200
+        ),
+    ],
+    ids=["fixed length", "one chain", "minibatches", "the paper's", "plain"],
+)
+def test_options_give_the_posterior(backend):
+    result = PROBLEM.fit(backend)
+    assert result.weighted is None
+    assert result.log_evidence is None
+    assert "passed every check" in repr(result)
+    error = 4 / independent_draws(result) ** 0.5
+    np.testing.assert_allclose((result.draws["w"].mean(0) - MEAN) / SD, 0, atol=error)
+    np.testing.assert_allclose(result.draws["w"].std(0), SD, rtol=error / 2**0.5)
+    if isinstance(backend, bnnz.SGHMC):
+        assert len(result.draws["w"]) == 4 * result.backend.num_cycles
+        assert result.backend.learning_rate > 0
+
+
+def test_thermometers_run_through_the_burn_in_and_the_ramp():
+    result = PROBLEM.fit("sghmc", temperature=0.1)
+    table = result.diagnostics["thermometers"].query("tensor == 'overall' and chain == 0")
+    np.testing.assert_allclose(table["target"], [0] * 3 + [0.1] * 101)
+    assert table["sampling"].tolist() == [False] * 4 + [True] * 100
+    assert table["kinetic"].iloc[2] < 1e-4
+    assert result.diagnostics["kinetic_temperature"] == pytest.approx(
+        0.1, rel=4 * (2 / 1200) ** 0.5
+    )
+    assert result.diagnostics["fraction_in_interval"] > 0.97
+
+
+@pytest.mark.parametrize(
+    ("backend", "check"),
+    [
+        (bnnz.SGHMC(learning_rate=100.0), "divergences"),
+        (
+            bnnz.SGHMC(learning_rate=0.5, integrator="euler", schedule="constant"),
+            "kinetic_temperature",
+        ),
+    ],
+    ids=["unstable", "stable but hot"],
+)
+def test_too_large_a_step_is_flagged(backend, check):
+    with pytest.warns(bnnz.SamplingWarning):
+        result = PROBLEM.fit(backend)
+    assert "Lower learning_rate" in failed(result)[check]
+    assert np.isfinite(list(result.score(PROBLEM.test_x, PROBLEM.test_y).values())).all()
+
+
+@pytest.mark.parametrize("learning_rate", [None, 0.01])
+def test_too_small_a_batch_in_the_cold_is_flagged(learning_rate):
+    with pytest.warns(bnnz.SamplingWarning):
+        result = PROBLEM.fit(
+            bnnz.SGHMC(batch_size=2, learning_rate=learning_rate), temperature=1e-4
+        )
+    # A chain that tunes itself escapes the heat by slowing down, and then fails to mix.
+    assert "Raise batch_size" in failed(result)["kinetic_temperature" if learning_rate else "ess"]
+
+
+def test_the_full_batch_keeps_that_temperature():
+    result = PROBLEM.fit("sghmc", temperature=1e-4)
+    np.testing.assert_allclose(result.draws["w"].std(0), SD / 100, rtol=4 / 800**0.5)
+
+
+def test_chains_in_different_modes_are_flagged_but_mirror_images_are_not():
+    def mirrored(x, y=None):
+        w = numpyro.sample("w", dist.Normal())
+        numpyro.sample("y", dist.Normal(w**2 + x * w, 0.02), obs=y)
+
+    symmetric = fit(mirrored, [0.0], [4.0], backend=bnnz.HMC(num_chains=12, num_draws=300))
+    assert symmetric.draws["w"].min() < -1 < 1 < symmetric.draws["w"].max()
+    with pytest.warns(bnnz.SamplingWarning, match="different modes"):
+        fit(mirrored, [0.0, 0.05], [4.0, 4.1], backend=bnnz.HMC(num_chains=12, num_draws=300))
+
+
+def test_hmc_counts_divergences():
+    with pytest.warns(bnnz.SamplingWarning, match="diverged"):
+        result = fit_function(lambda theta, _: jnp.where(theta[0] > 0, 0.0, jnp.nan), "hmc")
+    assert result.diagnostics["num_divergences"] > 20
+    assert (result.draws["theta"][:, 0] > 0).all()
+
+
+@pytest.mark.parametrize("backend", ["hmc", "sghmc", "map"])
+def test_a_likelihood_that_is_nan_everywhere(backend):
+    with pytest.raises(bnnz.SamplingError, match="NaN or infinite"):
+        fit_function(lambda theta, _: jnp.nan * theta[0], backend)
+
+
+def test_a_run_too_short_to_judge_is_flagged():
+    with pytest.warns(bnnz.SamplingWarning, match="Raise num_warmup and num_draws"):
+        result = PROBLEM.fit(bnnz.HMC(num_draws=3, num_warmup=5))
+    assert result.draws["w"].shape == (12, 3)
+
+
+def test_an_improper_prior_serves_mcmc():
+    def flat(x, y=None):
+        mean = numpyro.sample("mean", dist.ImproperUniform(dist.constraints.real, (), ()))
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    result = fit(flat, np.zeros(4), [1.0, 2, 3, 6], backend="hmc")
+    assert result.draws["mean"].mean() == pytest.approx(3, abs=2 / independent_draws(result) ** 0.5)
+
+
+def test_batches_that_cannot_be_made():
+    def fixed_plate(x, y=None):
+        mean = numpyro.sample("mean", dist.Normal())
+        with numpyro.plate("rows", 4):
+            numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    with pytest.raises(ValueError, match="Choose from 1 to 200"):
+        PROBLEM.fit(bnnz.SGHMC(batch_size=201))
+    with pytest.raises(ValueError, match=r"Size plates by len\(x\)"):
+        fit(fixed_plate, np.zeros(4), np.zeros(4), backend=bnnz.SGHMC(batch_size=2))
+
+
+def test_each_thermometer_has_a_negative_control():
+    rng = np.random.default_rng(0)
+    exact = rng.chisquare([5, 500], size=(4, 100, 2)) / [5, 500]
+
+    def failures(kinetic, configurational):
+        table = thermometers.tabulate(
+            {"a": 5, "b": 500}, np.ones(100), np.full(100, True), kinetic, configurational
+        )
+        return {check.name for check in thermometers.summarise(table, "")[1] if not check.ok}
+
+    assert failures(exact, exact) == set()
+    assert failures(exact, 1.2 * exact) == {"configurational_temperature"}
+    assert failures(exact * [3, 1], exact) == {"fraction_in_interval"}
+    assert failures(0.8 * exact, exact) == {"kinetic_temperature", "fraction_in_interval"}
+
+
+def test_effective_size_sees_autocorrelation():
+    series = np.random.default_rng(0).normal(size=(1, 4, 1000))
+    assert convergence.r_hat_and_ess(series) == pytest.approx((1, 4000), rel=0.15)
+    assert not any(
+        c.ok for c in convergence.check_mixing(*convergence.r_hat_and_ess(series.cumsum(2)), "")
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("use_prior", [True, False])
+def test_map_is_ridge_regression_or_least_squares(optimizer, use_prior):
+    problem = Conjugate(prior_sd=0.2)
+    result = problem.fit(bnnz.MAP(optimizer=optimizer, use_prior=use_prior))
+    exact, _ = problem.posterior(prior=1 if use_prior else np.inf)
+    np.testing.assert_allclose(result.draws["w"], [exact], atol=1e-3)
+    prediction = result.predict(problem.test_x)
+    np.testing.assert_array_equal(prediction.epistemic_std, 0)
+    np.testing.assert_allclose(
+        prediction.interval(0.9)[1] - prediction.mean, 1.645 * 0.5, rtol=1e-3
+    )
+
+
+def test_map_with_minibatches():
+    result = PROBLEM.fit(bnnz.MAP(batch_size=20))
+    np.testing.assert_allclose((result.draws["w"][0] - MEAN) / SD, 0, atol=0.1)
+
+
+def test_map_leaves_out_the_jacobian():
+    def model(x, y=None):
+        numpyro.sample("a", dist.Gamma(3.0, 1.0))
+        numpyro.sample("y", dist.Normal(), obs=y)
+
+    assert fit(model, [0.0], [0.0], backend="map").draws["a"][0] == pytest.approx(2, rel=1e-3)
+
+
+def test_map_that_diverges_or_stops_short():
+    with pytest.raises(bnnz.SamplingError, match="Lower learning_rate"):
+        PROBLEM.fit(bnnz.MAP(optimizer="sgd", learning_rate=100.0))
+    with pytest.warns(bnnz.SamplingWarning, match="Raise num_steps"):
+        PROBLEM.fit(bnnz.MAP(num_steps=20))

@@ -1,0 +1,15 @@
+"""The examples in docstrings run, and give what they show."""
+
+import doctest
+import importlib
+
+import pytest
+
+MODULES = ["bnnz._networks.mlp", "bnnz._running.fit", "bnnz.datasets._boston"]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstring_examples(name):
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted
+    assert not failed

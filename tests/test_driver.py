@@ -1,0 +1,102 @@
+"""Threads, seeds, progress, interrupts, and what importing and fitting leave alone."""
+
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import bnnz
+from bnnz._backends.nested import _NestedSampler
+from bnnz._running import driver
+from tests.problems import Conjugate, fit
+
+PROBLEM = Conjugate()
+SMALL = [bnnz.Nested(num_live=101), bnnz.SMC(num_particles=256)]
+
+
+@pytest.mark.parametrize("backend", SMALL, ids=str)
+def test_the_seed_alone_fixes_the_result(backend, monkeypatch, capsys):
+    first = PROBLEM.fit(backend, seed=3)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr(driver, "_num_cores", lambda: 1)
+    second = PROBLEM.fit(backend, seed=3, progress=True)
+    assert "100%" in (bar := capsys.readouterr().err)
+    assert "left" in bar
+    assert first.log_evidence == second.log_evidence != PROBLEM.fit(backend, seed=4).log_evidence
+    np.testing.assert_array_equal(first.draws["w"], second.draws["w"])
+
+
+@pytest.mark.parametrize("backend", SMALL, ids=str)
+def test_new_data_and_seeds_compile_nothing(backend, compilations):
+    PROBLEM.fit(backend).score(PROBLEM.test_x, PROBLEM.test_y)
+    compilations.clear()
+    result = fit(PROBLEM.model, PROBLEM.x[::-1], PROBLEM.y[::-1] + 0.1, backend=backend, seed=1)
+    result.score(PROBLEM.test_x + 1, PROBLEM.test_y)
+    assert not compilations
+
+
+def test_the_compilation_counter_counts(compilations):
+    Conjugate(num_rows=7).fit(SMALL[0])
+    assert compilations
+
+
+def test_lanes_run_side_by_side(monkeypatch):
+    """Each lane's third step waits for the other's, which only two threads can satisfy."""
+    meeting, advance = threading.Barrier(2, timeout=60), _NestedSampler.advance
+
+    def meet_and_advance(self, state):
+        if len(state.dead) == 2:
+            meeting.wait()
+        return advance(self, state)
+
+    monkeypatch.setattr(_NestedSampler, "advance", meet_and_advance)
+    monkeypatch.setattr(driver, "_num_cores", lambda: 2)
+    PROBLEM.fit(SMALL[0])
+    assert not meeting.broken
+
+
+ENDLESS = """
+import bnnz, signal
+from bnnz._backends.nested import _NestedSampler as Sampler
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+advance = Sampler.advance
+
+def stand_still(self, state):
+    advance(self, state)
+    print("running", flush=True)
+    return state
+
+Sampler.advance = stand_still
+try:
+    bnnz.fit(bnnz.MLP((), prior=bnnz.NormalPrior()), [1.0, 2, 4], [1.0, 3, 2], progress=False)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_ends_a_run_that_would_never_end():
+    with subprocess.Popen(
+        [sys.executable, "-c", ENDLESS], stdout=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            assert "running" in child.stdout.readline()
+            child.send_signal(signal.SIGINT)
+            assert "interrupted" in child.communicate(timeout=60)[0]
+        finally:
+            child.kill()
+
+
+def test_import_changes_no_settings():
+    script = """
+import sys, jax, pandas
+before = dict(jax.config.values), pandas.get_option("plotting.backend")
+import bnnz
+assert all(jax.config.values[name] == value for name, value in before[0].items())
+assert pandas.get_option("plotting.backend") == before[1]
+assert not {"anesthetic", "matplotlib.pyplot"} & sys.modules.keys()
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

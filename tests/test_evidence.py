@@ -1,0 +1,84 @@
+"""Evidence on Boston housing and on conjugate regression, against known values."""
+
+import numpy as np
+import pytest
+
+import bnnz
+from tests.problems import Conjugate, assert_evidence, fit, paper_network, reference
+
+slow = pytest.mark.slow
+LINEAR = reference("linear_exact").set_index("split")
+NETWORKS = reference("network_evidence").query("dimension <= 61")
+each_backend = pytest.mark.parametrize("backend", ["nested", "smc"])
+
+
+@pytest.mark.parametrize(
+    "split", [k if k == 7 else pytest.param(k, marks=slow) for k in LINEAR.index]
+)
+@pytest.mark.parametrize("prior", ["fixed", "single", "layer"])
+@each_backend
+def test_linear_models(backend, prior, split):
+    train, _ = bnnz.datasets.boston(split=split)
+    result = fit(paper_network("", prior), *train, backend=backend)
+    assert_evidence(result, LINEAR.loc[split, f"log_evidence_{prior}"])
+    assert result.dimension == {"fixed": 14, "single": 16, "layer": 17}[prior]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        row if row.dimension == 36 else pytest.param(row, marks=slow)
+        for row in NETWORKS.itertuples()
+    ],
+    ids=lambda row: f"{row.hidden}-{row.activation}-{row.prior}",
+)
+@each_backend
+def test_networks_at_default_settings(backend, row):
+    train, _ = bnnz.datasets.boston(split=row.split)
+    result = fit(paper_network(row.hidden, row.prior, row.activation), *train, backend=backend)
+    assert_evidence(result, row.log_evidence, row.error)
+    assert result.log_evidence_error <= 0.5
+
+
+@pytest.mark.parametrize("backend", [pytest.param("nested", marks=slow), "smc"])
+def test_ordered_biases_leave_the_evidence_unchanged(backend):
+    """Forgetting the 4! orderings would move it by 3.2."""
+    row = NETWORKS.query("hidden == '4' and activation == 'tanh'").iloc[0]
+    train, _ = bnnz.datasets.boston(split=row.split)
+    result = fit(paper_network("4", "fixed", ordered_biases=True), *train, backend=backend)
+    assert_evidence(result, row.log_evidence, row.error)
+    assert (np.diff(result.draws["bias_1"]) >= 0).all()
+
+
+@slow
+@each_backend
+def test_conjugate_regression_with_156_parameters(backend):
+    problem = Conjugate(num_weights=156, num_rows=253, prior_sd=1.0)
+    result = problem.fit(backend)
+    assert_evidence(result, problem.log_evidence())
+    mean, sd = problem.predictive()
+    prediction = result.predict(problem.test_x)
+    error = 4 / 500**0.5  # four errors, for 500 independent draws
+    np.testing.assert_allclose((prediction.mean - mean) / sd, 0, atol=error)
+    np.testing.assert_allclose(prediction.epistemic_std / sd, 1, atol=error / 2**0.5)
+
+
+def test_slice_moves():
+    problem = Conjugate(num_weights=6)
+    assert_evidence(problem.fit(bnnz.Nested(moves="slice")), problem.log_evidence())
+
+
+def test_fewer_live_points_than_dimensions():
+    problem = Conjugate(num_weights=30, prior_sd=0.3)
+    assert_evidence(problem.fit(bnnz.Nested(num_live=24, num_moves=20)), problem.log_evidence())
+
+
+@pytest.mark.parametrize(
+    "starved", [bnnz.Nested(num_moves=1, num_steps=1), bnnz.SMC(target_ess=0.3, num_leapfrog=1)]
+)
+def test_a_run_starved_of_moves_is_flagged(starved):
+    train, _ = bnnz.datasets.boston(split=7)
+    with pytest.warns(bnnz.SamplingWarning, match="Raise"):
+        result = fit(paper_network("2", "layer"), *train, backend=starved)
+    assert not result.diagnose().ok
+    assert "Failed check" in repr(result)

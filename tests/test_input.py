@@ -1,0 +1,129 @@
+"""Input is checked before anything compiles, and equivalent input is treated alike."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import bnnz
+from bnnz._core.encoding import Numbers
+from bnnz._running.preparation import prepare
+from tests.problems import fit
+
+X = pd.DataFrame({"a": [1.0, 2, 4, 3], "b": [0.5, 0.1, 0.2, 0.9]})
+Y = np.array([1.0, 2.5, 3, 5])
+NETWORK = bnnz.MLP((2,))
+CLASSIFIER = bnnz.MLP((), likelihood=bnnz.Classification())
+
+
+def line(x, y=None):
+    numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()) * x), obs=y)
+
+
+def assert_same(one, other):
+    assert one.program == other.program
+    np.testing.assert_array_equal(one.x, other.x)
+    np.testing.assert_array_equal(one.y, other.y)
+
+
+@pytest.mark.parametrize("model", [NETWORK, line])
+@pytest.mark.parametrize("form", [list, pd.Series, pd.DataFrame, lambda y: y[:, None]])
+def test_forms_of_y(model, form):
+    assert_same(prepare(model, X["a"], form(Y), None)[0], prepare(model, X["a"], Y, None)[0])
+
+
+def test_forms_of_one_feature():
+    assert_same(prepare(NETWORK, X["a"], Y, None)[0], prepare(NETWORK, X[["a"]], Y, None)[0])
+
+
+def test_a_model_written_for_columns_gets_them():
+    assert prepare(line, X[["a"]], Y[:, None], None)[0].y.shape == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "standardize", "whitened"),
+    [(NETWORK, None, True), (NETWORK, False, False), (line, None, False), (line, True, True)],
+)
+def test_standardize(model, standardize, whitened):
+    target, _ = prepare(model, X["a"], Y, standardize)
+    for seen, raw in ((target.x, X["a"].to_numpy()), (target.y, Y)):
+        expected = (raw - raw.mean()) / raw.std() if whitened else raw
+        np.testing.assert_allclose(seen.ravel(), expected, rtol=1e-6)
+
+
+@given(arrays(float, (6, 2), elements=st.floats(-1e9, 1e9)))
+def test_whitening_is_undone(table):
+    encoding = Numbers("y", None, (2,)).whitening(table)
+    error = abs(encoding.decode(encoding.encode(table)) - table)
+    assert (error <= 1e-6 * np.ptp(table, axis=0) + 1e-14 * abs(table).max() + 1e-30).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "y", "message"),
+    [
+        (NETWORK, X.assign(b=[1, 2, np.nan, 4]), Y, "Column 'b' of x has a missing.* row 2"),
+        (NETWORK, X.assign(b=pd.array([1, None, 3, 4], "Int64")), Y, "'b'.*missing.* row 1"),
+        (NETWORK, X.assign(b=[1, 2, 3, -np.inf]), Y, "'b' of x is infinite in row 3"),
+        (NETWORK, X.assign(b=list("pqrs")), Y, "'b' of x is not numeric: row 0.*get_dummies"),
+        (NETWORK, X.assign(b=[1, "1,5", 2, 3]), Y, "'b'.*row 1 holds '1,5'.*decimal"),
+        (NETWORK, X.assign(b=pd.date_range("2020", periods=4)), Y, "'b' of x is not numeric"),
+        (NETWORK, X.set_axis(["a", "a"], axis=1), Y, "two columns named 'a'"),
+        (NETWORK, [[1, 2], [3, "x"], [5, 6], [7, 8]], Y, "Column 1 of x.*row 1"),
+        (NETWORK, [[1, 2], [3]], Y[:2], "differ in length"),
+        (NETWORK, np.ma.masked_equal([1.0, 2, -9, 4], -9), Y, "missing.* row 2"),
+        (NETWORK, np.ones((4, 2, 2)), Y, "one row of features"),
+        (NETWORK, X, [1, 2, None, 4], "y has a missing.* row 2"),
+        (NETWORK, X, Y + 1j, "not numeric"),
+        (NETWORK, X, Y[:3], "x has 4 rows and y has 3"),
+        (NETWORK, X[:0], Y[:0], "no rows"),
+        (NETWORK, X, list("pqpq"), r"Classification\(\)"),
+        (line, [1e60, 1, 1, 1], Y, "too large for float32"),
+        (CLASSIFIER, X, Y, "not class labels"),
+        (CLASSIFIER, X, list("pppp"), "the one class 'p'"),
+        (CLASSIFIER, X, ["p", 1, "p", 1], "mixes text and numbers"),
+        (CLASSIFIER, X, ["p", None, "q", "q"], "missing.* row 1"),
+        (CLASSIFIER, X, np.eye(4), "argmax"),
+        (bnnz.MLP((), likelihood=bnnz.Classification(2)), X, list("pqrr"), "has 2 classes"),
+    ],
+)
+def test_bad_data(model, x, y, message, compilations):
+    with pytest.raises(ValueError, match=message):
+        fit(model, x, y)
+    assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"backend": "nestd"}, ValueError, "'nested', 'polychord', 'smc'"),
+        ({"backend": bnnz.Nested}, TypeError, r"Nested\(\)"),
+        ({"seed": -1}, ValueError, "seed"),
+        ({"seed": 2**40}, ValueError, "seed"),
+        ({"seed": 0.5}, TypeError, "seed"),
+        ({"standardize": "yes"}, TypeError, "standardize"),
+    ],
+)
+def test_bad_options(options, error, message, compilations):
+    with pytest.raises(error, match=message):
+        fit(NETWORK, X, Y, **options)
+    assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("backend", "setting", "value"),
+    [
+        (bnnz.Nested, "num_live", 3),
+        (bnnz.Nested, "moves", "hmc"),
+        (bnnz.Nested, "num_replicates", 1),
+        (bnnz.SMC, "target_ess", 1.0),
+        (bnnz.SMC, "num_particles", 2),
+        (bnnz.PolyChord, "num_repeats", 0),
+    ],
+)
+def test_bad_backend_settings(backend, setting, value):
+    with pytest.raises(ValueError, match=setting):
+        backend(**{setting: value})

@@ -1,0 +1,126 @@
+"""PolyChord: the real library where it is installed, and stand-ins for its failures."""
+
+import importlib.util
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import bnnz
+from bnnz._backends.polychord import export_likelihood, read_run
+from bnnz._running.preparation import prepare
+from tests.problems import (
+    Conjugate,
+    assert_anesthetic_agrees,
+    assert_evidence,
+    fit,
+    fit_function,
+    needs_polychord,
+    paper_network,
+    reference,
+)
+
+PROBLEM = Conjugate()
+TRAIN, _ = bnnz.datasets.boston(split=7)
+
+
+def test_defaults_are_the_papers(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
+    target, _ = prepare(bnnz.MLP((2,)), *TRAIN, None)
+    assert bnnz.PolyChord()._prepare(target).settings == bnnz.PolyChord(
+        num_live=1000, num_repeats=180
+    )
+
+
+def test_exported_function_is_the_likelihood_of_the_cube():
+    target, _ = prepare(paper_network("", "single"), *TRAIN, None)
+    function = jax.export.deserialize(bytearray(export_likelihood(target))).call
+    cube = np.random.default_rng(0).uniform(size=16)
+    weights = stats.norm.ppf(cube[1:15]) / stats.expon.ppf(cube[0]) ** 0.5
+    noise = stats.expon.ppf(cube[15]) ** -0.5
+    exact = stats.norm.logpdf(TRAIN.y, TRAIN.x @ weights[:13] + weights[13], noise).sum()
+    assert function(stats.norm.ppf(cube).astype(np.float32)) == pytest.approx(exact, rel=1e-4)
+
+
+def test_reading_a_run(tmp_path):
+    rows = ["0.1 -0.1E+030 -0.1E+031", "0.4 -0.2E+001 -0.3E+001", "0.2 -0.3E+001 -0.1E+031"]
+    rows += ["0.3 -0.1E+001 -0.1E+030", "0.9 -0.3E+001 -0.3E+001"]
+    (tmp_path / "run").write_text("\n".join(rows))
+    scores, contours = read_run(tmp_path / "run")
+    np.testing.assert_array_equal(scores.ravel(), [0.1, 0.2, 0.4, 0.3])
+    np.testing.assert_array_equal(contours.death, [-np.inf, -3, -2, -1])
+    np.testing.assert_array_equal(contours.birth, [np.nan, np.nan, -3, -np.inf])
+    np.testing.assert_array_equal(contours.num_live, [2, 2, 2, 1])
+
+
+def test_absent(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pypolychord", None)
+    with pytest.raises(bnnz.SamplingError, match=r"not installed.*non-commercial.*github"):
+        PROBLEM.fit("polychord")
+
+
+def test_too_few_live_points():
+    with pytest.raises(ValueError, match="more live points than the model's 3 dimensions"):
+        PROBLEM.fit(bnnz.PolyChord(num_live=3))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("raise ImportError('libchord.so is missing')", "failed to import.*libchord.so is missing"),
+        ("import os; print('STOP: bad grades', flush=True); os._exit(0)", r"(?s)early.*bad grades"),
+        ("import os; os.kill(os.getpid(), 9)", "exit status -9"),
+    ],
+    ids=["import error", "fortran stop", "killed"],
+)
+def test_failures_leave_the_caller_alive_and_no_files(source, message, tmp_path, monkeypatch):
+    (tmp_path / "pypolychord.py").write_text(source)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(scratch)
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    with pytest.raises(bnnz.SamplingError, match=message):
+        PROBLEM.fit("polychord")
+    assert not list(scratch.iterdir())
+
+
+@needs_polychord
+def test_conjugate_regression():
+    result = PROBLEM.fit(bnnz.PolyChord(num_live=200))
+    assert_evidence(result, PROBLEM.log_evidence())
+    assert result.log_evidence == pytest.approx(
+        result.diagnostics["polychord_log_evidence"], abs=0.1
+    )
+    assert_anesthetic_agrees(result)
+    mean, sd = PROBLEM.predictive()
+    np.testing.assert_allclose((result.predict(PROBLEM.test_x).mean - mean) / sd, 0, atol=0.2)
+    assert PROBLEM.fit(bnnz.PolyChord(num_live=200)).log_evidence == result.log_evidence
+
+
+@needs_polychord
+@pytest.mark.parametrize(
+    ("function", "exact"),
+    [
+        (lambda theta, _: -3 + 0 * theta[0], -3),
+        (lambda theta, _: jnp.where(theta[0] > 0, 0.0, -jnp.inf), np.log(0.5)),
+        (lambda theta, _: jnp.where(theta[0] > 0, 0.0, -2.0), np.log((1 + np.exp(-2)) / 2)),
+        (lambda theta, _: jnp.where(theta[0] > 0, -4 * theta[1] ** 2, -jnp.inf), -np.log(6)),
+    ],
+    ids=["constant", "half excluded", "two levels", "half a bell"],
+)
+def test_plateaus(function, exact):
+    assert_evidence(fit_function(function, bnnz.PolyChord(num_live=400)), exact)
+
+
+@pytest.mark.slow
+@needs_polychord
+@pytest.mark.parametrize("prior", ["fixed", "single", "layer"])
+def test_linear_models(prior):
+    result = fit(paper_network("", prior), *TRAIN, backend=bnnz.PolyChord(num_live=100))
+    assert_evidence(
+        result, reference("linear_exact").set_index("split").loc[7, f"log_evidence_{prior}"]
+    )
