@@ -65,7 +65,11 @@ def sghmc_steps(x: np.ndarray, y: np.ndarray, integrator: str) -> Callable[[], A
         likelihood=bnnz.Classification(),
     )
     settings = bnnz.SGHMC(
-        batch_size=BATCH, cycle_length=NUM_STEPS, num_burn_in=1, integrator=integrator
+        batch_size=BATCH,
+        cycle_length=NUM_STEPS,
+        num_annealing=0,
+        num_burn_in=1,
+        integrator=integrator,
     )
     sampler = settings._prepare(prepare(network, x, y, False)[0])
 

@@ -124,6 +124,6 @@ def fit_function(log_likelihood, backend, dimension=2, **options):
 
 
 def independent_draws(result):
-    """A cautious count: chains say it themselves, and a weighted run's points share ancestors."""
+    """A cautious count: a nested run's points share ancestors, which its own figure ignores."""
     size = min(result.diagnostics["effective_sample_size"], len(next(iter(result.draws.values()))))
-    return size if result.weighted is None else size / 2
+    return size / 2 if "insertion_p_value" in result.diagnostics else size

@@ -47,7 +47,7 @@ def test_options_give_the_posterior(backend):
 
 
 def test_thermometers_run_through_the_burn_in_and_the_ramp():
-    result = PROBLEM.fit("sghmc", temperature=0.1)
+    result = PROBLEM.fit(bnnz.SGHMC(num_annealing=0, num_burn_in=4), temperature=0.1)
     table = result.diagnostics["thermometers"].query("tensor == 'overall' and chain == 0")
     np.testing.assert_allclose(table["target"], [0] * 3 + [0.1] * 101)
     assert table["sampling"].tolist() == [False] * 4 + [True] * 100
@@ -105,7 +105,7 @@ def test_chains_in_different_modes_are_flagged_but_mirror_images_are_not():
 def test_hmc_counts_divergences():
     with pytest.warns(bnnz.SamplingWarning, match="diverged"):
         result = fit_function(lambda theta, _: jnp.where(theta[0] > 0, 0.0, jnp.nan), "hmc")
-    assert result.diagnostics["num_divergences"] > 20
+    assert result.diagnostics["num_divergences"] >= result.diagnostics["num_nans"] > 20
     assert (result.draws["theta"][:, 0] > 0).all()
 
 
@@ -140,6 +140,25 @@ def test_batches_that_cannot_be_made():
         PROBLEM.fit(bnnz.SGHMC(batch_size=201))
     with pytest.raises(ValueError, match=r"Size plates by len\(x\)"):
         fit(fixed_plate, np.zeros(4), np.zeros(4), backend=bnnz.SGHMC(batch_size=2))
+
+
+def test_a_model_that_mixes_rows_keeps_the_full_batch():
+    def lagged(x, y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("w", dist.Normal()) * jnp.roll(x, 1)), obs=y)
+
+    x = np.random.default_rng(0).normal(size=1100)
+    result = fit(lagged, x, 0.5 * np.roll(x, 1), backend=bnnz.MAP(num_steps=1000))
+    assert result.backend.batch_size == 1100
+    assert result.draws["w"][0] == pytest.approx(0.5, abs=0.01)
+    with pytest.raises(ValueError, match="treats each by itself"):
+        fit(lagged, x, x, backend=bnnz.SGHMC(batch_size=100))
+
+
+def test_a_direction_that_the_data_leave_open_is_watched():
+    """Two equal columns: the chains cross the prior's width along their difference too slowly."""
+    problem = Conjugate(num_weights=3, num_rows=200, prior_sd=30.0, noise_sd=0.02)
+    with pytest.warns(bnnz.SamplingWarning, match="Raise cycle_length"):
+        fit(problem.model, problem.x[:, [0, 1, 2, 2]], problem.y, backend="sghmc")
 
 
 def test_each_thermometer_has_a_negative_control():

@@ -40,6 +40,15 @@ def test_forms_of_one_feature():
     assert_same(prepare(NETWORK, X["a"], Y, None)[0], prepare(NETWORK, X[["a"]], Y, None)[0])
 
 
+def test_integers_become_floats_unless_they_are_indices():
+    def lookup(x, y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal().expand([4]))[x]), obs=y)
+
+    assert prepare(line, np.arange(4), np.arange(4), None)[0].x.dtype == np.float32
+    assert prepare(lookup, np.arange(4), Y, None)[0].x.dtype == np.int32
+    assert prepare(NETWORK, Y > 2, Y > 2, False)[0].y.dtype == np.float32
+
+
 def test_a_model_written_for_columns_gets_them():
     assert prepare(line, X[["a"]], Y[:, None], None)[0].y.shape == (4, 1)
 

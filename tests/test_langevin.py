@@ -108,11 +108,11 @@ def test_survey_finds_the_masses_and_the_highest_frequency():
 
 def test_schedules():
     steps = np.arange(16)
-    cycles = Cycles(length=4, num_burn_in=2, num_sampling=2, schedule="cosine")
+    cycles = Cycles(length=4, num_annealing=0, num_burn_in=2, num_sampling=2, schedule="cosine")
     falling = [1, (2 + 2**0.5) / 4, 0.5, (2 - 2**0.5) / 4]
     np.testing.assert_allclose(cycles.factor(steps), [1] * 8 + falling * 2)
     np.testing.assert_allclose(cycles.warmth(steps), [0] * 4 + [0.25, 0.5, 0.75] + [1] * 9)
-    np.testing.assert_array_equal(Cycles(4, 2, 2, "constant").factor(steps), 1)
+    np.testing.assert_array_equal(Cycles(4, 0, 2, 2, "constant").factor(steps), 1)
 
 
 @given(st.integers(2, 30), st.data())

@@ -187,10 +187,10 @@ def test_counts_with_a_distribution_that_ignores_x():
     ("noise", "exact"),
     [
         (dist.Cauchy, stats.cauchy()),
-        (dist.LogNormal, stats.lognorm(1)),
+        (lambda loc, scale: dist.LogNormal(loc, 4 * scale), stats.lognorm(4)),
         (dist.VonMises, stats.vonmises(1)),
     ],
-    ids=["no moments", "positive", "no cdf"],
+    ids=["no moments", "skewed", "no cdf"],
 )
 def test_intervals_of_awkward_likelihoods(noise, exact):
     def model(x, y=None):
@@ -207,3 +207,17 @@ def test_a_model_that_observes_a_function_of_y_does_not_predict_y():
 
     with pytest.raises(ValueError, match="observes y itself"):
         fit(model, [1.0], [2.0], backend=bnnz.SMC(num_particles=64)).predict([1.0])
+
+
+def test_a_model_whose_captured_value_has_changed_does_not_predict():
+    noise = 0.1
+
+    def model(x, y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()) * x, noise), obs=y)
+
+    result = fit(model, [1.0], [1.0], backend="map")
+    noise = 10.0
+    with pytest.raises(ValueError, match="no longer computes what it did"):
+        result.score([1.0], [1.0])
+    noise = 0.1
+    assert result.predict([1.0]).std == pytest.approx(0.1)

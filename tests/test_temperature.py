@@ -14,7 +14,14 @@ import bnnz
 from bnnz._networks.ordered import OrderedNormal
 from bnnz._running.preparation import prepare
 from bnnz._target.tempering import closed_form
-from tests.problems import Conjugate, assert_anesthetic_agrees, assert_evidence, fit, independent_draws, needs_polychord
+from tests.problems import (
+    Conjugate,
+    assert_anesthetic_agrees,
+    assert_evidence,
+    fit,
+    independent_draws,
+    needs_polychord,
+)
 
 PROBLEM = Conjugate(prior_sd=0.5)
 SAMPLERS = ["nested", "smc", "hmc", "sghmc"]
@@ -136,7 +143,8 @@ def test_a_tempered_hyperprior_gets_the_bare_power_under_mcmc_and_is_refused_for
     mass, first, second = (
         integrate.quad(lambda s, k=k: s**k * density(s), 0, 20)[0] for k in range(3)
     )
-    result = fit(nested_scales, [0.0], [1.0], backend="hmc", temperature=cold)
+    with pytest.warns(bnnz.SamplingWarning, match="'w' depends on a site that is cooled too"):
+        result = fit(nested_scales, [0.0], [1.0], backend="hmc", temperature=cold)
     error = 4 * np.sqrt((second / mass - (first / mass) ** 2) / independent_draws(result))
     assert result.draws["scale"].mean() == pytest.approx(first / mass, abs=error)
     with pytest.raises(ValueError, match=r"site 'w' cannot be normalised.*'tempered': False"):

@@ -1,6 +1,7 @@
 """What `HMC`, `SGHMC` and `MAP` share: starts, minibatches, chunk sizes and the chains' outcome."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import jax
@@ -13,11 +14,13 @@ from bnnz._backends.compilation import jit_once
 from bnnz._core.errors import SamplingError
 from bnnz._diagnostics import convergence, thermometers
 from bnnz._diagnostics.report import Check
+from bnnz._target import tempering
 from bnnz._target.component import Component
+from bnnz._target.execution import log_density_of
 from bnnz._target.target import Target, Values, map_points
 
 _FULL_BATCH = 1024  # the default batch: all the rows, up to this many
-_WATCHED_ROWS = 32
+_WATCHED_ROWS = 16
 
 
 def first_position(target: Target, key: jax.Array) -> jax.Array:
@@ -65,23 +68,35 @@ def resolve_batch_size(target: Target, batch_size: int | None) -> int:
     if batch_size is None:
         return num_rows
     raise ValueError(
-        "Minibatches need a model that takes any number of rows, with one site that observes y "
-        f"itself and no latent per row. Size plates by len(x), or use batch_size={num_rows}."
+        "Minibatches need a model that takes any number of rows and treats each by itself, with "
+        "one observed site and no latent per row. Size plates by len(x), or use "
+        f"batch_size={num_rows}."
     )
 
 
 def _splits_by_rows(target: Target, size: int) -> bool:
-    shapes: list[tuple[int, ...]] = []
+    """Whether a shuffled batch has the same prior, and row by row the same likelihood."""
+    if target.program.response is None:
+        return False
+    rows = np.random.default_rng(0).permutation(len(target.x))[:size]
+    position = first_position(target, jax.random.key(0))
+    try:
+        whole, batch = jax.device_get(_terms_of_whole_and_batch(target, position, rows))
+    except (ValueError, TypeError, AssertionError):  # sizes written into the model
+        return False
+    return np.allclose(whole, batch, rtol=1e-3, atol=1e-4)
 
-    def visit(position: jax.Array) -> None:
-        sites = target.on_rows(jnp.arange(size)).sites(position).values()
-        shapes.extend(
-            site["fn"].log_prob(site["value"]).shape for site in sites if site.get("is_observed")
-        )
 
-    with contextlib.suppress(ValueError, TypeError, AssertionError):
-        jax.eval_shape(visit, jax.ShapeDtypeStruct((target.dimension,), jnp.result_type(float)))
-    return len(shapes) == 1 and size in shapes[0] and target.program.response is not None
+@jit_once()
+def _terms_of_whole_and_batch(
+    target: Target, position: jax.Array, rows: jax.Array
+) -> list[jax.Array]:
+    terms = []
+    for part, chosen in ((target, rows), (target.on_rows(rows), slice(None))):
+        (site,) = (site for site in part.sites(position).values() if site.get("is_observed"))
+        by_row = log_density_of(site).reshape(len(part.x), -1).sum(axis=1)
+        terms.append(jnp.append(by_row[chosen], part.densities(position)[0]))
+    return terms
 
 
 def batch_rows(
@@ -125,7 +140,7 @@ def chain_outcome(
     positions: np.ndarray,
     readings: pd.DataFrame,
     diagnostics: dict[str, Any],
-    divergences: Check,
+    own_checks: tuple[Check, ...],
     *,
     if_hot: str,
     if_slow: str,
@@ -139,16 +154,43 @@ def chain_outcome(
         points=map_points(Target.values, target, flat),
         log_likelihood=watched[:, 0],
         diagnostics={"r_hat": r_hat, "effective_sample_size": ess, **diagnostics, **figures},
-        checks=(divergences, *checks, *convergence.check_mixing(r_hat, ess, if_slow)),
+        checks=(
+            *own_checks,
+            *check_tempering(target),
+            *checks,
+            *convergence.check_mixing(r_hat, ess, if_slow),
+        ),
     )
 
 
+def check_tempering(target: Target) -> tuple[Check, ...]:
+    """Fail a cooled hierarchy, whose collapse a chain may never come near enough to see."""
+    names = [s.name for s in target.program.latents if s.tempering == tempering.HIERARCHY]
+    if not names or target.prior_temperature >= 1:
+        return ()
+    finding = (
+        f"The spread of site {names[0]!r} depends on a site that is cooled too. Such a prior often "
+        "has infinite mass where the spread is zero."
+    )
+    remedy = "Give the sites that set the spread infer={'tempered': False}."
+    return (Check("tempered_hierarchy", False, len(names), finding, remedy),)
+
+
 def _watch(target: Target, position: jax.Array) -> Values:
-    """The log-likelihood, and the predicted means at a few training rows."""
+    """The log-likelihood, and a few predicted means, at training rows and at made-up ones.
+
+    Those mix the columns of different rows, and so show what the training data leave open.
+    """
     series, response = [target.densities(position)[1][None]], target.program.response
-    if response is not None:
-        fn = target.sites(position)[response.name]["fn"]
-        rows = np.unique(np.linspace(0, len(target.y) - 1, _WATCHED_ROWS).astype(int))
+    if response is None:
+        return {"series": series[0]}
+    num_rows = len(target.x)
+    flat = target.x.reshape(num_rows, -1)
+    offsets = np.random.default_rng(0).integers(num_rows, size=flat.shape[1])
+    mixed = jnp.take_along_axis(flat, (jnp.arange(num_rows)[:, None] + offsets) % num_rows, axis=0)
+    rows = np.unique(np.linspace(0, num_rows - 1, _WATCHED_ROWS).astype(int))
+    for x in (target.x, mixed.reshape(target.x.shape)):
+        fn = dataclasses.replace(target, x=x).sites(position)[response.name]["fn"]
         with contextlib.suppress(NotImplementedError):
             means, _ = Component(fn, target.y.shape, response.num_classes).moments(None)
             # Of several outputs or classes, each row gives its largest: a rare class is all noise.

@@ -15,11 +15,14 @@ from blackjax.adaptation.window_adaptation import build_schedule
 from bnnz._backends import chains, population
 from bnnz._backends.base import Backend, Outcome, Sampler, given
 from bnnz._backends.compilation import jit_loop, jit_once
+from bnnz._backends.schedules import annealed
 from bnnz._core.errors import require_count, require_flag, require_fraction
 from bnnz._diagnostics import convergence, thermometers
+from bnnz._diagnostics.evidence import check_nans
 from bnnz._target.target import Target
 
 _DENSE_UP_TO = 100
+_ANNEALING = 0.4  # of the warm-up
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,8 @@ class HMC(Backend):
         num_chains: The independent chains, which run on separate cores.
         num_draws: The draws kept from each chain.
         num_leapfrog: The steps in a trajectory. None lets NUTS choose each trajectory's length.
-        num_warmup: The iterations in which each chain tunes its step size and mass matrix.
+        num_warmup: The iterations in which each chain cools from a hot likelihood, so that it
+            finds a good mode, and then tunes its step size and mass matrix.
         target_acceptance: The acceptance rate to tune for. Higher gives smaller steps.
         dense_mass: Learn a full mass matrix, not a diagonal one. By default up to 100 dimensions.
 
@@ -61,7 +65,7 @@ class HMC(Backend):
             self,
             num_draws=given(self.num_draws, 1000),
             num_warmup=given(self.num_warmup, 1000),
-            target_acceptance=given(self.target_acceptance, 0.9),
+            target_acceptance=given(self.target_acceptance, 0.98),
             dense_mass=given(self.dense_mass, target.dimension <= _DENSE_UP_TO),
         )
         return _HMCSampler(settings, target)
@@ -90,6 +94,7 @@ class _Draws(NamedTuple):
     position: Any
     configurational: Any
     divergent: Any
+    met_nan: Any
     acceptance: Any
     num_steps: Any
 
@@ -111,16 +116,19 @@ class _HMCSampler(Sampler[_Chain]):
         )
         self.total = self.num_warmup + self.num_draws
         per_call = chains.gradients_per_call(target, len(target.x))
-        self.chunk = int(np.clip(per_call // given(settings.num_leapfrog, 400), 1, 25))
+        self.chunk = int(np.clip(per_call // given(settings.num_leapfrog, 400), 1, 10))
         index = np.arange(self.total + self.chunk)
+        self.num_annealing = int(_ANNEALING * self.num_warmup) // self.chunk * self.chunk
         windows = np.zeros((len(index), 2), bool)
-        windows[: self.num_warmup] = build_schedule(self.num_warmup)
+        windows[self.num_annealing : self.num_warmup] = build_schedule(
+            self.num_warmup - self.num_annealing
+        )
         self.plan = _Plan(
-            index < self.total,
-            index < self.num_warmup,
-            windows[:, 0],
-            windows[:, 1],
-            index == self.num_warmup - 1,
+            active=index < self.total,
+            tunes_step=index < self.num_warmup,
+            tunes_mass=windows[:, 0],
+            ends_window=windows[:, 1],
+            ends_warmup=index == self.num_warmup - 1,
         )
 
     def start(self, lane: int, key: jax.Array) -> _Chain:
@@ -132,7 +140,7 @@ class _HMCSampler(Sampler[_Chain]):
         stop = state.iteration + self.chunk
         plan = population.take(self.plan, slice(state.iteration, stop))
         walker, draws = _walk(
-            self.target,
+            annealed(self.target, stop / max(1, self.num_annealing)),
             state.walker,
             plan,
             self.settings.target_acceptance,
@@ -152,12 +160,12 @@ class _HMCSampler(Sampler[_Chain]):
         # Momentum is drawn afresh for every trajectory, so its temperature would say nothing.
         readings = thermometers.tabulate(
             chains.tensor_sizes(self.target),
-            np.full(self.num_draws, float(self.target.heat)),
+            np.full(self.num_draws, self.target.heat),
             np.full(self.num_draws, True),
             np.full(draws.configurational.shape, np.nan),
             draws.configurational,
         )
-        num_divergent = int(draws.divergent.sum())
+        num_divergent, num_nans = int(draws.divergent.sum()), int(draws.met_nan.sum())
         longer = "Raise num_warmup and num_draws."
         return chains.chain_outcome(
             self.target,
@@ -165,14 +173,18 @@ class _HMCSampler(Sampler[_Chain]):
             readings,
             {
                 "num_divergences": num_divergent,
+                "num_nans": num_nans,
                 "acceptance": float(draws.acceptance.mean()),
                 "step_size": np.array([state.walker.step_size for state in states]),
                 "num_gradients": int(draws.num_steps.sum()),
             },
-            convergence.check_divergences(
-                num_divergent,
-                draws.divergent.size,
-                "Raise target_acceptance, and look for a NaN or a jump in the likelihood.",
+            (
+                convergence.check_divergences(
+                    num_divergent,
+                    draws.divergent.size,
+                    "Raise target_acceptance, and look for a NaN or a jump in the likelihood.",
+                ),
+                check_nans(num_nans),
             ),
             if_hot=longer,
             if_slow=longer,
@@ -183,7 +195,7 @@ class _HMCSampler(Sampler[_Chain]):
 def _first_walker(target: Target, position: jax.Array, key: jax.Array, dense: bool) -> _Walker:
     step_size = 0.1 * jnp.sqrt(target.heat).astype(position.dtype)
     walker = _Walker(
-        blackjax.hmc.init(position, target.log_density),
+        blackjax.mcmc.hmc.HMCState(position, jnp.zeros(()), position),  # `_walk` evaluates it
         step_size,
         dual_averaging_adaptation(0.0)[0](step_size),
         mass_matrix_adaptation(not dense)[0](target.dimension),
@@ -211,9 +223,12 @@ def _walk(
         metric = old.mass.inverse_mass_matrix
         if num_leapfrog is None:
             state, info = blackjax.nuts.build_kernel()(*common, old.step_size, metric)
+            ends = (info.trajectory_leftmost_state, info.trajectory_rightmost_state)
+            met_nan = jnp.isnan(ends[0].logdensity + ends[1].logdensity)
         else:  # a fixed length in time could return to its start
             step = old.step_size * jax.random.uniform(jitter_key, minval=0.5, maxval=1.5)
             state, info = blackjax.hmc.build_kernel()(*common, step, metric, num_leapfrog)
+            met_nan = jnp.array(False)  # it runs on past a divergence, so any NaN may be overflow
 
         averaging = when(
             plan.tunes_step, average(old.averaging, info.acceptance_rate), old.averaging
@@ -230,8 +245,10 @@ def _walk(
             state.position,
             chains.configurational(target, *pieces),
             info.is_divergent,
+            met_nan,
             info.acceptance_rate,
             info.num_integration_steps,
         )
 
-    return jax.lax.scan(iterate, walker, plan)
+    state = blackjax.hmc.init(walker.state.position, target.log_density)  # annealing moves it
+    return jax.lax.scan(iterate, walker._replace(state=state), plan)

@@ -46,7 +46,8 @@ def nested_outcome(
 
 def reweigh(outcome: Outcome, contours: Contours) -> Outcome:
     """The outcome of the same run, with its contours at another power of the likelihood."""
-    outcome = _weigh(outcome.points, contours, outcome.diagnostics, outcome.checks)
+    lasting = {k: v for k, v in outcome.diagnostics.items() if not k.endswith("log_evidence")}
+    outcome = _weigh(outcome.points, contours, lasting, outcome.checks)
     size = evidence.check_effective_size(outcome.diagnostics["effective_sample_size"])
     return dataclasses.replace(outcome, checks=_updated(outcome.checks, [size]))
 

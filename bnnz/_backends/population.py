@@ -30,11 +30,11 @@ def require_evidence(target: Target) -> None:
                 f"Site {latent.name!r} has an improper prior, so the evidence is undefined. "
                 "Give it a proper one, or use backend='hmc'."
             )
-        if latent.tempering == tempering.POWER and target.prior_temperature != 1:
+        if latent.tempering in tempering.BARE and target.prior_temperature != 1:
             raise ValueError(
                 f"The tempered prior of site {latent.name!r} cannot be normalised, so the evidence "
                 "is undefined. Give infer={'tempered': False} to the sites that it depends on, or "
-                "to the site itself, or use backend='hmc'."
+                "to the site itself, or temper the likelihood only."
             )
     if target.dimension > MAX_DIMENSION:
         raise ValueError(

@@ -1,6 +1,7 @@
 """Stochastic-gradient Hamiltonian Monte Carlo: its settings."""
 
 import dataclasses
+import math
 
 from bnnz._backends import chains, population
 from bnnz._backends.base import Backend, given
@@ -26,6 +27,9 @@ class SGHMC(Backend):
         num_cycles: The sampling cycles, and so the draws, of each chain.
         cycle_length: The steps in a cycle.
         num_burn_in: The cycles before those. They run at temperature 0, and the last warms up.
+        num_annealing: The cycles before the burn-in, in which the target cools from a hot
+            likelihood so that chains find a good mode. They tune their own step. Wenzel et al.
+            have none.
         num_chains: The independent chains, which run on separate cores.
         integrator: "baoab", which is exact for a Gaussian at any stable step, or "euler", the
             symplectic Euler scheme of Wenzel et al.
@@ -43,6 +47,7 @@ class SGHMC(Backend):
     num_cycles: int | None = None
     cycle_length: int | None = None
     num_burn_in: int | None = None
+    num_annealing: int | None = None
     num_chains: int = 4
     integrator: str = "baoab"
     schedule: str = "cosine"
@@ -53,6 +58,7 @@ class SGHMC(Backend):
         require_fraction("momentum_decay", self.momentum_decay, optional=True)
         for name in ("batch_size", "num_cycles", "cycle_length", "num_burn_in"):
             require_count(name, getattr(self, name), optional=True)
+        require_count("num_annealing", self.num_annealing, 0, optional=True)
         require_count("num_chains", self.num_chains)
         require_choice("integrator", self.integrator, INTEGRATORS)
         require_choice("schedule", self.schedule, SCHEDULES)
@@ -61,12 +67,14 @@ class SGHMC(Backend):
     def _prepare(self, target: Target) -> SGHMCSampler:
         population.require_gradient(target)
         batch_size = chains.resolve_batch_size(target, self.batch_size)
+        num_cycles = given(self.num_cycles, 100)
         settings = dataclasses.replace(
             self,
             momentum_decay=given(self.momentum_decay, 0.98),
             batch_size=batch_size,
-            num_cycles=given(self.num_cycles, 100),
+            num_cycles=num_cycles,
             cycle_length=given(self.cycle_length, 1000),
-            num_burn_in=given(self.num_burn_in, 4),
+            num_burn_in=given(self.num_burn_in, 2),
+            num_annealing=given(self.num_annealing, math.ceil(0.3 * num_cycles)),
         )
         return SGHMCSampler(settings, target.centred())

@@ -33,7 +33,6 @@ class _Chain(NamedTuple):
     seed: int
     stiffest: Values
     centre: Values  # of the configurational thermometer: where the last burn-in cycle ended
-    energy: float
     step: int = 0
     step_size: float = math.inf
     caution: float = 1.0  # scales the stable step; a divergence halves it
@@ -52,51 +51,48 @@ class SGHMCSampler(Sampler[_Chain]):
     def __init__(self, settings: Any, target: Target) -> None:
         self.settings, self.target, self.num_lanes = settings, target, settings.num_chains
         self.cycles = Cycles(
-            settings.cycle_length, settings.num_burn_in, settings.num_cycles, settings.schedule
+            settings.cycle_length,
+            settings.num_annealing,
+            settings.num_burn_in,
+            settings.num_cycles,
+            settings.schedule,
         )
-        self.num_rows, self.heat = len(target.x), float(target.heat)
+        self.num_rows = len(target.x)
         self.chunk = min(chains.gradients_per_call(target, settings.batch_size), self.cycles.length)
         self.sizes = chains.tensor_sizes(target)
         self.unit_step = step_size(settings.integrator, 1.0, settings.momentum_decay, self.num_rows)
-        self.tunes_step = settings.learning_rate is None
 
     def start(self, lane: int, key: jax.Array) -> _Chain:
         position = chains.first_pieces(self.target, key)
         zeros = jax.tree.map(lambda piece: np.zeros(piece.shape, piece.dtype), position)
         mass = jax.tree.map(lambda piece: np.ones((), piece.dtype), position)
         phase, zeros = jax.device_put((Phase(position, zeros, mass), zeros))
-        seed = chains.host_seed(key)
-        chain = _Chain(phase, seed, zeros, phase.position, self._energy(phase, seed))
-        if self.tunes_step:
-            return chain
-        return chain._replace(step_size=self.unit_step * self.settings.learning_rate**0.5)
+        return _Chain(phase, chains.host_seed(key), zeros, phase.position)
 
     def advance(self, state: _Chain) -> _Chain:
+        target = self.cycles.target_at(self.target, state.step)
         if state.step >= state.next_survey:
-            state = self._survey(state)
+            state = self._survey(state, target)
         length = self.cycles.length
         count = min(self.chunk, length - state.step % length, state.next_survey - state.step)
         numbers = state.step + np.arange(self.chunk)
         dtype = jnp.result_type(float)
         steps = Steps(
             self.cycles.factor(numbers).astype(dtype),
-            (self.heat * self.cycles.warmth(numbers)).astype(dtype),
+            (target.heat * self.cycles.warmth(numbers)).astype(dtype),
             *self._randomness(state, 0, state.step, self.chunk),
         )
         decay, integrator = self.settings.momentum_decay, self.settings.integrator
-        phase = simulate(self.target, state.phase, steps, count, state.step_size, decay, integrator)
-        energy = self._energy(phase, state.seed)
+        phase = simulate(target, state.phase, steps, count, state.step_size, decay, integrator)
         state = state._replace(num_trajectories=state.num_trajectories + 1)
-
-        # Thermal energy is about T per dimension, and a batch's loss wanders by far less than N.
-        if energy < state.energy + self.num_rows + 20 * self.heat * self.target.dimension:
-            state = state._replace(phase=phase, energy=energy)
-        elif self.tunes_step:
+        if self._was_stable(target, state, phase):
+            state = state._replace(phase=phase)
+        elif self._tunes_step(state):
             return self._retreat(state)
         else:  # the user's step stands, so the chain loses this stretch
             state = state._replace(num_divergent=state.num_divergent + 1)
         state = state._replace(step=state.step + count)
-        return state if state.step % length else self._end_cycle(state)
+        return state if state.step % length else self._end_cycle(state, target)
 
     def progress(self, state: _Chain) -> float:
         return state.step / self.cycles.num_steps
@@ -104,9 +100,10 @@ class SGHMCSampler(Sampler[_Chain]):
     def finish(self, states: Sequence[_Chain]) -> Outcome:
         ends = np.arange(self.cycles.length - 1, self.cycles.num_steps, self.cycles.length)
         kinetic, configurational = np.moveaxis(np.array([s.readings for s in states], float), 2, 0)
+        heats = [self.cycles.target_at(self.target, int(end)).heat for end in ends]
         readings = thermometers.tabulate(
             self.sizes,
-            self.heat * self.cycles.warmth(ends),
+            self.cycles.warmth(ends) * np.array(heats),
             ends >= self.cycles.first_sampling_step,
             kinetic,
             configurational,
@@ -122,49 +119,59 @@ class SGHMCSampler(Sampler[_Chain]):
             np.array([state.draws for state in states]),
             readings,
             {"num_divergences": num_divergent, "learning_rate": rates},
-            convergence.check_divergences(num_divergent, total, f"{lower}."),
+            (convergence.check_divergences(num_divergent, total, f"{lower}."),),
             if_hot=f"{lower} if it is too hot, or raise num_burn_in and cycle_length.{larger}",
             if_slow=f"Raise cycle_length or num_cycles.{larger}",
         )
-        if self.tunes_step:
+        if self.settings.learning_rate is None:
             outcome.tuned["learning_rate"] = float(rates.min())
         return outcome
 
-    def _survey(self, state: _Chain) -> _Chain:
-        """Renew the masses and the step. Once sampling has begun, the step can only fall."""
-        first_sampling = self.cycles.first_sampling_step
-        burning_in = state.step <= first_sampling
-        mode = self.settings.preconditioner
-        renew_mass = mode == "adaptive" or (mode == "frozen" and burning_in)
-        wait = max(_MIN_RENEWAL, self.num_rows // self.settings.batch_size)
-        if state.step < first_sampling:  # the landscape changes fastest at the start
-            next_survey = min(state.step + min(wait, 10 + state.step // 2), first_sampling)
-        else:
-            next_survey = state.step + (
-                wait if renew_mass and not burning_in else max(wait, self.cycles.length)
-            )
-        state = state._replace(next_survey=next_survey)
-        if not (renew_mass or self.tunes_step):
-            return state
+    def _tunes_step(self, state: _Chain) -> bool:
+        """A given learning rate goes with the masses, and so holds only once annealing is over."""
+        return self.settings.learning_rate is None or state.step < self.cycles.first_burn_in_step
 
+    def _survey(self, state: _Chain, target: Target) -> _Chain:
+        """Renew the masses and the step, as far as the settings and the phase of the run allow."""
+        mode = self.settings.preconditioner
+        adapting = mode == "adaptive" or state.step <= self.cycles.first_sampling_step
+        # A hot chain roams widely, and masses that follow it drive it out to saturated networks.
+        renew_mass = adapting and mode != "none" and state.step >= self.cycles.first_burn_in_step
+        state = state._replace(next_survey=self._next_survey(state.step))
+        if not self._tunes_step(state):
+            state = state._replace(step_size=self.unit_step * self.settings.learning_rate**0.5)
+            if not renew_mass:
+                return state
         randomness = self._randomness(state, 1, state.step, tuning.NUM_PROBES)
-        found = tuning.survey(self.target, state.phase, state.stiffest, *randomness, renew_mass)
+        found = tuning.survey(target, state.phase, state.stiffest, *randomness, renew_mass)
         if not np.isfinite(found.curvature):
             return state._replace(step_size=min(state.step_size, self.unit_step))
         state = state._replace(phase=found.phase, stiffest=found.stiffest)
-        if not self.tunes_step:
-            return state
-        stable = state.caution * tuning.stable_step(found)
-        # Early in the burn-in, heat does no harm.
-        bearable = self.heat * 16 ** min(
-            4, max(0, first_sampling - state.step) / self.cycles.length
+        return (
+            self._with_tuned_step(state, found, target.heat) if self._tunes_step(state) else state
         )
+
+    def _next_survey(self, step: int) -> int:
+        """Once an epoch, but sooner at the start, and at each change of phase."""
+        cycles, wait = self.cycles, max(_MIN_RENEWAL, self.num_rows // self.settings.batch_size)
+        if step >= cycles.first_sampling_step:
+            adaptive = self.settings.preconditioner == "adaptive"
+            return step + (wait if adaptive else max(wait, cycles.length))
+        annealing = step < cycles.first_burn_in_step
+        end = cycles.first_burn_in_step if annealing else cycles.first_sampling_step
+        return min(step + min(wait, 10 + step // 2), end)
+
+    def _with_tuned_step(self, state: _Chain, found: tuning.Survey, heat: float) -> _Chain:
+        """Once sampling has begun, the step can only fall."""
+        stable = state.caution * tuning.stable_step(found)
+        cycles_to_go = (self.cycles.first_sampling_step - state.step) / self.cycles.length
+        if cycles_to_go < 0:
+            return state._replace(step_size=min(state.step_size, 1.5 * stable))
+        bearable = heat * 16 ** min(2, cycles_to_go)  # long before the draws, heat does no harm
         sizes = np.array(list(self.sizes.values()))
         cool = tuning.cool_step(found, sizes, self.settings.momentum_decay, bearable)
-        if burning_in:
-            step = min(stable, max(cool, _LEAST_COOL_STEP * stable), 2 * state.step_size)
-            return state._replace(step_size=step, caution=min(1.0, 1.5 * state.caution))
-        return state._replace(step_size=min(state.step_size, 1.5 * stable))
+        step = min(stable, max(cool, _LEAST_COOL_STEP * stable), 4 * state.step_size)
+        return state._replace(step_size=step, caution=min(1.0, 1.5 * state.caution))
 
     def _retreat(self, state: _Chain) -> _Chain:
         """Go back to the start of a stretch that diverged, to try it with half the step."""
@@ -179,8 +186,8 @@ class SGHMCSampler(Sampler[_Chain]):
             num_divergent=state.num_divergent + (state.step >= self.cycles.first_sampling_step),
         )
 
-    def _end_cycle(self, state: _Chain) -> _Chain:
-        reading = _Reading(*jax.device_get(_read(self.target, state.phase, state.centre)))
+    def _end_cycle(self, state: _Chain, target: Target) -> _Chain:
+        reading = _Reading(*jax.device_get(_read(target, state.phase, state.centre)))
         state = state._replace(readings=(*state.readings, reading))
         if state.step <= self.cycles.first_sampling_step:
             return state._replace(centre=state.phase.position)
@@ -197,10 +204,11 @@ class SGHMCSampler(Sampler[_Chain]):
         )
         return rng.integers(2**32, size=(count, 2), dtype=np.uint32), rows
 
-    def _energy(self, phase: Phase, seed: int) -> float:
-        """The total energy, with the potential always on the chain's first batch."""
-        rows = chains.batch_rows(seed, self.num_rows, self.settings.batch_size, 0, 1)
-        return float(_total_energy(self.target, phase, rows))
+    def _was_stable(self, target: Target, state: _Chain, phase: Phase) -> bool:
+        """Whether the energy, on one fixed batch, rose by no more than heat and chance explain."""
+        rows = chains.batch_rows(state.seed, self.num_rows, self.settings.batch_size, 0, 1)
+        before, after = (float(_total_energy(target, end, rows)) for end in (state.phase, phase))
+        return after - before < abs(before) + self.num_rows + 20 * target.heat * target.dimension
 
 
 @jit_loop()

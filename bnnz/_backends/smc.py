@@ -153,7 +153,8 @@ class _SMCSampler(Sampler[_Replicate]):
             log_evidence_error=max(ideal_error, evidence.scatter(replicates)),
             diagnostics={
                 "kl_divergence": evidence.kl_divergence(log_likelihood, weights, log_evidence),
-                "effective_sample_size": evidence.effective_size(weights),
+                # The last stages hold the same particles, which count once.
+                "effective_sample_size": evidence.effective_size(weights) / len(ends[0][1].power),
                 "replicate_log_evidence": replicates,
                 "num_stages": max(len(state.acceptance) for state in states),
                 "acceptance": acceptance,

@@ -17,12 +17,13 @@ class Numbers:
     name: str
     columns: tuple[Any, ...] | None
     row_shape: tuple[int, ...]
+    keeps_integers: bool = False
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
 
     def whitening(self, array: np.ndarray) -> "Numbers":
         """This encoding with the mean and sd of `array`. A constant column is only shifted."""
-        array = array.reshape(len(array), *self.row_shape)
+        array = array.reshape(len(array), *self.row_shape).astype(np.float64)
         varies = np.ptp(array, axis=0) > 1e-14 * np.abs(array).max(axis=0)
         scale = np.where(varies, array.std(axis=0), 1.0)
         return dataclasses.replace(self, shift=np.asarray(array.mean(axis=0)), scale=scale)
@@ -39,6 +40,8 @@ class Numbers:
                 f"{self.row_shape}. Keep the row axis, even for a single row."
             )
         array = array.reshape(len(array), *self.row_shape)
+        if not self.keeps_integers:
+            array = array.astype(np.float64)
         if self.scale is not None:
             array = (array - self.shift) / self.scale
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)

@@ -111,6 +111,7 @@ def _evaluate(
     x: jax.Array,
     argument: Any,
 ) -> Any:
+    program.require_unchanged()
     response = require_response(program)
 
     def one(point: dict[str, jax.Array], argument: Any) -> Any:

@@ -89,30 +89,40 @@ class Prediction:
         )
 
     def _quantile(self, level: float) -> np.ndarray:
-        """Solve cdf = level in every entry at once, in units of the standard deviation."""
-        mean, between, within = self._moments
+        """Solve cdf = level in every entry at once."""
+        mean, between, within = (moment.ravel() for moment in self._moments)
         centre = np.nan_to_num(mean, posinf=0.0, neginf=0.0)
         spread = np.sqrt(between + within) + 1e-6 * np.abs(centre) + 1e-30
-        spread = np.where(np.isfinite(spread), spread, 1.0)
-        entries = np.arange(mean.size)
+        bounded = np.isfinite(spread)
+        spread, entries = np.where(bounded, spread, 1.0), np.arange(mean.size)
 
-        def excess(scores: np.ndarray, entries: np.ndarray) -> np.ndarray:
-            everywhere = np.zeros(mean.size)
-            everywhere[entries] = scores
-            cdf = self._mixture.cdf(centre + spread * everywhere.reshape(mean.shape))
-            return cdf.ravel()[entries] - level
+        def excess(values: np.ndarray, entries: np.ndarray) -> np.ndarray:
+            everywhere = centre.copy()
+            everywhere[entries] = values
+            return (
+                self._mixture.cdf(everywhere.reshape(self._moments[0].shape)).ravel()[entries]
+                - level
+            )
 
         # Cantelli's inequality brackets the quantile wherever the variance is finite.
-        lower = np.full(mean.size, -1.01 * np.sqrt((1 - level) / level))
-        upper = np.full(mean.size, 1.01 * np.sqrt(level / (1 - level)))
-        if not np.isfinite(between + within).all():
-            for end, sign in ((lower, -1), (upper, 1)):
-                while (short := (sign * excess(end, entries) < 0) & (abs(end) < 1e30)).any():
-                    end[short] *= 16
+        odds = np.sqrt(level / (1 - level))
+        reaches = [-1.01 * spread / odds, 1.01 * spread * odds]
+        for reach in [] if bounded.all() else reaches:
+            while (
+                short := (reach * excess(centre + reach, entries) < 0) & (abs(reach) < 1e30)
+            ).any():
+                reach[short] *= 16
+        # A smooth cdf is solved to a tolerance in probability, since a skewed distribution's
+        # quantile can be far smaller than its sd. A staircase is followed to its jump.
+        if self._mixture.discrete:
+            tolerances = {"xatol": 0.01 if self.classes is None else 1e-4, "fatol": 0.0}
+        else:
+            tolerances = {"fatol": 2e-4 * min(level, 1 - level)}
+        bracket = tuple(centre + reach for reach in reaches)
         found = elementwise.find_root(
-            excess, (lower, upper), args=(entries,), tolerances={"xatol": 1e-4, "fatol": 0.0}
+            excess, bracket, args=(entries,), tolerances={"xrtol": 1e-7, **tolerances}, maxiter=200
         )
-        quantile = centre + spread * found.x.reshape(mean.shape)
+        quantile = found.x.reshape(self._moments[0].shape)
         if self.classes is not None:
             return np.clip(quantile, 0.0, 1.0)
         return np.round(quantile) + 0.0 if self._mixture.discrete else quantile

@@ -32,8 +32,21 @@ def prepare(
     x_encoding = Numbers("x", tables.column_names(x), row_shape)
     if whiten:
         x_encoding = x_encoding.whitening(inputs)
-    inputs = x_encoding.encode(inputs)
+    try:
+        return _complete(model, inputs, x_encoding, y, whiten)
+    except (TypeError, IndexError):
+        # Integers go in as floats, whose arithmetic cannot overflow, unless they serve as indices.
+        if whiten or inputs.dtype.kind == "f":
+            raise
+        return _complete(
+            model, inputs, dataclasses.replace(x_encoding, keeps_integers=True), y, whiten
+        )
 
+
+def _complete(
+    model: Callable[..., Any], x: np.ndarray, x_encoding: Numbers, y: Any, whiten: bool
+) -> tuple[Target, Encoding]:
+    inputs = x_encoding.encode(x)
     y_encoding: Numbers | Labels
     if isinstance(model, MLP):
         model, y_encoding = _encode_for_network(model, y, whiten)
@@ -68,7 +81,8 @@ def _encode_for_function(
     """The kind of target follows from the site that observes it."""
     text = _holds_text(y)
     given = np.zeros(np.shape(y), int) if text else tables.as_numbers("y", y)
-    encoding = Numbers("y", tables.column_names(y), tables.drop_unit_column(given).shape[1:])
+    row_shape = tables.drop_unit_column(given).shape[1:]
+    encoding = Numbers("y", tables.column_names(y), row_shape, keeps_integers=True)
     try:
         response = inspect_model(model, inputs, encoding.encode(given)).response
     except (ObservedShapeError, IndexError):
@@ -85,6 +99,8 @@ def _encode_for_function(
         raise ValueError(
             f"Site {response.name!r} is discrete, but y is {targets[row]} in row {row}."
         )
+    discrete = response is None or response.discrete
+    encoding = dataclasses.replace(encoding, keeps_integers=discrete)
     return encoding.whitening(targets) if whiten and response and response.unbounded else encoding
 
 

@@ -47,14 +47,16 @@ def execute(model: Callable[..., Any], x: Any, y: Any, choose: Choose) -> Sites:
     return sites
 
 
+def log_density_of(site: dict[str, Any]) -> jax.Array:
+    """An observed site's log densities, with any weights from `handlers.scale`."""
+    density = site["fn"].log_prob(site["value"])
+    return density if site["scale"] is None else density * site["scale"]
+
+
 def log_likelihood(sites: Sites) -> jax.Array:
     """The summed log density of the observed sites."""
-    total = jnp.zeros(())
-    for site in sites.values():
-        if site.get("is_observed"):
-            density = site["fn"].log_prob(site["value"])
-            total += jnp.sum(density if site["scale"] is None else density * site["scale"])
-    return total
+    terms = (jnp.sum(log_density_of(site)) for site in sites.values() if site.get("is_observed"))
+    return sum(terms, start=jnp.zeros(()))
 
 
 class _Recorder(Messenger):

@@ -67,6 +67,8 @@ class Program:
     response: Response | None
     fingerprint: str
     thread_safe: bool
+    data: tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]
+    x64: bool
 
     @property
     def dimension(self) -> int:
@@ -75,8 +77,19 @@ class Program:
     def latent(self, name: str) -> Latent:
         return next(latent for latent in self.latents if latent.name == name)
 
+    def require_unchanged(self) -> None:
+        """Raise unless the model still computes what it did. Call it before any later trace."""
+        with jax.enable_x64(self.x64):
+            unchanged = inspect_model(self.model, *self.data) == self
+        if not unchanged:
+            raise ValueError(
+                "The model no longer computes what it did when it was fitted: a variable that it "
+                "uses has changed. Restore that variable, or fit again. To keep such a value, bind "
+                "it with functools.partial."
+            )
 
-def inspect_model(model: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Program:
+
+def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
     """Trace `model(x, y)` once, and describe it.
 
     Raises:
@@ -84,6 +97,7 @@ def inspect_model(model: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Pr
         ValueError: Naming the site, if the model is one that bnnz cannot honour.
     """
     _require_signature(model)
+    x, y = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, y))
     latents: list[Latent] = []
     observed: dict[str, dist.Distribution] = {}
 
@@ -133,7 +147,9 @@ def inspect_model(model: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Pr
     values = {latent.name: traced.out_info[-1][latent.name] for latent in latents}
     modes = tempering.plan(model, x, y, values)
     planned = tuple(dataclasses.replace(latent, tempering=modes[latent.name]) for latent in latents)
-    return Program(model, planned, response, digest.hexdigest(), thread_safe)
+    return Program(
+        model, planned, response, digest.hexdigest(), thread_safe, (x, y), jax.enable_x64.value
+    )
 
 
 def _require_signature(model: Any) -> None:
@@ -187,11 +203,11 @@ def _origin(jaxpr: Any, variable: Any) -> Any:
     return variable
 
 
-def _describe_response(name: str, base: dist.Distribution, y: np.ndarray) -> Response:
+def _describe_response(name: str, base: dist.Distribution, y: Any) -> Response:
     num_classes = None
-    if y.size == len(y) and isinstance(base, dist.CategoricalLogits | dist.CategoricalProbs):
+    if y.size == y.shape[0] and isinstance(base, dist.CategoricalLogits | dist.CategoricalProbs):
         num_classes = int(base.support.upper_bound) + 1
-    elif y.size == len(y) and isinstance(base, dist.BernoulliLogits | dist.BernoulliProbs):
+    elif y.size == y.shape[0] and isinstance(base, dist.BernoulliLogits | dist.BernoulliProbs):
         num_classes = 2
     unbounded = (
         base.support is dist.constraints.real or base.support is dist.constraints.real_vector

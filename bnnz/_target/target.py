@@ -48,12 +48,13 @@ class Target:
         return Temperature(likelihood=self.likelihood_temperature, prior=self.prior_temperature)
 
     @property
-    def heat(self) -> jax.Array:
+    def heat(self) -> Any:
         """The temperature T at which dynamics run, on the potential -T * log density.
 
         With the colder of the two, cooling never makes that potential stiffer.
         """
-        return jnp.minimum(self.likelihood_temperature, self.prior_temperature)
+        parts = (self.likelihood_temperature, self.prior_temperature)
+        return jnp.minimum(*parts) if isinstance(parts[0], jax.Array) else min(parts)
 
     def at(self, temperature: Temperature) -> "Target":
         """This target at another temperature. Raises ValueError naming a site that has none."""
@@ -101,6 +102,7 @@ class Target:
 
     def derived(self, values: Values) -> Values:
         """The deterministic sites, given the latent ones."""
+        self.program.require_unchanged()
         sites = self._execute(lambda prior: values[prior.name])
         return {n: site["value"] for n, site in sites.items() if site["type"] == "deterministic"}
 
@@ -150,7 +152,7 @@ class Target:
         def choose(prior: Prior) -> jax.Array:
             value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.centring)
             log_priors[prior.name] = prior.log_prob(value)
-            if self.program.latent(prior.name).tempering == tempering.POWER:
+            if self.program.latent(prior.name).tempering in tempering.BARE:
                 log_priors[prior.name] /= self.prior_temperature
             log_jacobians.append(log_jacobian)
             return value
@@ -215,7 +217,7 @@ def _require_temperable(target: Target) -> None:
             )
     log_priors = jax.device_get(_log_priors_at_zero(target))
     for latent in target.program.latents:
-        if np.isnan(log_priors[latent.name]):
+        if not np.isfinite(log_priors[latent.name]):
             raise ValueError(
                 f"The prior of site {latent.name!r} has infinite mass at prior temperature "
                 f"{target.prior_temperature:g}. {opt_out}"

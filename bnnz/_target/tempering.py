@@ -17,7 +17,12 @@ from numpyro.ops.provenance import eval_provenance
 
 from bnnz._target.execution import Prior, execute
 
-UNTOUCHED, NORMALISED, POWER, IMPOSSIBLE = "untouched", "normalised", "power", "impossible"
+UNTOUCHED = "untouched"  # the site has opted out
+NORMALISED = "normalised"  # it takes q
+POWER = "power"  # it takes the bare power, since q is unknown
+HIERARCHY = "hierarchy"  # it takes the bare power, since C depends on a tempered latent
+IMPOSSIBLE = "impossible"  # it needs q, for a latent that has opted out, and cannot have it
+BARE = (POWER, HIERARCHY)
 _TRUNCATED = (
     truncated.LeftTruncatedDistribution,
     truncated.RightTruncatedDistribution,
@@ -106,6 +111,8 @@ def plan(model: Callable[..., Any], x: Any, y: Any, values: dict[str, Any]) -> d
             modes[name] = UNTOUCHED
         elif name in known and not parents & tempered:
             modes[name] = NORMALISED
+        elif parents <= tempered:
+            modes[name] = HIERARCHY if parents else POWER
         else:
-            modes[name] = POWER if parents <= tempered else IMPOSSIBLE
+            modes[name] = IMPOSSIBLE
     return modes
