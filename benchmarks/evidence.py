@@ -112,7 +112,7 @@ def main() -> None:
 
     times = table.set_index(["sampler", "seed"])[["seconds", "cpu_seconds"]]
     nested = times.loc["Nested"]
-    for peer in samplers.keys() - {"Nested", "SMC"}:
+    for peer in list(samplers)[2:]:
         for label, ours in (("first run", nested.loc[0]), ("later runs", nested[1:].mean())):
             wall, cpu = times.loc[peer, 0] / ours
             print(

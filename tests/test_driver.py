@@ -97,6 +97,7 @@ before = dict(jax.config.values), pandas.get_option("plotting.backend")
 import bnnz
 assert all(jax.config.values[name] == value for name, value in before[0].items())
 assert pandas.get_option("plotting.backend") == before[1]
+jax.config.update("jax_num_cpu_devices", 3)  # an error once the backend has started
 assert not {"anesthetic", "matplotlib.pyplot"} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

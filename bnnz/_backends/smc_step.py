@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from blackjax.smc.resampling import systematic
 
 from bnnz._backends.compilation import jit_loop, jit_once
 from bnnz._backends.moves.isokinetic import ACCEPTANCE, isokinetic_move
@@ -103,7 +102,7 @@ def _stage(
     power: jax.Array,
     num_leapfrog: jax.Array,
 ) -> tuple[Island, Stages]:
-    """Reweight, resample and move one island."""
+    """Reweight, resample systematically and move one island."""
     count = len(own.log_weights)
     resample_key, move_key = jax.random.split(key)
     peak = own.points.log_likelihood.max()
@@ -115,7 +114,9 @@ def _stage(
     variance = jnp.sum((weights - jnp.exp(own.log_weights)) ** 2)
 
     resample = (1 / jnp.sum(weights**2) < _RESAMPLE_BELOW * count) | (weights.min() == 0)
-    rows = jnp.where(resample, systematic(resample_key, weights, count), jnp.arange(count))
+    cumulative = jnp.cumsum(weights)
+    marks = (jnp.arange(1, count + 1) - jax.random.uniform(resample_key)) / count * cumulative[-1]
+    rows = jnp.where(resample, jnp.sum(cumulative < marks[:, None], axis=1), jnp.arange(count))
     log_weights = jnp.where(resample, -math.log(count), log_weights)
 
     start = take(own.points, rows)
