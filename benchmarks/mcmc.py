@@ -19,7 +19,7 @@ from arviz_stats.base import array_stats
 from numpyro.infer import MCMC, NUTS
 
 import bnnz
-from bnnz._backends.chains import batch_rows
+from bnnz._backends.batches import batch_rows
 from bnnz._running.preparation import prepare
 
 WIDTHS, NUM_ROWS, BATCH, NUM_STEPS = (256, 256, 128, 10), 8192, 128, 1000

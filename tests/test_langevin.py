@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from bnnz import Temperature
 from bnnz._backends import sghmc_tuning as tuning
-from bnnz._backends.chains import batch_rows
+from bnnz._backends.batches import batch_rows
 from bnnz._backends.moves.langevin import Phase, Steps, simulate, step_size
 from bnnz._backends.moves.noise import quick_noise
 from bnnz._backends.schedules import Cycles

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import bnnz
+from bnnz._backends import batches
 from bnnz._networks.ordered import OrderedNormal
 from bnnz._running.preparation import prepare
 from bnnz._target.tempering import closed_form
@@ -182,10 +183,10 @@ def test_minibatch_gradients_average_to_the_full_one():
         bnnz.Temperature(likelihood=0.3, prior=0.6)
     )
     position = np.random.default_rng(0).normal(size=target.dimension).astype(np.float32) / 2
-    batches = bnnz._backends.chains.batch_rows(0, 253, 23, first=11, count=11)
+    epoch = batches.batch_rows(0, 253, 23, first=11, count=11)
     gradients = jax.jit(
         jax.vmap(lambda rows: jax.grad(target.on_rows(rows).log_density)(position))
-    )(batches)
+    )(epoch)
     full = jax.grad(target.log_density)(position)
     np.testing.assert_allclose(gradients.mean(axis=0), full, rtol=1e-3, atol=1e-2)
     assert gradients.std(axis=0).max() > 1

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from bnnz._backends import population
+from bnnz._backends import requirements
 from bnnz._backends.base import Backend, Sampler, given
 from bnnz._core.errors import require_count, require_flag, require_fraction
 from bnnz._target.target import Target
@@ -49,7 +49,7 @@ class HMC(Backend):
         # Importing BlackJAX starts JAX's backend, after which a user can no longer choose devices.
         from bnnz._backends.hmc_run import HMCSampler
 
-        population.require_gradient(target)
+        requirements.require_gradient(target)
         settings = dataclasses.replace(
             self,
             num_draws=given(self.num_draws, 1000),

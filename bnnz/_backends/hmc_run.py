@@ -11,7 +11,7 @@ from blackjax.adaptation.mass_matrix import mass_matrix_adaptation
 from blackjax.adaptation.step_size import dual_averaging_adaptation
 from blackjax.adaptation.window_adaptation import build_schedule
 
-from bnnz._backends import chains, population
+from bnnz._backends import chain_checks, chains, population
 from bnnz._backends.base import Outcome, Sampler, given
 from bnnz._backends.compilation import jit_loop, jit_once
 from bnnz._backends.schedules import annealed
@@ -110,7 +110,7 @@ class HMCSampler(Sampler[_Chain]):
         )
         # Momentum is drawn afresh for every trajectory, so its temperature would say nothing.
         readings = thermometers.tabulate(
-            chains.tensor_sizes(self.target),
+            chain_checks.tensor_sizes(self.target),
             np.full(self.num_draws, self.target.heat),
             np.full(self.num_draws, True),
             np.full(draws.configurational.shape, np.nan),
@@ -118,7 +118,7 @@ class HMCSampler(Sampler[_Chain]):
         )
         num_divergent, num_nans = int(draws.divergent.sum()), int(draws.met_nan.sum())
         longer = "Raise num_warmup and num_draws."
-        return chains.chain_outcome(
+        return chain_checks.chain_outcome(
             self.target,
             draws.position,
             readings,
@@ -194,7 +194,7 @@ def _walk(
         pieces = map(target.split, (state.position, centre, state.logdensity_grad))
         return _Walker(state, step_size, averaging, mass, centre, key), _Draws(
             state.position,
-            chains.configurational(target, *pieces),
+            chain_checks.configurational(target, *pieces),
             info.is_divergent,
             met_nan,
             info.acceptance_rate,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from bnnz._backends import chains, population
+from bnnz._backends import batches, chains, requirements
 from bnnz._backends.base import Backend, Outcome, Sampler, given
 from bnnz._backends.compilation import jit_loop
 from bnnz._core.errors import (
@@ -58,11 +58,11 @@ class MAP(Backend):
         require_flag("use_prior", self.use_prior)
 
     def _prepare(self, target: Target) -> "_Optimiser":
-        population.require_gradient(target)
+        requirements.require_gradient(target)
         settings = dataclasses.replace(
             self,
             learning_rate=given(self.learning_rate, 0.01),
-            batch_size=chains.resolve_batch_size(target, self.batch_size),
+            batch_size=batches.resolve_batch_size(target, self.batch_size),
             num_steps=given(self.num_steps, 10_000),
         )
         return _Optimiser(settings, target.centred())
@@ -95,7 +95,7 @@ class _Optimiser(Sampler[_Descent]):
 
     def advance(self, state: _Descent) -> _Descent:
         count = min(self.chunk, self.num_steps - state.step)
-        rows = chains.batch_rows(
+        rows = batches.batch_rows(
             state.seed, len(self.target.x), self.batch_size, state.step, self.chunk
         )
         position, optimiser = jax.block_until_ready(
@@ -162,7 +162,7 @@ def _descend(
 ) -> tuple[Values, Any]:
     def update(i: jax.Array, carry: tuple[Values, Any]) -> tuple[Values, Any]:
         position, optimiser = carry
-        batch = chains.on_batch(target, rows, i)
+        batch = batches.on_batch(target, rows, i)
         gradient = jax.grad(_mean_loss, 2)(target, batch, position, settings.use_prior)
         updates, optimiser = _transformation(settings).update(gradient, optimiser)
         return optax.apply_updates(position, updates), optimiser

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from bnnz._backends import nested_run, population
+from bnnz._backends import nested_run, population, requirements
 from bnnz._backends.base import Backend, Outcome, Sampler, given
 from bnnz._backends.moves.metric import initial_whitener
 from bnnz._backends.nested_step import Dead, Live, batch_size, iterate, slopes_at
@@ -63,12 +63,12 @@ class Nested(Backend):
             require_choice("moves", self.moves, ("gradient", "slice"))
 
     def _prepare(self, target: Target) -> "_NestedSampler":
-        population.require_evidence(target)
+        requirements.require_evidence(target)
         num_live = given(self.num_live, 250 * given(self.num_replicates, 4))
         num_replicates = given(self.num_replicates, 2 * max(1, num_live // 500))
         moves = self.moves
         if moves == "gradient":
-            population.require_gradient(target)
+            requirements.require_gradient(target)
         elif moves is None:
             count = population.share_out(num_live, num_replicates, 0)
             moves = "gradient" if _gradients_serve(target, count) else "slice"
@@ -83,7 +83,7 @@ class Nested(Backend):
 
 
 def _gradients_serve(target: Target, count: int) -> bool:
-    if not population.is_differentiable(target):
+    if not requirements.is_differentiable(target):
         return False
     points, _ = population.draw_prior(target, jax.random.key(0), count)
     slopes = np.asarray(slopes_at(target, points.position).likelihood)

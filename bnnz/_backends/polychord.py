@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._backends import nested_run, polychord_child, population
+from bnnz._backends import nested_run, polychord_child, population, requirements
 from bnnz._backends.base import Backend, Outcome, Sampler, given
 from bnnz._core.errors import SamplingError, require_count, require_flag
 from bnnz._diagnostics import evidence
@@ -56,7 +56,7 @@ class PolyChord(Backend):
         require_flag("clustering", self.clustering)
 
     def _prepare(self, target: Target) -> "_PolyChordSampler":
-        population.require_evidence(target)
+        requirements.require_evidence(target)
         settings = dataclasses.replace(
             self,
             num_live=given(self.num_live, 1000),

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from bnnz._backends import chains, population
+from bnnz._backends import batches, requirements
 from bnnz._backends.base import Backend, given
 from bnnz._backends.moves.langevin import INTEGRATORS
 from bnnz._backends.schedules import SCHEDULES
@@ -65,8 +65,8 @@ class SGHMC(Backend):
         require_choice("preconditioner", self.preconditioner, ("frozen", "adaptive", "none"))
 
     def _prepare(self, target: Target) -> SGHMCSampler:
-        population.require_gradient(target)
-        batch_size = chains.resolve_batch_size(target, self.batch_size)
+        requirements.require_gradient(target)
+        batch_size = batches.resolve_batch_size(target, self.batch_size)
         num_cycles = given(self.num_cycles, 100)
         settings = dataclasses.replace(
             self,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._backends import chains
+from bnnz._backends import batches, chain_checks, chains
 from bnnz._backends import sghmc_tuning as tuning
 from bnnz._backends.base import Outcome, Sampler
 from bnnz._backends.compilation import jit_loop
@@ -59,7 +59,7 @@ class SGHMCSampler(Sampler[_Chain]):
         )
         self.num_rows = len(target.x)
         self.chunk = min(chains.gradients_per_call(target, settings.batch_size), self.cycles.length)
-        self.sizes = chains.tensor_sizes(target)
+        self.sizes = chain_checks.tensor_sizes(target)
         self.unit_step = step_size(settings.integrator, 1.0, settings.momentum_decay, self.num_rows)
 
     def start(self, lane: int, key: jax.Array) -> _Chain:
@@ -114,7 +114,7 @@ class SGHMCSampler(Sampler[_Chain]):
         lower = f"Lower learning_rate from {rates.min():.2g}"
         larger = " Raise batch_size: minibatch noise heats a chain, and does not cool with it."
         larger = larger if self.settings.batch_size < self.num_rows else ""
-        outcome = chains.chain_outcome(
+        outcome = chain_checks.chain_outcome(
             self.target,
             np.array([state.draws for state in states]),
             readings,
@@ -199,14 +199,14 @@ class SGHMCSampler(Sampler[_Chain]):
     def _randomness(self, state: _Chain, stream: int, first: int, count: int) -> tuple[Any, Any]:
         """Words for the noise, and rows for the batches."""
         rng = np.random.default_rng([state.seed, stream, state.num_trajectories, 1])
-        rows = chains.batch_rows(
+        rows = batches.batch_rows(
             state.seed + stream, self.num_rows, self.settings.batch_size, first, count
         )
         return rng.integers(2**32, size=(count, 2), dtype=np.uint32), rows
 
     def _was_stable(self, target: Target, state: _Chain, phase: Phase) -> bool:
         """Whether the energy, on one fixed batch, rose by no more than heat and chance explain."""
-        rows = chains.batch_rows(state.seed, self.num_rows, self.settings.batch_size, 0, 1)
+        rows = batches.batch_rows(state.seed, self.num_rows, self.settings.batch_size, 0, 1)
         before, after = (float(_total_energy(target, end, rows)) for end in (state.phase, phase))
         return after - before < abs(before) + self.num_rows + 20 * target.heat * target.dimension
 
@@ -214,11 +214,11 @@ class SGHMCSampler(Sampler[_Chain]):
 @jit_loop()
 def _total_energy(target: Target, phase: Phase, rows: jax.Array | None) -> jax.Array:
     kinetic = sum(jnp.sum(phase.momentum[name] ** 2) / mass for name, mass in phase.mass.items())
-    return kinetic / 2 - target.heat * chains.on_batch(target, rows, 0).log_density(phase.position)
+    return kinetic / 2 - target.heat * batches.on_batch(target, rows, 0).log_density(phase.position)
 
 
 @jit_loop()
 def _read(target: Target, phase: Phase, centre: Values) -> tuple[jax.Array, jax.Array]:
     score = jax.grad(target.log_density)(phase.position)
-    configurational = chains.configurational(target, phase.position, centre, score)
+    configurational = chain_checks.configurational(target, phase.position, centre, score)
     return kinetic_temperatures(target, phase), configurational

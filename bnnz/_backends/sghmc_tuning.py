@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bnnz._backends.chains import on_batch
+from bnnz._backends.batches import on_batch
 from bnnz._backends.compilation import jit_loop
 from bnnz._backends.moves.langevin import Phase
 from bnnz._backends.moves.noise import quick_noise

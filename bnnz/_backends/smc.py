@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from bnnz._backends import population
+from bnnz._backends import population, requirements
 from bnnz._backends.base import Backend, Outcome, Sampler, given
 from bnnz._backends.moves.metric import initial_whitener
 from bnnz._backends.smc_step import Island, Particles, Stages, first_increment, temper
@@ -53,8 +53,8 @@ class SMC(Backend):
         require_count("num_leapfrog", self.num_leapfrog, optional=True)
 
     def _prepare(self, target: Target) -> "_SMCSampler":
-        population.require_evidence(target)
-        population.require_gradient(target)
+        requirements.require_evidence(target)
+        requirements.require_gradient(target)
         num_particles = given(self.num_particles, 128 * given(self.num_replicates, 8))
         settings = SMC(
             num_particles=num_particles + num_particles % 2,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.chains import on_batch
+from bnnz._backends.batches import on_batch
 from bnnz._backends.compilation import jit_loop
 from bnnz._backends.moves.noise import quick_noise
 from bnnz._target.target import Target, Values

@@ -1,0 +1,46 @@
+"""What backends need of a target, and their refusals."""
+
+import jax
+import jax.numpy as jnp
+
+from bnnz._target import tempering
+from bnnz._target.target import Target
+
+_MAX_DIMENSION = 2000
+
+
+def require_evidence(target: Target) -> None:
+    """Refuse a target whose evidence is undefined, or out of reach."""
+    for latent in target.program.latents:
+        if not latent.proper:
+            raise ValueError(
+                f"Site {latent.name!r} has an improper prior, so the evidence is undefined. "
+                "Give it a proper one, or use backend='hmc'."
+            )
+        if latent.tempering in tempering.BARE and target.prior_temperature != 1:
+            raise ValueError(
+                f"The tempered prior of site {latent.name!r} cannot be normalised, so the evidence "
+                "is undefined. Give infer={'tempered': False} to the sites that it depends on, or "
+                "to the site itself, or temper the likelihood only."
+            )
+    if target.dimension > _MAX_DIMENSION:
+        raise ValueError(
+            f"The model has {target.dimension:,} dimensions, and the evidence backends stop at "
+            f"{_MAX_DIMENSION:,}. For its posterior, use backend='hmc' or 'sghmc'."
+        )
+
+
+def is_differentiable(target: Target) -> bool:
+    """Whether JAX can take the gradient of the model at all."""
+    position = jax.ShapeDtypeStruct((target.dimension,), jnp.result_type(float))
+    try:
+        jax.eval_shape(jax.grad(target.log_density), position)
+    except (ValueError, TypeError, NotImplementedError):
+        return False
+    return True
+
+
+def require_gradient(target: Target) -> None:
+    """Refuse a target that JAX cannot differentiate."""
+    if not is_differentiable(target):
+        raise ValueError("JAX cannot differentiate this model. Use Nested(moves='slice').")
