@@ -172,6 +172,9 @@ def test_each_thermometer_has_a_negative_control():
         return {check.name for check in thermometers.summarise(table, "")[1] if not check.ok}
 
     assert failures(exact, exact) == set()
+    burst = exact.copy()
+    burst[0, 0] = 700
+    assert failures(burst, exact) == {"kinetic_temperature"}
     assert failures(exact, 1.2 * exact) == {"configurational_temperature"}
     assert failures(exact * [3, 1], exact) == {"fraction_in_interval"}
     assert failures(0.8 * exact, exact) == {"kinetic_temperature", "fraction_in_interval"}

@@ -24,6 +24,10 @@ def line(x, y=None):
     numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal()) * x), obs=y)
 
 
+def counts(x, y=None):
+    numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.Exponential())), obs=y)
+
+
 def assert_same(one, other):
     assert one.program == other.program
     np.testing.assert_array_equal(one.x, other.x)
@@ -47,6 +51,21 @@ def test_integers_become_floats_unless_they_are_indices():
     assert prepare(line, np.arange(4), np.arange(4), None)[0].x.dtype == np.float32
     assert prepare(lookup, np.arange(4), Y, None)[0].x.dtype == np.int32
     assert prepare(NETWORK, Y > 2, Y > 2, False)[0].y.dtype == np.float32
+
+
+def test_a_categorical_keeps_its_order_and_can_declare_classes():
+    y = pd.Series(pd.Categorical(["low", "high", "low", "high"], ["low", "mid", "high"]))
+    target, encoding = prepare(CLASSIFIER, X, y, None)
+    assert (encoding.y.classes.tolist(), target.y.tolist()) == (["low", "high"], [0, 1, 0, 1])
+    target, _ = prepare(bnnz.MLP((), likelihood=bnnz.Classification(3)), X, y, None)
+    assert target.y.tolist() == [0, 2, 0, 2]
+
+
+def test_a_named_series_is_matched_by_name():
+    target, encoding = prepare(NETWORK, X["b"], Y, None)
+    np.testing.assert_array_equal(encoding.x.encode(X), target.x)
+    with pytest.raises(ValueError, match="lacks the training columns"):
+        encoding.x.encode(X[["a"]])
 
 
 def test_a_model_written_for_columns_gets_them():
@@ -88,6 +107,9 @@ def test_whitening_is_undone(table):
         (NETWORK, X, [1, 2, None, 4], "y has a missing.* row 2"),
         (NETWORK, X, Y + 1j, "not numeric"),
         (NETWORK, X, Y[:3], "x has 4 rows and y has 3"),
+        (NETWORK, X, pd.Series(Y)[::-1], "same index in different orders"),
+        (counts, X["a"], [1, 2, -3, 4], "y is -3 in row 2, where site 'y'"),
+        (counts, X["a"], Y, "y is 2.5 in row 1"),
         (NETWORK, X[:0], Y[:0], "no rows"),
         (NETWORK, X, list("pqpq"), r"Classification\(\)"),
         (line, [1e60, 1, 1, 1], Y, "too large for float32"),

@@ -121,7 +121,7 @@ class _Optimiser(Sampler[_Descent]):
         )
         gain = loss - float(np.nanmin([loss, *(self._loss(point)[0] for point in downhill)]))
         finding = f"A line search would lower the loss per row by {gain:.2g}."
-        remedy = "Raise num_steps. Without a prior there may be no optimum."
+        remedy = "Raise num_steps or learning_rate, or scale the data with standardize=True."
         point = {name: piece[None] for name, piece in position.items()}
         return Outcome(
             points=map_points(Target.values, self.target, point),

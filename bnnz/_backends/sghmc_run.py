@@ -124,7 +124,7 @@ class SGHMCSampler(Sampler[_Chain]):
             if_slow=f"Raise cycle_length or num_cycles.{larger}",
         )
         if self.settings.learning_rate is None:
-            outcome.tuned["learning_rate"] = float(rates.min())
+            outcome.tuned["learning_rate"] = float(f"{rates.min():.3g}")
         return outcome
 
     def _tunes_step(self, state: _Chain) -> bool:

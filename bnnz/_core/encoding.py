@@ -73,8 +73,15 @@ class Labels:
 
     @classmethod
     def learn(cls, table: Any, num_classes: int | None = None) -> "Labels":
-        """The sorted labels of `table`, or 0 to `num_classes` - 1 where those cover them."""
+        """The labels of `table`: sorted, or in the order of a pandas categorical.
+
+        `num_classes` brings in classes that the table lacks, if they are a categorical's other
+        categories or the integers from 0.
+        """
         classes = np.unique(tables.as_labels("y", table))
+        if (declared := tables.categories(table)) is not None:
+            used = np.isin(declared, classes)
+            classes = declared if num_classes == len(declared) else declared[used]
         if classes.dtype.kind == "f" and not (np.isfinite(classes) & (classes % 1 == 0)).all():
             raise ValueError(
                 "y holds fractional or infinite values, which are not class labels. "
@@ -89,8 +96,8 @@ class Labels:
             if classes.dtype.kind not in "biuf" or not 0 <= classes[0] <= classes[-1] < num_classes:
                 raise ValueError(
                     f"The model has {num_classes} classes, but y holds {len(classes)} labels: "
-                    f"{classes[:10].tolist()}. Number the labels from 0 to {num_classes - 1}, or "
-                    "change the number of classes."
+                    f"{classes[:10].tolist()}. Make y a pandas categorical with all the classes, "
+                    f"or number the labels from 0 to {num_classes - 1}."
                 )
             classes = np.arange(num_classes)
         return cls(classes)

@@ -8,8 +8,17 @@ import pandas as pd
 
 
 def column_names(table: Any) -> tuple[Any, ...] | None:
-    """The columns of a data frame, or None for anything else."""
+    """The columns of a data frame, the name of a series, or None."""
+    if isinstance(table, pd.Series) and table.name is not None:
+        return (table.name,)
     return tuple(table.columns) if isinstance(table, pd.DataFrame) else None
+
+
+def categories(table: Any) -> np.ndarray | None:
+    """The categories of one categorical column, in their own order, or None."""
+    column = table.iloc[:, 0] if isinstance(table, pd.DataFrame) else table
+    dtype = getattr(column, "dtype", None)
+    return np.array(dtype.categories.tolist()) if isinstance(dtype, pd.CategoricalDtype) else None
 
 
 def match_columns(name: str, table: Any, columns: tuple[Any, ...] | None) -> Any:
@@ -72,7 +81,7 @@ def as_labels(name: str, table: Any) -> np.ndarray:
     if array.ndim != 1:
         raise ValueError(
             f"{name} must hold one class label per row, but has shape {array.shape}. "
-            "For one-hot rows, pass y.argmax(axis=1)."
+            "For one-hot rows, pass np.asarray(y).argmax(axis=1)."
         )
     _refuse_missing(name, array)
     if array.dtype != object:
@@ -96,6 +105,17 @@ def require_equal_rows(num_x: int, num_y: int) -> None:
     """Raise unless x and y have as many rows as each other."""
     if num_x != num_y:
         raise ValueError(f"x has {num_x} rows and y has {num_y}. Give one y for each row of x.")
+
+
+def require_same_order(x: Any, y: Any) -> None:
+    """Rows pair by position, so raise if pandas indexes show that one side was reordered."""
+    if not all(isinstance(table, pd.Series | pd.DataFrame) for table in (x, y)):
+        return
+    if len(x) == len(y) and not x.index.equals(y.index) and set(x.index) == set(y.index):
+        raise ValueError(
+            "x and y have the same index in different orders. Pass y.loc[x.index] to pair them by "
+            "index, or y.to_numpy() to pair them by position."
+        )
 
 
 def _numeric_column(where: str, column: np.ndarray) -> np.ndarray:

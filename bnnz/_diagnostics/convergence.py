@@ -25,10 +25,11 @@ def r_hat_and_ess(series: np.ndarray) -> tuple[float, float]:
         return float(np.max(array_stats.rhat(series))), float(np.min(array_stats.ess(series)))
 
 
-def standard_error(readings: np.ndarray) -> float:
-    """The error of the mean of (chain, draw), allowing for autocorrelation."""
+def standard_error(readings: np.ndarray, sd: float | None = None) -> float:
+    """The error of the mean of (chain, draw), allowing for autocorrelation. `sd` may be known."""
     _, ess = r_hat_and_ess(readings[None])
-    return float(readings.std() / np.sqrt(min(np.nan_to_num(ess, nan=1.0), readings.size)))
+    spread = readings.std() if sd is None else sd
+    return float(spread / np.sqrt(min(np.nan_to_num(ess, nan=1.0), readings.size)))
 
 
 def check_mixing(r_hat: float, ess: float, remedy: str) -> tuple[Check, Check]:

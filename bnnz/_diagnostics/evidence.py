@@ -37,7 +37,8 @@ def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) ->
     A large one means that replicates found different modes, and that all may have missed others.
     """
     count, seen = len(replicates), scatter(replicates)
-    allowed = 2 * ideal_error * np.sqrt(stats.chi2.isf(0.01, count - 1) / (count - 1))
+    by_chance = ideal_error * np.sqrt(stats.chi2.isf(0.01, count - 1) / (count - 1))
+    allowed = by_chance + min(by_chance, 0.5)
     return Check(
         "replicates",
         seen <= max(allowed, 0.05),

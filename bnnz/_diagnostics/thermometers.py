@@ -65,7 +65,9 @@ def summarise(table: pd.DataFrame, remedy: str) -> tuple[dict[str, Any], list[Ch
     has_momentum = kept["kinetic"].notna().any()
     for kind in ("kinetic", "configurational")[0 if has_momentum else 1 :]:
         readings = overall[kind].to_numpy().reshape(kept["chain"].nunique(), -1)
-        mean, error = float(readings.mean()), standard_error(readings)
+        # The kinetic sd is known, so a burst of heat cannot hide in its own scatter.
+        sd = target * (2 / overall["size"].iloc[0]) ** 0.5 if kind == "kinetic" else None
+        mean, error = float(readings.mean()), standard_error(readings, sd)
         ok = abs(mean - target) <= max(_TOLERANCE * target, 4 * error)
         finding = f"The {kind} temperature is {mean:.3g} ± {error:.2g}, and should be {target:.3g}."
         figures[f"{kind}_temperature"] = mean

@@ -121,7 +121,14 @@ def _evaluate(
         fn = execute(program.model, x, None, choose)[response.name]["fn"]
         return statistic(Component(fn, shape, response.num_classes), argument)
 
-    return jax.vmap(one, in_axes=(0, 0 if per_draw else None))(points, argument)
+    try:
+        return jax.vmap(one, in_axes=(0, 0 if per_draw else None))(points, argument)
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            "To predict, bnnz calls model(x, None), with x as floats. Take sizes from x, not y, "
+            "and cast any counts in x with .astype(int)."
+        )
+        raise
 
 
 def _refuse_row_latents(program: Program, points: dict[str, np.ndarray], x: np.ndarray) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from bnnz._backends.base import Backend, Outcome
 from bnnz._backends.nested_run import reweigh
+from bnnz._core import tables
 from bnnz._core.encoding import Encoding
 from bnnz._core.errors import SamplingWarning
 from bnnz._core.temperature import Temperature
@@ -127,6 +128,7 @@ class Result:
             `accuracy`; `cross_entropy`; `brier`, summed over the classes; and `ece`, the expected
             calibration error of the top class in ten equal bins.
         """
+        tables.require_same_order(x, y)
         return scores.score(self.predict(x), y, self._encoding.y)
 
     def retemper(self, temperature: Temperature | float) -> "Result":
@@ -163,8 +165,8 @@ class Result:
             )
         if self.log_evidence is not None:
             lines.append(f"  log evidence  {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}")
-        report = self.diagnose()
-        lines.append(f"  verdict       {'passed every check' if report.ok else report.failures}")
+        verdict = self.diagnose().failures.replace("\n", "\n" + " " * 16) or "passed every check"
+        lines.append(f"  verdict       {verdict}")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

@@ -12,7 +12,7 @@ from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import require_flag
 from bnnz._networks.likelihoods import Classification
 from bnnz._networks.mlp import MLP
-from bnnz._target.inspection import ObservedShapeError, inspect_model
+from bnnz._target.inspection import ObservedShapeError, Response, inspect_model, require_model
 from bnnz._target.target import Target
 
 
@@ -22,6 +22,8 @@ def prepare(
     """Check the data and the model, compiling nothing, and encode the one for the other."""
     if standardize is not None:
         require_flag("standardize", standardize)
+    require_model(model)
+    tables.require_same_order(x, y)
     inputs = tables.as_numbers("x", x)
     tables.require_equal_rows(len(inputs), len(tables.as_array("y", y)))
     built_in = isinstance(model, MLP)
@@ -82,7 +84,8 @@ def _encode_for_function(
     text = _holds_text(y)
     given = np.zeros(np.shape(y), int) if text else tables.as_numbers("y", y)
     row_shape = tables.drop_unit_column(given).shape[1:]
-    encoding = Numbers("y", tables.column_names(y), row_shape, keeps_integers=True)
+    columns = tables.column_names(y) if row_shape else None
+    encoding = Numbers("y", columns, row_shape, keeps_integers=True)
     try:
         response = inspect_model(model, inputs, encoding.encode(given)).response
     except (ObservedShapeError, IndexError):
@@ -94,14 +97,21 @@ def _encode_for_function(
         labels = Labels.learn(y, response.num_classes)
         return dataclasses.replace(labels, row_shape=encoding.row_shape)
     targets = tables.as_numbers("y", y)
-    if response is not None and response.discrete and (targets % 1).any():
-        row = int(np.argwhere(targets % 1)[0, 0])
-        raise ValueError(
-            f"Site {response.name!r} is discrete, but y is {targets[row]} in row {row}."
-        )
+    if response is not None:
+        _require_support(response, targets)
     discrete = response is None or response.discrete
     encoding = dataclasses.replace(encoding, keeps_integers=discrete)
     return encoding.whitening(targets) if whiten and response and response.unbounded else encoding
+
+
+def _require_support(response: Response, targets: np.ndarray) -> None:
+    outside = (targets < response.lower_bound) | (response.discrete & (targets % 1 != 0))
+    if outside.any():
+        row = int(np.argwhere(outside)[0, 0])
+        raise ValueError(
+            f"y is {targets[row]} in row {row}, where site {response.name!r} has no probability. "
+            "Correct the data, or change the site's distribution."
+        )
 
 
 def _holds_text(y: Any) -> bool:

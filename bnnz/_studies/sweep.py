@@ -168,7 +168,7 @@ def _describe(result: Result, test: tuple[Any, Any]) -> dict[str, Any]:
 
 def _distinct(name: str, values: Any, check: Callable[[Any], object]) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a list, such as [{values!r}].")
+        raise TypeError(f"{name} must be a list of values, not {values!r}.")
     values = values.tolist() if hasattr(values, "tolist") else list(values)
     for value in values:
         check(value)
@@ -191,4 +191,5 @@ def _check_test(test: Any, target: Target, encoding: Encoding) -> None:
     if not isinstance(test, tuple | list) or len(test) != 2:
         raise TypeError("test must be the pair (x, y) of held-out data.")
     require_response(target.program)
+    tables.require_same_order(*test)
     tables.require_equal_rows(len(encoding.x.encode(test[0])), len(encoding.y.encode(test[1])))

@@ -48,6 +48,7 @@ class Response:
     name: str
     discrete: bool
     unbounded: bool
+    lower_bound: float
     num_classes: int | None
 
 
@@ -93,10 +94,9 @@ def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
     """Trace `model(x, y)` once, and describe it.
 
     Raises:
-        TypeError: If `model` cannot be called so.
+        TypeError: If `model` cannot be traced.
         ValueError: Naming the site, if the model is one that bnnz cannot honour.
     """
-    _require_signature(model)
     x, y = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, y))
     latents: list[Latent] = []
     observed: dict[str, dist.Distribution] = {}
@@ -152,9 +152,13 @@ def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
     )
 
 
-def _require_signature(model: Any) -> None:
+def require_model(model: Any) -> None:
+    """Raise TypeError unless `model` can be called as model(x, y)."""
     if isinstance(model, type) or not callable(model):
-        raise TypeError(f"model must be a network, such as MLP((4,)), or a function: {model!r}.")
+        raise TypeError(
+            "The first argument must be a network, such as MLP((4,)), or a function, "
+            f"not {type(model).__name__}."
+        )
     try:
         inspect.signature(model).bind("x", "y")
     except TypeError as error:
@@ -212,4 +216,6 @@ def _describe_response(name: str, base: dist.Distribution, y: Any) -> Response:
     unbounded = (
         base.support is dist.constraints.real or base.support is dist.constraints.real_vector
     )
-    return Response(name, bool(base.support.is_discrete), unbounded, num_classes)
+    bound = getattr(base.support, "lower_bound", None)  # traced, if it depends on a latent
+    lower_bound = bound if isinstance(bound, int | float) else -math.inf
+    return Response(name, bool(base.support.is_discrete), unbounded, lower_bound, num_classes)

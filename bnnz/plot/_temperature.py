@@ -64,6 +64,8 @@ def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = No
     if len(failed):
         ax.plot(failed["temperature"], failed[score], "kx", markersize=10, label="failed a check")
     ax.set_xscale("log")
+    if table[score].max() > 20 * table[score].min() > 0:  # a wild run would flatten the others
+        ax.set_yscale("log")
     ax.set(xlabel=_TEMPERATURES[table["tempering"].iloc[0]], ylabel=_SCORES.get(score, score))
     ax.legend()
     return ax
@@ -109,10 +111,12 @@ def thermometers(result: Result, *, ax: Axes | None = None) -> Axes:
             label=f"{hidden}configurational",
         )
     names = table["tensor"].unique()
+    if np.ptp(ax.get_xlim()) > 20:  # a wild reading would hide the intervals
+        ax.set_xscale("symlog", linthresh=2)
     ax.axvline(1.0, color="0.3", linewidth=0.8)
     ax.set_yticks(range(len(names)), names)
     ax.set(
-        xlabel=f"Temperature read / target ({target:g})",
+        xlabel=f"Reading / T, at T = {target:g}",
         ylabel="Tensor",
         ylim=(len(names) - 0.5, -0.5),
     )
