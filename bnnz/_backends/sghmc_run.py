@@ -170,8 +170,10 @@ class SGHMCSampler(Sampler[_Chain]):
         bearable = heat * 16 ** min(2, cycles_to_go)  # long before the draws, heat does no harm
         sizes = np.array(list(self.sizes.values()))
         cool = tuning.cool_step(found, sizes, self.settings.momentum_decay, bearable)
-        step = min(stable, max(cool, _LEAST_COOL_STEP * stable), 4 * state.step_size)
-        return state._replace(step_size=step, caution=min(1.0, 1.5 * state.caution))
+        # One flat spot must not license a step that flings the chain away at the next steep one.
+        growth = 1.1 if state.step < self.cycles.first_burn_in_step else 2.0
+        step = min(stable, max(cool, _LEAST_COOL_STEP * stable), growth * state.step_size)
+        return state._replace(step_size=step, caution=min(1.0, 1.2 * state.caution))
 
     def _retreat(self, state: _Chain) -> _Chain:
         """Go back to the start of a stretch that diverged, to try it with half the step."""
@@ -208,7 +210,12 @@ class SGHMCSampler(Sampler[_Chain]):
         """Whether the energy, on one fixed batch, rose by no more than heat and chance explain."""
         rows = batches.batch_rows(state.seed, self.num_rows, self.settings.batch_size, 0, 1)
         before, after = (float(_total_energy(target, end, rows)) for end in (state.phase, phase))
-        return after - before < abs(before) + self.num_rows + 20 * target.heat * target.dimension
+        allowed = target.heat * (2 * target.dimension + 50) + 1e-4 * abs(before)
+        if rows is not None:  # the loss of one batch wanders
+            allowed += self.num_rows
+        if not self._tunes_step(state):  # a bold but stable step has a large energy error at first
+            allowed += self.num_rows + abs(before)
+        return after - before < allowed
 
 
 @jit_loop()

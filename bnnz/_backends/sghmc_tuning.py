@@ -112,8 +112,8 @@ def survey(
 
 
 def stable_step(found: Survey) -> float:
-    """The step that turns the fastest oscillation by 0.8 radians. At 2 it would diverge."""
-    return 0.8 / float(np.sqrt(np.maximum(found.curvature, 1e-12)))
+    """The step that turns the fastest oscillation by 0.6 radians. At 2 it would diverge."""
+    return 0.6 / float(np.sqrt(np.maximum(found.curvature, 1e-12)))
 
 
 def cool_step(found: Survey, sizes: np.ndarray, decay: float, temperature: float) -> float:
