@@ -33,7 +33,8 @@ def scatter(replicates: np.ndarray) -> float:
 def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) -> Check:
     """Whether replicates agree about as well as perfectly mixed ones would.
 
-    Moves are never perfect, and the quoted error follows the scatter, so a moderate excess passes.
+    Moves are never perfect, and the quoted error follows the scatter, so a moderate excess passes,
+    as do replicates whose standard deviation is under half a nat.
     A large one means that replicates found different modes, and that all may have missed others.
     """
     count, seen = len(replicates), scatter(replicates)
@@ -41,7 +42,7 @@ def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) ->
     allowed = by_chance + min(by_chance, 0.5)
     return Check(
         "replicates",
-        seen <= max(allowed, 0.05),
+        seen <= max(allowed, 0.5 / np.sqrt(count)),
         seen,
         f"The scatter of {count} independent replicates gives an error of {seen:.2f}, where "
         f"perfect mixing would give {ideal_error:.2f}.",

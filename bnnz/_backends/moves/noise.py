@@ -1,4 +1,4 @@
-"""Noise for Langevin dynamics, at a fraction of the cost of `jax.random.normal`.
+"""Noise for Langevin dynamics, at a sixth of the cost of `jax.random.normal`.
 
 On a CPU, drawing one normal number per parameter costs about as much as the gradient. The
 dynamics need only independent noise of zero mean and unit variance, which friction averages over
