@@ -124,15 +124,16 @@ def compare_hmc(num_seeds: int) -> None:
     print(
         "\nEffective predictions (median over test rows) per second, with compilation and warm-up"
     )
-    rates = {}
-    for name, sample in samplers.items():
-        runs = []
-        for seed in range(num_seeds):
+    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in samplers}
+    for seed in range(num_seeds):
+        for name, sample in samplers.items():
             jax.clear_caches()
             start = time.perf_counter()
             draws = sample(seed)
-            runs.append((time.perf_counter() - start, effective_predictions(draws)))
-        elapsed, effective = np.mean(runs, axis=0)
+            runs[name].append((time.perf_counter() - start, effective_predictions(draws)))
+    rates = {}
+    for name in samplers:
+        elapsed, effective = np.mean(runs[name], axis=0)
         rates[name] = effective / elapsed
         ratio = rates["bnnz.HMC"] / rates[name]
         print(

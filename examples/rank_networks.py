@@ -13,7 +13,6 @@ NETWORKS = {
     "(2,) relu, fixed prior": bnnz.MLP((2,), activation="relu", **FIXED),
     "(2,) tanh, single prior": bnnz.MLP((2,), prior=bnnz.HierarchicalPrior("single")),
     "(2,) tanh, layer prior": bnnz.MLP((2,)),
-    "(2, 2) tanh, layer prior": bnnz.MLP((2, 2)),
 }
 
 
