@@ -28,6 +28,7 @@ package: $(VENV)/.dev
 	$$python -c "import bnnz; print(bnnz.__file__, bnnz.datasets.boston(raw=True).x.shape)"
 
 benchmarks: $(VENV)/.core
+	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python benchmarks/evidence.py
 	$(BIN)/python benchmarks/mcmc.py
 

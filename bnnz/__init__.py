@@ -15,6 +15,7 @@ from bnnz._networks.priors import HierarchicalPrior, NormalPrior
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result
 from bnnz._running.fit import fit
+from bnnz._studies.bracket import bracket_evidence
 from bnnz._studies.sweep import sweep
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "SamplingError",
     "SamplingWarning",
     "Temperature",
+    "bracket_evidence",
     "datasets",
     "fit",
     "plot",

@@ -11,7 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import bnnz
 
@@ -42,9 +42,14 @@ def assert_evidence(result, exact, error=0.0):
 
 
 def assert_anesthetic_agrees(result):
-    """The two rules differ only in the widths that they give to the first and last points."""
-    ends = result.weighted.weights[[0, -1]].sum()
-    assert result.to_anesthetic().logZ() == pytest.approx(result.log_evidence, abs=ends + 1e-9)
+    """anesthetic counts the live points. The rules differ in the first and last points' widths."""
+    samples, ends = result.to_anesthetic(), result.weighted.weights[[0, -1]].sum()
+    mass = np.r_[1, np.exp(-np.cumsum(1 / samples.nlive.to_numpy())), 0]
+    log_evidence = special.logsumexp(samples.logL.to_numpy(), b=(mass[:-2] - mass[2:]) / 2)
+    assert log_evidence == pytest.approx(result.log_evidence, abs=ends + 1e-9)
+    # Its own figure takes the mean of each shrinkage, and is high by half the squared error.
+    excess = samples.logZ() - result.log_evidence
+    assert -ends - 1e-9 <= excess <= result.log_evidence_error**2 + ends + 0.01
 
 
 @dataclasses.dataclass
@@ -84,14 +89,13 @@ class Conjugate:
         return covariance @ self.x.T @ self.y / noise, covariance
 
     def log_evidence(self, likelihood=1.0, prior=1.0):
-        """A normal density to the power 1/T is a wider normal density times a constant."""
-        noise = self.noise_sd**2
-        covariance = prior * self.prior_sd**2 * self.x @ self.x.T
-        covariance += likelihood * noise * np.eye(self.num_rows)
-        constant = np.log(2 * np.pi * noise) * (1 - 1 / likelihood) + np.log(likelihood)
-        return (
-            stats.multivariate_normal(cov=covariance).logpdf(self.y) + self.num_rows * constant / 2
+        """Z is the likelihood times the prior over the posterior, at any point."""
+        mean, covariance = self.posterior(likelihood, prior)
+        at_mean = (
+            stats.norm.logpdf(self.y, self.x @ mean, self.noise_sd).sum() / likelihood
+            + stats.norm.logpdf(mean, 0, self.prior_sd * prior**0.5).sum()
         )
+        return float(at_mean + np.linalg.slogdet(2 * np.pi * covariance)[1] / 2)
 
     def predictive(self):
         """The mean and the epistemic standard deviation at the test inputs."""

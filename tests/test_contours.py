@@ -32,10 +32,16 @@ def test_evidence_and_its_error_are_calibrated(batch):
     rng = np.random.default_rng(0)
     runs = [exact_run(rng, batch=batch) for _ in range(200)]
     errors = np.array([run.error() for run in runs])
-    # The rule takes the mean of each shrinkage, which adds half the variance to log Z.
-    scores = ([run.integrate()[0] for run in runs] - np.log(WIDTH) - errors**2 / 2) / errors
+    scores = ([run.integrate()[0] for run in runs] - np.log(WIDTH)) / errors
     assert abs(scores.mean()) < 3 / 200**0.5
     assert scores.std() == pytest.approx(1, abs=3 / 400**0.5)
+
+
+def test_error_of_the_mean_log_likelihood_is_calibrated():
+    rng = np.random.default_rng(0)
+    runs = [exact_run(rng) for _ in range(200)]
+    scores = [(run.integrate()[1] @ run.death + 1) / run.mean_error() for run in runs]
+    assert np.std(scores) == pytest.approx(1, abs=3 / 400**0.5)
 
 
 def test_kl_divergence():

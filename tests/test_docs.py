@@ -5,7 +5,12 @@ import importlib
 
 import pytest
 
-MODULES = ["bnnz._networks.mlp", "bnnz._running.fit", "bnnz.datasets._boston"]
+MODULES = [
+    "bnnz._networks.mlp",
+    "bnnz._running.fit",
+    "bnnz._studies.bracket",
+    "bnnz.datasets._boston",
+]
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bnnz
-from bnnz._backends.nested import _NestedSampler
+from bnnz._backends.nested_replicates import Replicates
 from bnnz._running import driver
 from tests.problems import Conjugate, fit
 
@@ -45,14 +45,14 @@ def test_the_compilation_counter_counts(compilations):
 
 def test_lanes_run_side_by_side(monkeypatch):
     """Each lane's third step waits for the other's, which only two threads can satisfy."""
-    meeting, advance = threading.Barrier(2, timeout=60), _NestedSampler.advance
+    meeting, advance = threading.Barrier(2, timeout=60), Replicates.advance
 
     def meet_and_advance(self, state):
         if len(state.dead) == 2:
             meeting.wait()
         return advance(self, state)
 
-    monkeypatch.setattr(_NestedSampler, "advance", meet_and_advance)
+    monkeypatch.setattr(Replicates, "advance", meet_and_advance)
     monkeypatch.setattr(driver, "_num_cores", lambda: 2)
     PROBLEM.fit(SMALL[0])
     assert not meeting.broken
@@ -60,7 +60,7 @@ def test_lanes_run_side_by_side(monkeypatch):
 
 ENDLESS = """
 import bnnz, signal
-from bnnz._backends.nested import _NestedSampler as Sampler
+from bnnz._backends.nested_replicates import Replicates as Sampler
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 advance = Sampler.advance

@@ -71,14 +71,3 @@ def test_slice_moves():
 def test_fewer_live_points_than_dimensions():
     problem = Conjugate(num_weights=30, prior_sd=0.3)
     assert_evidence(problem.fit(bnnz.Nested(num_live=24, num_moves=20)), problem.log_evidence())
-
-
-@pytest.mark.parametrize(
-    "starved", [bnnz.Nested(num_moves=1, num_steps=1), bnnz.SMC(target_ess=0.3, num_leapfrog=1)]
-)
-def test_a_run_starved_of_moves_is_flagged(starved):
-    train, _ = bnnz.datasets.boston(split=7)
-    with pytest.warns(bnnz.SamplingWarning, match="Raise"):
-        result = fit(paper_network("2", "layer"), *train, backend=starved)
-    assert not result.diagnose().ok
-    assert "Failed check" in repr(result)

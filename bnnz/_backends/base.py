@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Generator, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -13,6 +14,7 @@ from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target
 
 State = TypeVar("State")
+Answer = TypeVar("Answer")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,21 +39,28 @@ class Outcome:
     contours: Contours | None = None
     tuned: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    def adding(self, checks: Sequence[Check], **diagnostics: Any) -> "Outcome":
+        """This outcome with more checks and figures, in place of any of the same name."""
+        by_name = {check.name: check for check in (*self.checks, *checks)}
+        return dataclasses.replace(
+            self, checks=tuple(by_name.values()), diagnostics=self.diagnostics | diagnostics
+        )
 
-class Sampler(abc.ABC, Generic[State]):
-    """A backend applied to one target.
 
-    A run consists of independent lanes: replicates or chains. The driver advances them on as many
-    threads as there are cores. A lane's course depends on its key alone, so the result does not
-    depend on the number of cores.
+class Round(abc.ABC, Generic[State]):
+    """Work in independent lanes, such as replicates or chains.
+
+    The driver advances them on as many threads as there are cores. A lane's course depends on its
+    key alone, so the result does not depend on the number of cores.
 
     Attributes:
-        settings: The backend, with every choice that was left to bnnz filled in.
+        span: This round's share of the run's remaining work, for the progress bar.
+        deadline: The `time.monotonic()` at which unfinished lanes are dropped.
     """
 
-    settings: "Backend"
-    target: Target
     num_lanes: int
+    span: float = 1.0
+    deadline: float = math.inf
 
     @abc.abstractmethod
     def start(self, lane: int, key: jax.Array) -> State:
@@ -65,12 +74,35 @@ class Sampler(abc.ABC, Generic[State]):
     def progress(self, state: State) -> float:
         """The estimated share of the lane's work that is done: 1 at the end, and only then."""
 
+
+# A run yields its rounds one by one, is sent the last states of each, and returns its answer.
+Rounds = Generator[Round[Any], list[Any], Answer]
+
+
+class Sampler(abc.ABC):
+    """A backend applied to one target.
+
+    Attributes:
+        settings: The backend, with every choice that was left to bnnz filled in.
+    """
+
+    settings: "Backend"
+    target: Target
+
+    @abc.abstractmethod
+    def rounds(self) -> Rounds[Outcome]:
+        """The course of one run."""
+
+
+class OneRound(Sampler, Round[State]):
+    """A sampler whose lanes are the whole run."""
+
+    def rounds(self) -> Rounds[Outcome]:
+        return self.finish((yield self))
+
     @abc.abstractmethod
     def finish(self, states: Sequence[State]) -> Outcome:
         """Combine the finished lanes."""
-
-    def close(self) -> None:
-        """Release whatever the run holds, however it ended."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,10 +110,15 @@ class Backend(abc.ABC):
     """The base of the frozen dataclasses that hold a backend's settings."""
 
     @abc.abstractmethod
-    def _prepare(self, target: Target) -> Sampler[Any]:
+    def _prepare(self, target: Target) -> Sampler:
         """Resolve the settings for `target`, or refuse it."""
 
 
 def given(setting: Any, default: Any) -> Any:
     """The user's setting, or the default where it is None."""
     return default if setting is None else setting
+
+
+def host_seed(key: jax.Array) -> int:
+    """A seed for NumPy, from a lane's key."""
+    return int.from_bytes(np.asarray(jax.random.key_data(key)).tobytes())

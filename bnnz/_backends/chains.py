@@ -38,8 +38,3 @@ def _try_origin(target: Target, key: jax.Array, attempt: int) -> tuple[jax.Array
 def gradients_per_call(target: Target, num_rows: int) -> int:
     """About how many gradients take a fraction of a second."""
     return int(np.clip(3e9 / (target.dimension * (num_rows + 16)), 1, 10_000))
-
-
-def host_seed(key: jax.Array) -> int:
-    """A seed for NumPy, from a lane's key."""
-    return int.from_bytes(np.asarray(jax.random.key_data(key)).tobytes())

@@ -8,30 +8,43 @@ import jax
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-_LOOP: dict[str, Any] = {
-    # Setting up the YNNPACK library costs more than a small network's whole reduction.
-    "xla_cpu_experimental_ynn_fusion_type": "",
+_PASSES_OFF = (
     # The lanes already fill the cores, so splitting an operation among threads only adds waits.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "cpu-parallel-task-assigner",
+    # A plain sum is vectorised and fused with its terms. A tree of sums is neither.
+    "tree_reduction_rewriter",
+    # It removes `optimization_barrier` before fusion, which is what the barriers are for.
+    "cse_barrier_expander",
+)
+LOOP_OPTIONS: dict[str, Any] = {
+    # The YNNPACK library is good at products. Setting it up costs more than a small reduction.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": ",".join(_PASSES_OFF),
+    "xla_backend_optimization_level": 1,  # higher levels compile longer, and run no faster
 }
-_ONCE: dict[str, Any] = {**_LOOP, "xla_backend_optimization_level": 0}
+_ONCE_OPTIONS: dict[str, Any] = {**LOOP_OPTIONS, "xla_backend_optimization_level": 0}
+
+
+def on_accelerator() -> bool:
+    """Whether JAX computes on a GPU or the like."""
+    return jax.default_backend() != "cpu"
 
 
 def jit_loop(*static: str) -> Decorator:
     """`jax.jit` for a long loop of small operations, with the named arguments static."""
-    return _jit(static, _LOOP)
+    return _jit(static, LOOP_OPTIONS)
 
 
 def jit_once(*static: str) -> Decorator:
     """`jax.jit` for code that runs so seldom that its compilation is all that counts."""
-    return _jit(static, _ONCE)
+    return _jit(static, _ONCE_OPTIONS)
 
 
 def _jit(static: tuple[str, ...], options: dict[str, Any]) -> Decorator:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.cache
         def compiled() -> Callable[..., Any]:
-            known = options if _options_exist() else {}
+            known = options if _options_serve() else {}
             return jax.jit(function, static_argnames=static, compiler_options=known)
 
         return functools.wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
@@ -40,10 +53,12 @@ def _jit(static: tuple[str, ...], options: dict[str, Any]) -> Decorator:
 
 
 @functools.cache
-def _options_exist() -> bool:
+def _options_serve() -> bool:
     """XLA's options come and go, and an unknown one is an error."""
+    if on_accelerator():
+        return False
     try:
-        jax.jit(lambda: 0, compiler_options=_ONCE).lower().compile()
+        jax.jit(jax.lax.optimization_barrier, compiler_options=_ONCE_OPTIONS).lower(0.0).compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -1,7 +1,6 @@
 """Hamiltonian Monte Carlo: its settings."""
 
 import dataclasses
-from typing import Any
 
 from bnnz._backends import requirements
 from bnnz._backends.base import Backend, Sampler, given
@@ -45,7 +44,7 @@ class HMC(Backend):
         if self.dense_mass is not None:
             require_flag("dense_mass", self.dense_mass)
 
-    def _prepare(self, target: Target) -> Sampler[Any]:
+    def _prepare(self, target: Target) -> Sampler:
         # Importing BlackJAX starts JAX's backend, after which a user can no longer choose devices.
         from bnnz._backends.hmc_run import HMCSampler
 

@@ -12,7 +12,7 @@ from blackjax.adaptation.step_size import dual_averaging_adaptation
 from blackjax.adaptation.window_adaptation import build_schedule
 
 from bnnz._backends import chain_checks, chains, population
-from bnnz._backends.base import Outcome, Sampler, given
+from bnnz._backends.base import OneRound, Outcome, given
 from bnnz._backends.compilation import jit_loop, jit_once
 from bnnz._backends.schedules import annealed
 from bnnz._diagnostics import convergence, thermometers
@@ -56,7 +56,7 @@ class _Chain(NamedTuple):
     draws: tuple[_Draws, ...] = ()
 
 
-class HMCSampler(Sampler[_Chain]):
+class HMCSampler(OneRound[_Chain]):
     settings: Any
 
     def __init__(self, settings: Any, target: Target) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from bnnz._backends import batches, chains, requirements
-from bnnz._backends.base import Backend, Outcome, Sampler, given
+from bnnz._backends.base import Backend, OneRound, Outcome, given, host_seed
 from bnnz._backends.compilation import jit_loop
 from bnnz._core.errors import (
     SamplingError,
@@ -76,7 +76,7 @@ class _Descent(NamedTuple):
     step: int = 0
 
 
-class _Optimiser(Sampler[_Descent]):
+class _Optimiser(OneRound[_Descent]):
     settings: MAP
     num_lanes = 1
 
@@ -91,7 +91,7 @@ class _Optimiser(Sampler[_Descent]):
     def start(self, lane: int, key: jax.Array) -> _Descent:
         position = chains.first_pieces(self.target, key)
         optimiser = _transformation(self.settings).init(position)
-        return _Descent(position, optimiser, chains.host_seed(key), self._loss(position)[0])
+        return _Descent(position, optimiser, host_seed(key), self._loss(position)[0])
 
     def advance(self, state: _Descent) -> _Descent:
         count = min(self.chunk, self.num_steps - state.step)

@@ -1,6 +1,5 @@
 """What `Nested` and `PolyChord` share: a run's progress, and its outcome."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -49,7 +48,7 @@ def reweigh(outcome: Outcome, contours: Contours) -> Outcome:
     lasting = {k: v for k, v in outcome.diagnostics.items() if not k.endswith("log_evidence")}
     outcome = _weigh(outcome.points, contours, lasting, outcome.checks)
     size = evidence.check_effective_size(outcome.diagnostics["effective_sample_size"])
-    return dataclasses.replace(outcome, checks=_updated(outcome.checks, [size]))
+    return outcome.adding([size])
 
 
 def _weigh(
@@ -82,9 +81,5 @@ def _weigh(
         log_evidence_error=error,
         contours=contours,
         diagnostics=diagnostics,
-        checks=_updated(checks, fresh),
-    )
-
-
-def _updated(checks: tuple[Check, ...], fresh: list[Check]) -> tuple[Check, ...]:
-    return tuple({check.name: check for check in (*checks, *fresh)}.values())
+        checks=checks,
+    ).adding(fresh)

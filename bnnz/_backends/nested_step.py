@@ -1,15 +1,15 @@
-"""One iteration of batched nested sampling, compiled whole."""
+"""One iteration of batched nested sampling."""
 
 import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from bnnz._backends.compilation import jit_loop, jit_once
-from bnnz._backends.moves.metric import updated_whitener
-from bnnz._backends.moves.reflective import Slopes, differentiate, reflective_moves
-from bnnz._backends.moves.slicing import slice_moves
+from bnnz._backends import population
+from bnnz._backends.moves import reflective, slicing
+from bnnz._backends.moves.metric import initial_whitener, updated_whitener
+from bnnz._backends.moves.reflective import Moved, Slopes
 from bnnz._backends.population import Points, take
 from bnnz._target.target import Target
 
@@ -19,76 +19,94 @@ class Live(NamedTuple):
 
     points: Points
     slopes: Slopes | None
-    birth: Any
+    birth: np.ndarray
     whitener: Any
-    step_size: Any
-    key: jax.Array
+    step_size: float
 
 
 class Dead(NamedTuple):
     """Points that have left the live set."""
 
-    position: Any
-    death: Any
-    birth: Any
+    position: np.ndarray
+    death: np.ndarray
+    birth: np.ndarray
 
 
 def batch_size(num_live: int) -> int:
-    """How many points an iteration replaces. Up to a quarter costs next to nothing in error."""
-    return max(1, num_live // 4)
+    """How many points an iteration replaces.
+
+    A half gives an error 20% above that of one at a time, for 28% fewer new points.
+    """
+    return num_live // 2
 
 
-@jit_once()
-def slopes_at(target: Target, position: jax.Array) -> Slopes:
-    """The gradients with which gradient moves start."""
-    return differentiate(target, position)[1]
+def first_live(target: Target, points: Points, gradient: bool) -> Live:
+    """The live set that draws from the prior make."""
+    birth = np.full_like(points.log_likelihood, np.nan)
+    if not gradient:
+        return Live(points, None, birth, None, 1.0)
+    whitener, zeros = initial_whitener(points.position), np.zeros_like(points.position)
+    # A move of no length gives the slopes, and needs no compilation of its own.
+    standing = Live(points, Slopes(zeros, zeros), birth, whitener, 0.0)
+    moved = _move(target, np.random.default_rng(0), standing, slice(None), None, -math.inf, 1, 1)
+    return Live(points, moved.slopes, birth, whitener, 0.3)
 
 
-@jit_loop()
 def iterate(
-    target: Target, live: Live, num_moves: jax.Array, num_steps: jax.Array
-) -> tuple[Live, Dead, jax.Array, jax.Array]:
+    target: Target, rng: np.random.Generator, live: Live, num_moves: int, num_steps: int
+) -> tuple[Live, Dead, Moved]:
     """Replace the lowest points with draws from the prior above the highest of them.
 
     At least one live point must lie strictly above that contour. Chains start from such points
     only, so a plateau drains without being refilled, and its mass follows from the number of
     points on it (Fowlie, Handley and Su 2021, arXiv:2010.13884).
-
-    Returns:
-        The new live set, the dead points, the share of moves accepted and the number of NaNs met.
     """
     count = len(live.birth)
     batch = batch_size(count)
-    key, parent_key, move_key = jax.random.split(live.key, 3)
-    ranked = jnp.argsort(live.points.log_likelihood)
-    dying = ranked[:batch]
-    levels = live.points.log_likelihood[ranked]
-    contour = levels[batch - 1]
+    ranked = np.argsort(live.points.log_likelihood, kind="stable")
+    dying, levels = ranked[:batch], live.points.log_likelihood[ranked]
+    contour = float(levels[batch - 1])
+    parents = np.resize(rng.permutation(ranked[levels > contour]), batch)
 
-    above = live.points.log_likelihood > contour
-    shuffled = jnp.argsort(jax.random.uniform(parent_key, (count,)) - above)
-    parents = shuffled[jnp.arange(batch) % above.sum()]
-
-    whitener = live.whitener
-    if whitener is None:
-        start, guides = take(live.points, parents), live.points.position[shuffled[batch:]]
-        moved = slice_moves(target, move_key, start, contour, guides, live.step_size, num_moves)
-    else:
-        # The metric learns from the dying points, which are independent of the chains' starts.
+    # The moves learn from the dying points, which are independent of the chains' starts.
+    if live.slopes is not None:
         # The contour acts on them much as likelihood^power would.
-        power = math.log(2) / (levels[(count + batch) // 2] - contour)
-        slopes = take(live.slopes, dying)
-        whitener = updated_whitener(whitener, slopes.prior, power * slopes.likelihood)
-        start = take((live.points, live.slopes), parents)
-        moved = reflective_moves(
-            target, move_key, start, contour, whitener, live.step_size, num_moves, num_steps
-        )
+        with np.errstate(all="ignore"):
+            power = math.log(2) / (levels[(count + batch) // 2] - contour)
+            slopes = take(live.slopes, dying)
+            forces = slopes.prior, power * slopes.likelihood
+        live = live._replace(whitener=updated_whitener(live.whitener, *forces))
+    moved = _move(target, rng, live, parents, dying, contour, num_moves, num_steps)
 
     dead = Dead(live.points.position[dying], levels[:batch], live.birth[dying])
-    points, slopes, birth = jax.tree.map(
-        lambda old, new: old.at[dying].set(new),
-        (live.points, live.slopes, live.birth),
-        (moved.points, moved.slopes, contour),
-    )
-    live = Live(points, slopes, birth, whitener, live.step_size * moved.step_factor, key)
-    return live, dead, moved.acceptance, moved.num_nans
+    survivors = take((live.points, live.slopes, live.birth), ranked[batch:])
+    born = moved.points, moved.slopes, np.full_like(dead.birth, contour)
+    factor = (slicing if live.slopes is None else reflective).step_factor(moved)
+    points, slopes, birth = population.join([survivors, born])
+    return Live(points, slopes, birth, live.whitener, live.step_size * factor), dead, moved
+
+
+def _move(
+    target: Target,
+    rng: np.random.Generator,
+    live: Live,
+    parents: Any,
+    guides: Any,
+    contour: float,
+    num_moves: int,
+    num_steps: int,
+) -> Moved:
+    def block(rows: tuple[jax.Array, tuple[Points, Slopes]]) -> Moved:
+        words, start = rows
+        if live.slopes is None:
+            positions = live.points.position[guides]
+            return slicing.slice_moves(
+                target, words, start[0], contour, positions, live.step_size, num_moves
+            )
+        return reflective.reflective_moves(
+            target, words, start, contour, live.whitener, live.step_size, num_moves, num_steps
+        )
+
+    start = take((live.points, live.slopes), parents)
+    words = population.random_words(rng, len(start[0].position))
+    return population.in_blocks(block, target, (words, start), batch_size(len(live.birth)))

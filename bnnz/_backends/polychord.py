@@ -12,7 +12,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -20,12 +19,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnz._backends import nested_run, polychord_child, population, requirements
-from bnnz._backends.base import Backend, Outcome, Sampler, given
+from bnnz._backends.base import Backend, Outcome, Round, Rounds, Sampler, given
+from bnnz._backends.drift import with_drift
 from bnnz._core.errors import SamplingError, require_count, require_flag
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
-from bnnz._target.target import Target, Values, map_points
+from bnnz._target.target import Target, Values, map_points, positions_of
 
+_REMEDY = "Raise num_repeats, and compare with backend='nested'."
 _INSTALL = (
     "It is not on PyPI, and its licence is non-commercial: see "
     "https://github.com/PolyChord/PolyChordLite. backend='nested' needs no installation."
@@ -97,15 +98,23 @@ def read_run(path: Path) -> tuple[np.ndarray, Contours]:
     return table[:, :-2], Contours(levels[:, 0], birth)
 
 
-class _PolyChordSampler(Sampler[float]):
+class _PolyChordSampler(Sampler, Round[float]):
     """The state is just the progress: the run itself lives in the child."""
 
     settings: PolyChord
-    num_lanes = 1
+    num_lanes, span = 1, 0.99
 
     def __init__(self, settings: PolyChord, target: Target, likelihood: bytes) -> None:
         self.settings, self.target, self.likelihood = settings, target, likelihood
         self.resources = contextlib.ExitStack()
+
+    def rounds(self) -> Rounds[Outcome]:
+        with self.resources:
+            yield self
+            outcome = self._read()
+        position = positions_of(self.target, outcome.points)
+        num_live = given(self.settings.num_live, 0)
+        return (yield from with_drift(self.target, outcome, position, num_live, _REMEDY))
 
     def start(self, lane: int, key: jax.Array) -> float:
         self.folder = Path(
@@ -152,7 +161,7 @@ class _PolyChordSampler(Sampler[float]):
     def progress(self, state: float) -> float:
         return state
 
-    def finish(self, states: Sequence[float]) -> Outcome:
+    def _read(self) -> Outcome:
         if not (self.folder / "summary").exists():  # a Fortran stop may well exit with status 0
             raise self._failure()
         summary = json.loads((self.folder / "summary").read_text())
@@ -164,11 +173,8 @@ class _PolyChordSampler(Sampler[float]):
             contours,
             diagnostics=summary,
             checks=(evidence.check_nans(summary["num_nans"]),),
-            remedy="Raise num_repeats, and compare with backend='nested'.",
+            remedy=_REMEDY,
         )
-
-    def close(self) -> None:
-        self.resources.close()
 
     def _failure(self) -> SamplingError:
         lines = (self.folder / "log").read_text(errors="replace").strip().splitlines()

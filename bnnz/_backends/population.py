@@ -1,22 +1,28 @@
-"""Populations of points, with which the evidence backends start at the prior."""
+"""Populations of points, with which the evidence backends start at the prior.
 
+A population lives in NumPy. Only the trajectories are compiled: that halves the compilation, and
+lets one compiled move serve every sampler and check that needs it.
+"""
+
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from bnnz._backends.compilation import jit_once
+from bnnz._backends.compilation import jit_once, on_accelerator
 from bnnz._core.errors import SamplingError
+from bnnz._target.layout import rearranged
 from bnnz._target.target import Target
 
 
 class Points(NamedTuple):
     """Positions, one to a row, and their log densities."""
 
-    position: jax.Array
-    log_prior: jax.Array
-    log_likelihood: jax.Array
+    position: Any
+    log_prior: Any
+    log_likelihood: Any
 
 
 def share_out(total: int, num_lanes: int, lane: int) -> int:
@@ -24,15 +30,42 @@ def share_out(total: int, num_lanes: int, lane: int) -> int:
     return total // num_lanes + (lane < total % num_lanes)
 
 
+def block_size(target: Target) -> int:
+    """The most points to evaluate at once: enough to fill a GPU, or to stay in a CPU's cache."""
+    if on_accelerator():
+        return int(np.clip(2**25 // len(target.x), 64, 4096))
+    return int(np.clip(2**18 // len(target.x), 8, 64))
+
+
+def in_blocks(function: Callable[[Any], Any], target: Target, rows: Any, like: int = 0) -> Any:
+    """`function(rows)` as NumPy arrays, computed on equal blocks of the arrays in `rows`.
+
+    With `like`, the blocks are those of that many rows, and so share their compiled code.
+    """
+    count = len(jax.tree.leaves(rows)[0])
+    like = like or count
+    size = math.ceil(like / math.ceil(like / block_size(target)))
+    if size == count:
+        return jax.tree.map(np.asarray, function(rows))
+    blocks = np.arange(math.ceil(count / size) * size).reshape(-1, size) % count
+    return take(join([function(take(rows, block)) for block in blocks]), slice(count))
+
+
+def for_each(function: Callable[[jax.Array], Any], position: jax.Array) -> Any:
+    """`function` of each row of `position`, in compiled code. It may take gradients."""
+    return jax.vmap(lambda row: rearranged(function, row))(position)
+
+
 def evaluate(target: Target, position: jax.Array) -> Points:
-    """The log densities at each row of `position`."""
-    return Points(position, *jax.vmap(target.densities)(position))
+    """The log densities at each row of `position`, in compiled code."""
+    return Points(position, *for_each(target.densities, position))
 
 
-def select(mask: jax.Array, chosen: Any, other: Any) -> Any:
+def select(mask: Any, chosen: Any, other: Any) -> Any:
     """Row by row, `chosen` where `mask` holds and `other` elsewhere."""
+    where = mask.__array_namespace__().where
     return jax.tree.map(
-        lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other
+        lambda a, b: where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other
     )
 
 
@@ -41,16 +74,29 @@ def take(points: Any, rows: Any) -> Any:
     return jax.tree.map(lambda array: array[rows], points)
 
 
-def count_nans(proposal: Points, origin: Points) -> jax.Array:
-    """NaN likelihoods at plausible points. A diverged trajectory's overflow is not the model's."""
-    return jnp.sum(
-        jnp.isnan(proposal.log_likelihood) & (proposal.log_prior > origin.log_prior - 30)
+def join(parts: Any) -> Any:
+    """The rows of all the parts, one after another."""
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def resample(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Rows drawn in proportion to their weights, systematically, in ascending order."""
+    cumulative = np.cumsum(weights)
+    return np.searchsorted(
+        cumulative, (np.arange(count) + 1 - rng.random()) / count * cumulative[-1]
     )
 
 
-def draw_prior(target: Target, key: jax.Array, count: int) -> tuple[Points, int]:
+def meets_nan(proposal: Points, origin: Points) -> Any:
+    """NaN likelihoods at plausible points. A diverged trajectory's overflow is not the model's."""
+    undefined = proposal.log_likelihood != proposal.log_likelihood
+    return undefined & (proposal.log_prior > origin.log_prior - 30)
+
+
+def draw_prior(target: Target, rng: np.random.Generator, count: int) -> tuple[Points, int]:
     """Points from the prior, with NaN likelihoods set to zero, and the number of those."""
-    points = jax.device_get(_draw_prior(target, key, count))
+    noise = rng.normal(size=(count, target.dimension)), random_words(rng, count)
+    points = in_blocks(lambda rows: _draw_prior(target, *rows), target, noise, block_size(target))
     for latent in target.program.latents:
         if not np.isfinite(points.position[:, latent.start : latent.stop]).all():
             raise SamplingError(
@@ -73,10 +119,18 @@ def nothing_found(count: int, num_nans: int) -> SamplingError:
     )
 
 
-@jit_once("count")
-def _draw_prior(target: Target, key: jax.Array, count: int) -> Points:
-    # Without the barriers XLA would copy each step into every use of its result.
-    barrier = jax.lax.optimization_barrier
-    keys = jax.random.split(key, count + 1)
-    scores = barrier(jax.random.normal(keys[0], (count, target.dimension)))
-    return evaluate(target, barrier(jax.vmap(target.draw)(scores, keys[1:])))
+def random_words(rng: np.random.Generator, count: int) -> np.ndarray:
+    """For each row, the makings of a JAX key."""
+    return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+def as_key(words: jax.Array) -> jax.Array:
+    """Keys from `random_words`, whichever generator the user has made JAX's default."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+@jit_once()
+def _draw_prior(target: Target, scores: jax.Array, words: jax.Array) -> Points:
+    position = jax.vmap(target.draw)(scores, as_key(words))
+    # Without the barrier XLA would copy the draw into every use of its result.
+    return evaluate(target, jax.lax.optimization_barrier(position))

@@ -10,7 +10,7 @@ import numpy as np
 
 from bnnz._backends import batches, chain_checks, chains
 from bnnz._backends import sghmc_tuning as tuning
-from bnnz._backends.base import Outcome, Sampler
+from bnnz._backends.base import OneRound, Outcome, host_seed
 from bnnz._backends.compilation import jit_loop
 from bnnz._backends.moves.langevin import Phase, Steps, kinetic_temperatures, simulate, step_size
 from bnnz._backends.schedules import Cycles
@@ -43,7 +43,7 @@ class _Chain(NamedTuple):
     draws: tuple[np.ndarray, ...] = ()
 
 
-class SGHMCSampler(Sampler[_Chain]):
+class SGHMCSampler(OneRound[_Chain]):
     """`SGHMC`, with its settings resolved, on one target."""
 
     settings: Any
@@ -67,7 +67,7 @@ class SGHMCSampler(Sampler[_Chain]):
         zeros = jax.tree.map(lambda piece: np.zeros(piece.shape, piece.dtype), position)
         mass = jax.tree.map(lambda piece: np.ones((), piece.dtype), position)
         phase, zeros = jax.device_put((Phase(position, zeros, mass), zeros))
-        return _Chain(phase, chains.host_seed(key), zeros, phase.position)
+        return _Chain(phase, host_seed(key), zeros, phase.position)
 
     def advance(self, state: _Chain) -> _Chain:
         target = self.cycles.target_at(self.target, state.step)

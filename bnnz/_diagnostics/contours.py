@@ -53,13 +53,16 @@ class Contours:
 
     @cached_property
     def log_volume(self) -> np.ndarray:
-        """The log of the expected prior mass above each point."""
-        return -np.cumsum(np.log1p(1 / self.num_live))
+        """The expected log of the prior mass above each point.
+
+        The log of the expected mass would make log Z high, by half its squared error.
+        """
+        return -np.cumsum(1 / self.num_live)
 
     @cached_property
     def log_width(self) -> np.ndarray:
         """The log prior mass that each point stands for, by the trapezoid rule. They sum to 1."""
-        shell = self.log_volume - np.log(self.num_live)  # between a point and the one before
+        shell = self.log_volume + np.log(np.expm1(1 / self.num_live))  # out to the point before
         outer = np.append(shell[0], shell[1:] - np.log(2))
         inner = np.append(shell[1:] - np.log(2), self.log_volume[-1])
         return np.logaddexp(outer, inner)
@@ -80,6 +83,14 @@ class Contours:
         later = 1 - np.cumsum(weights)
         floor = np.exp(self.log_volume + self.death - log_evidence)
         return float(np.sqrt(np.sum(((later - floor) / self.num_live) ** 2)))
+
+    def mean_error(self) -> float:
+        """The standard deviation of the posterior's mean log-likelihood, from the same cause."""
+        weights = self.integrate()[1]
+        kept = weights > 0
+        weights, death = weights[kept], self.death[kept]
+        covariance = np.cumsum(weights * (death - weights @ death))
+        return float(np.sqrt(np.sum((covariance / self.num_live[kept]) ** 2)))
 
     def insertion_p_value(self) -> float:
         """Test that new points rank uniformly among the points that were alive at their birth.

@@ -50,6 +50,15 @@ def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) ->
     )
 
 
+def check_weights(spread: float, remedy: str) -> Check:
+    """Whether importance weights are even enough for a replicate's Z to be near its mean.
+
+    Otherwise that mean rests on rare large values, and replicates agree on a figure that is low.
+    """
+    finding = f"The particles' uneven weights give one replicate's log Z an sd of {spread:.2f}."
+    return Check("weights", spread <= 0.5, spread, finding, remedy)
+
+
 def check_insertion(p_value: float, remedy: str) -> Check:
     """Whether new live points look like independent draws from the constrained prior."""
     finding = f"The ranks of new live points fit a uniform distribution with p = {p_value:.2g}."
@@ -77,18 +86,6 @@ def check_effective_size(size: float) -> Check:
         f"The weight rests on {size:.0f} effective points.",
         "That is too few. Raise num_live, or fit at this temperature.",
     )
-
-
-def check_acceptance(acceptance: float, remedy: str) -> Check:
-    """Whether the moves went anywhere, in the tenth of the run where they did worst."""
-    finding = f"In the worst tenth of the run, {acceptance:.0%} of the moves were accepted."
-    return Check("acceptance", acceptance >= 0.1, acceptance, finding, remedy)
-
-
-def worst_tenth(trace: np.ndarray) -> float:
-    """The lowest mean over ten consecutive parts of a trace. An empty trace gives 1."""
-    parts = np.array_split(trace, np.clip(len(trace) // 5, 1, 10))
-    return float(min(np.mean(part) for part in parts)) if len(trace) else 1.0
 
 
 def check_nans(count: int) -> Check:

@@ -16,8 +16,6 @@ from bnnz._networks.priors import HierarchicalPrior, NormalPrior
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
 _LAYER_PRIOR = HierarchicalPrior("layer")
 _LEARNED_NOISE = Regression()
-# Up to this many weights, XLA runs a batch of products faster as fused multiply-adds.
-_TINY_LAYER = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,10 +81,7 @@ class MLP:
                 bias_prior = dist.Normal(0.0, scales.bias).expand((fan_out,)).to_event(1)
             weight = numpyro.sample(f"weight_{layer}", weight_prior)
             bias = numpyro.sample(f"bias_{layer}", bias_prior)
-            if layer > 1 and weight.size <= _TINY_LAYER:
-                units = (weight[:, :, None] * units).sum(axis=1) + bias[:, None]
-            else:
-                units = weight @ units + bias[:, None]
+            units = weight @ units + bias[:, None]
             if is_hidden:
                 units = _ACTIVATIONS[self.activation](units)
         self.likelihood._observe(units, y)

@@ -6,8 +6,10 @@ import warnings
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from bnnz._backends import population
 from bnnz._backends.base import Backend, Outcome
 from bnnz._backends.nested_run import reweigh
 from bnnz._core import tables
@@ -152,7 +154,7 @@ class Result:
         return warn_if_failed(Result(outcome, target, self._encoding, self.backend, self.seed))
 
     def to_anesthetic(self) -> Any:
-        """A nested run as `anesthetic.NestedSamples`, whose `logZ()` is `log_evidence`."""
+        """A nested run as `anesthetic.NestedSamples`, whose `logZ(n).mean()` is log Z."""
         contours = self._contours().tempered(1.0, self._log_jacobian)
         return exports.to_anesthetic(self._outcome.points, contours)
 
@@ -171,6 +173,18 @@ class Result:
 
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
+
+    def _target_on(self, x: Any, y: Any) -> Target:
+        """The target, for more sampling, if these are its data and the model is unchanged."""
+        tables.require_same_order(x, y)
+        for name, table in (("x", x), ("y", y)):
+            given, fitted = getattr(self._encoding, name).encode(table), getattr(self._target, name)
+            if given.shape != fitted.shape or not np.allclose(given, fitted, rtol=1e-5, atol=0):
+                raise ValueError(f"{name} is not the {name} that this result was fitted to.")
+        if self._target.program.x64 != jax.enable_x64.value:
+            raise ValueError("jax_enable_x64 has changed since the fit. Restore it.")
+        self._target.program.require_unchanged()
+        return self._target
 
     def _contours(self) -> Contours:
         if self._outcome.contours is None:
@@ -196,6 +210,4 @@ def _resample(weights: np.ndarray, seed: int) -> np.ndarray:
     """Systematic resampling, shuffled so that any part of the draws is a fair sample too."""
     rng = np.random.default_rng(seed)
     count = int(np.clip(effective_size(weights), *_DRAWS))
-    cumulative = np.cumsum(weights)
-    marks = (np.arange(count) + rng.uniform()) / count * cumulative[-1]
-    return rng.permutation(np.searchsorted(cumulative, marks))
+    return rng.permutation(population.resample(weights, count, rng))

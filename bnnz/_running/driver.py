@@ -1,6 +1,7 @@
 """The one loop that runs every backend: threads, progress and interrupts."""
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -14,65 +15,79 @@ import jax
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from bnnz._backends.base import Outcome, Sampler
+from bnnz._backends.base import Answer, Round, Rounds
+from bnnz._target.target import Target
 
 _TURN_SECONDS = 0.25  # a lane then yields its thread, so that all lanes advance together
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 
 
-def drive(sampler: Sampler[Any], seed: int, progress: bool) -> Outcome:
-    """Run all of a sampler's lanes to their end, and combine them.
+def drive(rounds: Rounds[Answer], target: Target, seed: int, name: str, progress: bool) -> Answer:
+    """Run each round's lanes to their end, and return the run's answer.
 
     Compiled code releases the interpreter lock, so threads keep every core busy. The calling
     thread only waits, and so sees Ctrl-C at once.
     """
-    name = type(sampler.settings).__name__
+    num_threads = _num_cores() if target.program.thread_safe else 1
+    states: Any = None
+    num_started = 0
     # The BLAS library's own threads would spin on the cores that the lanes need.
     with (
-        contextlib.closing(sampler),
+        contextlib.closing(rounds),
         threadpool_limits(1, "blas"),
         progress_bar(name, progress) as bar,
     ):
-        return sampler.finish(_run_lanes(sampler, seed, bar))
+        while True:
+            try:
+                current = rounds.send(states)
+            except StopIteration as end:
+                bar.update(1 - bar.n)
+                return end.value
+            numbers = range(num_started, num_started := num_started + current.num_lanes)
+            keys = [jax.random.fold_in(jax.random.key(seed), number) for number in numbers]
+            states = _run_lanes(current, keys, num_threads, bar)
 
 
-def _run_lanes(sampler: Sampler[Any], seed: int, bar: tqdm) -> list[Any]:
-    states: list[Any] = [None] * sampler.num_lanes
-    shares = [0.0] * sampler.num_lanes
+def _run_lanes(lanes: Round[Any], keys: list[jax.Array], num_threads: int, bar: tqdm) -> list[Any]:
+    """The last states of the lanes that finish by the round's deadline."""
+    states: list[Any] = [None] * len(keys)
+    shares = [0.0] * len(keys)
     x64 = jax.enable_x64.value  # as a context, it does not reach other threads
     stopping = threading.Event()
 
     def take_turn(lane: int, seconds: float) -> int:
-        deadline = time.monotonic() + seconds
+        end = time.monotonic() + seconds
         with jax.enable_x64(x64):
             if states[lane] is None:
-                states[lane] = sampler.start(lane, jax.random.fold_in(jax.random.key(seed), lane))
-            shares[lane] = sampler.progress(states[lane])
+                states[lane] = lanes.start(lane, keys[lane])
+            shares[lane] = lanes.progress(states[lane])
             while shares[lane] < 1 and not stopping.is_set():
-                states[lane] = sampler.advance(states[lane])
-                shares[lane] = sampler.progress(states[lane])
-                if time.monotonic() > deadline:
+                states[lane] = lanes.advance(states[lane])
+                shares[lane] = lanes.progress(states[lane])
+                if time.monotonic() > end:
                     break
         return lane
 
-    num_threads = _num_cores() if sampler.target.program.thread_safe else 1
+    # Against a deadline it is better to finish some lanes than to advance them all.
+    turn = _TURN_SECONDS if lanes.deadline == math.inf else math.inf
     pool = ThreadPoolExecutor(num_threads, thread_name_prefix="bnnz")
     # The first turn runs alone, or every thread would compile the same code.
     running: set[Future[int]] = {pool.submit(take_turn, 0, 0.0)}
-    waiting = deque(range(1, sampler.num_lanes))
+    waiting, before = deque(range(1, len(keys))), bar.n
     try:
-        while running:
+        while running and time.monotonic() < lanes.deadline:
             done, running = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
             if done:
                 waiting.extend(lane for future in done if shares[lane := future.result()] < 1)
-                running |= {pool.submit(take_turn, lane, _TURN_SECONDS) for lane in waiting}
+                running |= {pool.submit(take_turn, lane, turn) for lane in waiting}
                 waiting.clear()
-            bar.update(max(0.0, sum(shares) / len(shares) - bar.n))
+            reached = before + (1 - before) * lanes.span * sum(shares) / len(shares)
+            bar.update(max(0.0, reached - bar.n))
     finally:
         stopping.set()
         pool.shutdown(wait=False, cancel_futures=True)
         wait([future for future in running if not future.cancelled()], timeout=2)
-    return states
+    return [states[lane] for lane, share in enumerate(shares) if share >= 1]
 
 
 def _num_cores() -> int:

@@ -59,8 +59,10 @@ def fit(
     return warn_if_failed(run(settings._prepare(target.at(temperature)), encoding, seed, progress))
 
 
-def run(sampler: Sampler[Any], encoding: Encoding, seed: int, progress: bool) -> Result:
+def run(sampler: Sampler, encoding: Encoding, seed: int, progress: bool) -> Result:
     """Drive a prepared sampler to its result."""
-    outcome = drive(sampler, seed, progress)
+    outcome = drive(
+        sampler.rounds(), sampler.target, seed, type(sampler.settings).__name__, progress
+    )
     settings = dataclasses.replace(sampler.settings, **outcome.tuned)
     return Result(outcome, sampler.target, encoding, settings, seed)

@@ -123,7 +123,7 @@ def sweep(
 
 def _runs(
     backend: Backend, target: Target, levels: list[float], tempering: str
-) -> list[tuple[Sampler[Any], list[float]]]:
+) -> list[tuple[Sampler, list[float]]]:
     """A backend's samplers, each with the temperatures that it serves, its own first."""
     if isinstance(backend, MAP):
         return [(backend._prepare(target), [math.nan])]
@@ -138,7 +138,7 @@ def _runs(
 
 
 def _measure(
-    sampler: Sampler[Any], encoding: Encoding, seed: int, served: list[float], test: tuple[Any, Any]
+    sampler: Sampler, encoding: Encoding, seed: int, served: list[float], test: tuple[Any, Any]
 ) -> Iterator[tuple[float, dict[str, Any]]]:
     start = time.perf_counter()
     try:

@@ -9,10 +9,6 @@ from bnnz._target.execution import Prior
 
 _LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Logistic, dist.StudentT, dist.Cauchy)
 
-# Where a scale is itself latent, coordinates w / scale suit the prior, and w suits a sharp
-# posterior. An evidence run crosses from the one to the other, and mixes best half way.
-HALF_CENTRED = 0.5
-
 
 def has_location_and_scale(prior: Prior) -> bool:
     """Whether the prior is a fixed shape on the real line, moved by `loc` and `scale`."""
@@ -24,24 +20,26 @@ def coordinate_shape(prior: Prior) -> tuple[int, ...]:
     return tuple(biject_to(prior.base.support).inverse_shape(prior.shape))
 
 
-def constrain(prior: Prior, free: jax.Array, centring: float) -> tuple[jax.Array, jax.Array]:
+def constrain(prior: Prior, free: jax.Array, centred: bool) -> tuple[jax.Array, jax.Array]:
     """The site's value at the coordinates `free`, and the log Jacobian of that map.
 
-    A location-scale site has the value loc + scale^(1 - centring) * free, and is left as it is
-    at centring 1. Other sites take NumPyro's bijection to their support.
+    A location-scale site has the value loc + sqrt(scale) * free, unless it is left `centred`.
+    Where a scale is itself latent, w / scale suits the prior and w suits a sharp posterior, and a
+    run that crosses from the one to the other mixes best half way. Other sites take NumPyro's
+    bijection to their support.
     """
-    transform = _transform(prior, centring)
+    transform = _transform(prior, centred)
     value = transform(free)
     return value, jnp.sum(transform.log_abs_det_jacobian(free, value))
 
 
-def unconstrain(prior: Prior, value: jax.Array, centring: float) -> jax.Array:
+def unconstrain(prior: Prior, value: jax.Array, centred: bool) -> jax.Array:
     """The inverse of `constrain`."""
-    return _transform(prior, centring).inv(value)
+    return _transform(prior, centred).inv(value)
 
 
-def _transform(prior: Prior, centring: float) -> dist.transforms.Transform:
+def _transform(prior: Prior, centred: bool) -> dist.transforms.Transform:
     base = prior.base
-    if centring < 1 and has_location_and_scale(prior):
-        return dist.transforms.AffineTransform(base.loc, base.scale ** (1 - centring))
+    if not centred and has_location_and_scale(prior):
+        return dist.transforms.AffineTransform(base.loc, jnp.sqrt(base.scale))
     return biject_to(base.support)

@@ -106,7 +106,7 @@ def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
 
         def choose(prior: Prior) -> jax.Array:
             latents.append(_describe_latent(prior, latents[-1].stop if latents else 0))
-            value, _ = constrain(prior, jnp.full(latents[-1].free_shape, free), 1.0)
+            value, _ = constrain(prior, jnp.full(latents[-1].free_shape, free), centred=True)
             log_priors.append(prior.log_prob(value))
             return value
 

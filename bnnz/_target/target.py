@@ -22,7 +22,7 @@ Position = jax.Array | Values  # one flat vector, or its pieces by site
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=("x", "y", "likelihood_temperature", "prior_temperature"),
-    meta_fields=("program", "centring"),
+    meta_fields=("program", "is_centred"),
 )
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -37,7 +37,7 @@ class Target:
     y: jax.Array
     likelihood_temperature: Any = 1.0
     prior_temperature: Any = 1.0
-    centring: float = coordinates.HALF_CENTRED
+    is_centred: bool = False
 
     @property
     def dimension(self) -> int:
@@ -67,7 +67,7 @@ class Target:
 
     def centred(self) -> "Target":
         """This target with the weights themselves as coordinates."""
-        return dataclasses.replace(self, centring=1.0)
+        return dataclasses.replace(self, is_centred=True)
 
     def on_rows(self, rows: jax.Array) -> "Target":
         """This target with a minibatch's likelihood, scaled to stand for all the rows."""
@@ -108,7 +108,10 @@ class Target:
 
     def split(self, position: jax.Array) -> Values:
         """A flat position's pieces, by site."""
-        return {latent.name: latent.read(position) for latent in self.program.latents}
+        # One split, whose gradient is a concatenation. That of many slices is a slow sum of pads.
+        latents, cut = self.program.latents, np if isinstance(position, np.ndarray) else jnp
+        pieces = cut.split(position, [latent.start for latent in latents[1:]])
+        return {s.name: p.reshape(s.free_shape) for s, p in zip(latents, pieces, strict=True)}
 
     def draw(self, scores: jax.Array, key: jax.Array) -> jax.Array:
         """A position from the prior, given standard normal scores, and a key for harder sites."""
@@ -134,7 +137,7 @@ class Target:
             if coordinates.has_location_and_scale(prior):
                 spread = jnp.minimum(prior.base.scale, math.prod(prior.shape) ** -0.25)
                 return prior.base.loc + spread * own
-            return coordinates.constrain(prior, own / 2, 1.0)[0]
+            return coordinates.constrain(prior, own / 2, centred=True)[0]
 
         return self._position_of(value)
 
@@ -150,7 +153,7 @@ class Target:
         log_priors, log_jacobians = {}, []
 
         def choose(prior: Prior) -> jax.Array:
-            value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.centring)
+            value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.is_centred)
             log_priors[prior.name] = prior.log_prob(value)
             if self.program.latent(prior.name).tempering in tempering.BARE:
                 log_priors[prior.name] /= self.prior_temperature
@@ -164,7 +167,7 @@ class Target:
 
         def choose(prior: Prior) -> jax.Array:
             chosen = value(prior)
-            pieces.append(coordinates.unconstrain(prior, chosen, self.centring).ravel())
+            pieces.append(coordinates.unconstrain(prior, chosen, self.is_centred).ravel())
             return chosen
 
         self._execute(choose)
@@ -200,6 +203,15 @@ def map_points(
     in_model_order = [latent.name for latent in target.program.latents if latent.name in parts[0]]
     names = dict.fromkeys([*in_model_order, *parts[0]])
     return {name: np.concatenate([part[name] for part in parts])[:count] for name in names}
+
+
+def positions_of(target: Target, points: dict[str, np.ndarray]) -> np.ndarray:
+    """The positions at which the latent sites have these values."""
+    return map_points(_position, target, points)["position"]
+
+
+def _position(target: Target, values: Values) -> Values:
+    return {"position": target._position_of(lambda prior: values[prior.name])}
 
 
 @partial(jax.jit, static_argnums=0)

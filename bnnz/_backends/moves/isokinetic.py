@@ -9,72 +9,119 @@ the gradient at the start, which changes with every temperature. Here a step is 
 turn and half a drift, and a move of 128 particles in 36 dimensions took 0.7 of the time.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from bnnz._backends.moves.metric import trajectory_noise
-from bnnz._backends.population import Points, count_nans, evaluate, select
+from bnnz._backends import population
+from bnnz._backends.compilation import jit_loop
+from bnnz._backends.moves.metric import JITTER
+from bnnz._backends.population import Points
 from bnnz._target.target import Target
 
-ACCEPTANCE = 0.75
+_ACCEPTANCE = 0.75
+_MAX_STEP = 1.5
 # The dynamics needs two dimensions or more, so the velocity has spare ones that feel no force.
 _SPARE = 2
 
 
+class Tuning(NamedTuple):
+    """A step moves each whitened coordinate by about `step_size`."""
+
+    whitener: np.ndarray
+    step_size: float
+    num_steps: int
+
+
 class Moved(NamedTuple):
-    """The end of a batch of moves. `force` is a gradient met on the way, for the metric."""
+    """The end of a batch of moves.
+
+    Attributes:
+        force: A gradient met on the way, for the metric.
+        travel: The mean squared jump in the metric. Independent draws of a Gaussian make it 1.
+    """
 
     points: Points
-    force: jax.Array
-    acceptance: jax.Array
-    num_nans: jax.Array
+    accepted: np.ndarray
+    force: np.ndarray
+    travel: float
+    num_nans: int
 
 
-def isokinetic_move(
-    target: Target,
-    key: jax.Array,
-    start: Points,
-    power: jax.Array,
-    whitener: jax.Array,
-    step_size: jax.Array,
-    num_steps: jax.Array,
+def move(
+    target: Target, rng: np.random.Generator, start: Points, power: float, tuning: Tuning
 ) -> Moved:
     """One trajectory from each point, leaving prior * likelihood^power invariant."""
     count, dimension = start.position.shape
-    freedom = dimension + _SPARE - 1
-    velocity, step, log_uniform = trajectory_noise(
-        key, step_size * freedom**0.5, count, freedom + 1
+    velocity = rng.standard_normal((count, dimension + _SPARE), start.position.dtype)
+    velocity = velocity[:, :dimension] / np.linalg.norm(velocity, axis=1, keepdims=True)
+    jitter = np.exp(JITTER * rng.standard_normal((count, 1), velocity.dtype))
+    step = jitter * (tuning.step_size * (dimension + _SPARE - 1) ** 0.5)
+    end, heat, force, distance = population.in_blocks(
+        lambda rows: _fly(target, *rows, float(power), tuning.whitener, tuning.num_steps),
+        target,
+        (start.position, velocity, step),
     )
-    velocity = (velocity / jnp.linalg.norm(velocity, axis=1, keepdims=True))[:, :dimension]
+    with np.errstate(all="ignore"):
+        gain = end.log_prior - start.log_prior - heat
+        gain += power * (end.log_likelihood - start.log_likelihood)
+    accepted = (gain > -rng.standard_exponential(count)) & np.isfinite(end.log_likelihood)
+    undefined = population.meets_nan(end, start) | (accepted & np.isnan(force).any(axis=1))
+    travel = float(distance[accepted].sum()) / (2 * dimension * count)
+    points = population.select(accepted, end, start)
+    return Moved(points, accepted, force, travel, int(undefined.sum()))
+
+
+def stand(target: Target, position: np.ndarray) -> tuple[Points, np.ndarray]:
+    """The densities and the posterior's gradient at each row, by a move of no length."""
+    zeros, whitener = np.zeros_like(position), np.eye(target.dimension, dtype=position.dtype)
+    points, _, force, _ = population.in_blocks(
+        lambda rows: _fly(target, *rows, 1.0, whitener, 1), target, (position, zeros, zeros[:, :1])
+    )
+    return points, force
+
+
+def next_step_size(step_size: float, accepted: np.ndarray) -> float:
+    """A step size nearer to the one at which the right share of moves is accepted."""
+    return min(step_size * math.exp((accepted.mean() - _ACCEPTANCE) / 2), _MAX_STEP)
+
+
+def steps_for(length: float, step_size: float, dimension: int) -> int:
+    """The steps of a trajectory that moves each whitened coordinate by about `length`."""
+    return min(math.ceil(length / step_size), round(8 * dimension**0.5) + 4)
+
+
+@jit_loop()
+def _fly(
+    target: Target,
+    position: jax.Array,
+    velocity: jax.Array,
+    step: jax.Array,
+    power: jax.Array,
+    whitener: jax.Array,
+    num_steps: jax.Array,
+) -> tuple[Points, jax.Array, jax.Array, jax.Array]:
+    freedom = target.dimension + _SPARE - 1
 
     def log_density(position: jax.Array) -> jax.Array:
         log_prior, log_likelihood = target.densities(position)
         return log_prior + power * log_likelihood
 
-    def advance(index: jax.Array, carry: tuple) -> tuple:
-        position, velocity, heat, _ = carry
-        position += jnp.where(index == 0, step / 2, step) * (velocity @ whitener)
-        force = jax.vmap(jax.grad(log_density))(position)
+    def advance(_: jax.Array, carry: tuple) -> tuple:
+        shift, velocity, heat, _ = carry
+        force = population.for_each(jax.grad(log_density), position + shift @ whitener)
         velocity, gain = _turn(velocity, force @ whitener.T, step / freedom)
-        return position, velocity, heat + freedom * gain, force
+        return shift + step * velocity, velocity, heat + freedom * gain, force
 
-    position, velocity, heat, force = jax.lax.fori_loop(
-        0, num_steps, advance, (start.position, velocity, jnp.zeros(count), start.position)
+    shift, velocity, heat, force = jax.lax.fori_loop(
+        0, num_steps, advance, (step / 2 * velocity, velocity, jnp.zeros(len(step)), position)
     )
-    end = evaluate(target, position + step / 2 * (velocity @ whitener))
-    log_ratio = (
-        end.log_prior - start.log_prior + power * (end.log_likelihood - start.log_likelihood) - heat
-    )
-    accept = log_ratio > log_uniform
-    no_gradient = jnp.sum(accept & jnp.isnan(force).any(axis=1))
-    return Moved(
-        select(accept, end, start),
-        jnp.where(accept[:, None], force, jnp.nan),
-        accept,
-        count_nans(end, start) + no_gradient,
-    )
+    shift -= step / 2 * velocity
+    end = population.evaluate(target, position + shift @ whitener)
+    return end, heat, force, jnp.sum(shift**2, axis=1)
 
 
 def _turn(velocity: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:

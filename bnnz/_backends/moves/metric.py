@@ -6,50 +6,46 @@ Gradients measure the width of a mode. Positions would measure the distance betw
 many symmetric modes instead.
 """
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-_JITTER = 0.3
+JITTER = 0.3  # the sd of a log step size: it breaks resonances, and frees points in narrow places
 
 
-def initial_whitener(position: np.ndarray | jax.Array) -> np.ndarray:
+def initial_whitener(position: np.ndarray) -> np.ndarray:
     """A diagonal whitener from draws of the prior, whose tails may be heavy."""
     lower, upper = np.quantile(position, [0.25, 0.75], axis=0)
     return np.diag(np.where(upper > lower, (upper - lower) / 1.349, 1.0)).astype(position.dtype)
 
 
-def updated_whitener(whitener: jax.Array, *forces: jax.Array) -> jax.Array:
+def updated_whitener(whitener: np.ndarray, *forces: np.ndarray) -> np.ndarray:
     """Take one step toward whitening a batch of gradients, or of several terms of the gradient.
 
-    The step needs only matrix products, and is cut short so that no direction shrinks by more
-    than half.
+    The overall scale follows at once, and each axis within a few batches. Correlations take some
+    20 gradients a dimension, and their step is cut short so that no direction shrinks by more than
+    half.
     """
     count, dimension = forces[0].shape
-    whitened = jnp.concatenate([_clip(force @ whitener.T) for force in forces]) / count**0.5
-    largest = jnp.linalg.norm(whitened @ whitened.T)  # bounds the second moment's eigenvalues
-    steady = min(0.1, count / (20 * dimension))  # remembers about 20 gradients per dimension
-    rate = jnp.where(largest > 0, jnp.minimum(steady, 0.5 / largest), 0.0)
-    return whitener + rate * (whitener - whitened.T @ (whitened @ whitener))
+    if not count:
+        return whitener
+    with np.errstate(all="ignore"):
+        whitened = np.concatenate([_clip(force @ whitener.T) for force in forces]) / count**0.5
+        moments = np.einsum("ij,ij->j", whitened, whitened)
+        overall = moments.mean()
+    if not 0 < overall < np.inf:
+        return whitener
+    shares = 1 + count / (count + 500) * (moments / overall - 1)
+    stretch = (max(overall, 0.25) ** (count / (count + 16)) * shares) ** -0.5
+    whitened, whitener = whitened * stretch, whitener * stretch[:, None]
+    gram = whitened @ whitened.T if len(whitened) < dimension else whitened.T @ whitened
+    largest = float(np.linalg.norm(gram))  # bounds the second moment's eigenvalues
+    rate = min(0.1, count / (20 * dimension), 0.5 / largest)
+    return (1 + rate) * whitener - (rate * whitened.T) @ (whitened @ whitener)
 
 
-def trajectory_noise(
-    key: jax.Array, step_size: jax.Array, count: int, dimension: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Momenta, a column of step sizes, and the logs of uniform variables for the accept step.
-
-    The step sizes' spread breaks resonances and frees points in narrow places. All three come from
-    one draw, behind a barrier, because XLA compiles a generator anew wherever it is used.
-    """
-    noise = jax.lax.optimization_barrier(jax.random.normal(key, (count, dimension + 3)))
-    steps = step_size * jnp.exp(_JITTER * noise[:, :1])
-    return noise[:, 3:], steps, -(noise[:, 1] ** 2 + noise[:, 2] ** 2) / 2
-
-
-def _clip(force: jax.Array) -> jax.Array:
+def _clip(force: np.ndarray) -> np.ndarray:
     """Cap each squared norm at four times the typical one, so that no outlier sets the metric."""
-    size = jnp.sum(force**2, axis=1, keepdims=True)
-    usable = jnp.isfinite(size) & (size > 0)
-    size = jnp.where(usable, size, 1.0)
-    typical = jnp.exp(jnp.sum(jnp.log(size)) / jnp.maximum(usable.sum(), 1))
-    return jnp.where(usable, force * jnp.sqrt(jnp.minimum(1.0, 4 * typical / size)), 0.0)
+    size = np.einsum("ij,ij->i", force, force)
+    usable = np.isfinite(size) & (size > 0)
+    force, size = force[usable], size[usable]
+    typical = np.exp(np.log(size).sum() / max(len(size), 1))
+    return force * np.sqrt(np.minimum(1, 4 * typical / size))[:, None]

@@ -7,13 +7,15 @@ accepting on the prior's energy, if the end is inside, leaves the constrained pr
 BlackJAX has no such move. Its slice move is compared with this one in benchmarks/evidence.py.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.moves.metric import trajectory_noise
-from bnnz._backends.population import Points, count_nans, select
+from bnnz._backends.compilation import jit_loop
+from bnnz._backends.moves.metric import JITTER
+from bnnz._backends.population import Points, as_key, for_each, meets_nan, select
 from bnnz._target.target import Target
 
 _ACCEPTANCE = 0.45
@@ -25,32 +27,37 @@ _INSIDE = 0.6
 class Slopes(NamedTuple):
     """The gradients of the log prior and of the log-likelihood at a population's points."""
 
-    prior: jax.Array
-    likelihood: jax.Array
+    prior: Any
+    likelihood: Any
 
 
 class Moved(NamedTuple):
-    """The end of a batch of constrained chains, and what it says about the step size."""
+    """The ends of constrained chains, with one row of everything for each.
+
+    Attributes:
+        acceptance: The share of proposals accepted.
+        inside: The share of evaluations that fell inside the contour.
+        travel: The mean squared distance from the start, as a share of what independent draws
+            would make it.
+    """
 
     points: Points
     slopes: Slopes | None
-    acceptance: jax.Array
-    step_factor: jax.Array
-    num_nans: jax.Array
+    acceptance: Any
+    inside: Any
+    travel: Any
+    num_nans: Any
 
 
-def differentiate(target: Target, position: jax.Array) -> tuple[Points, Slopes]:
-    """The log densities and their gradients at each row of `position`."""
-    prior, likelihood = (
-        jax.vmap(jax.value_and_grad(lambda z, i=i: target.densities(z)[i]))(position)
-        for i in (0, 1)
-    )
-    return Points(position, prior[0], likelihood[0]), Slopes(prior[1], likelihood[1])
+def step_factor(moved: Moved) -> float:
+    """By how much to change the step size after these moves."""
+    return math.exp(min(moved.acceptance.mean() - _ACCEPTANCE, 2 * (moved.inside.mean() - _INSIDE)))
 
 
+@jit_loop()
 def reflective_moves(
     target: Target,
-    key: jax.Array,
+    words: jax.Array,
     start: tuple[Points, Slopes],
     contour: jax.Array,
     whitener: jax.Array,
@@ -62,42 +69,60 @@ def reflective_moves(
     count, dimension = start[0].position.shape
 
     def move(index: jax.Array, carry: tuple) -> tuple:
-        (origin, slopes), accepted, num_inside, num_nans = carry
-        subkey = jax.random.fold_in(key, index)
-        initial, step, log_uniform = trajectory_noise(subkey, step_size, count, dimension)
+        (origin, slopes), moved_by, accepted, num_inside, num_nans = carry
+        # One draw serves all, behind a barrier, since XLA compiles a generator for every use.
+        noise = jax.random.normal(
+            jax.random.fold_in(as_key(words[0]), index), (count, dimension + 3)
+        )
+        noise = jax.lax.optimization_barrier(noise)
+        initial, step = noise[:, 3:], step_size * jnp.exp(JITTER * noise[:, :1])
+        log_uniform = -(noise[:, 1] ** 2 + noise[:, 2] ** 2) / 2
 
         def leapfrog(_: jax.Array, carry: tuple) -> tuple:
-            (points, _), momentum, _, num_inside = carry
-            points, slopes = differentiate(target, points.position + step * (momentum @ whitener))
-            half_kick, normal = (
-                step / 2 * (slopes.prior @ whitener.T),
-                slopes.likelihood @ whitener.T,
-            )
+            _, shift, momentum, _, num_inside = carry
+            shift += step * momentum
+            points, slopes = _differentiate(target, origin.position + shift @ whitener)
+            half_kick = step / 2 * (slopes.prior @ whitener.T)
+            normal = slopes.likelihood @ whitener.T
             momentum += half_kick
             inside = points.log_likelihood > contour
             along = jnp.sum(momentum * normal, axis=1) / jnp.sum(normal**2, axis=1)
             bounces = ~inside & jnp.isfinite(along)  # with no usable normal, fly straight on
             momentum -= jnp.where(bounces[:, None], 2 * along[:, None] * normal, 0.0)
-            return (points, slopes), momentum + half_kick, half_kick, num_inside + inside
+            return (points, slopes), shift, momentum + half_kick, half_kick, num_inside + inside
 
         half_kick = step / 2 * (slopes.prior @ whitener.T)
-        end, momentum, half_kick, num_inside = jax.lax.fori_loop(
-            0, num_steps, leapfrog, ((origin, slopes), initial + half_kick, half_kick, num_inside)
+        first = (
+            (origin, slopes),
+            jnp.zeros_like(initial),
+            initial + half_kick,
+            half_kick,
+            num_inside,
+        )
+        end, shift, momentum, half_kick, num_inside = jax.lax.fori_loop(
+            0, num_steps, leapfrog, first
         )
         heat = jnp.sum((momentum - half_kick) ** 2 - initial**2, axis=1) / 2
         log_ratio = end[0].log_prior - origin.log_prior - heat
         accept = (end[0].log_likelihood > contour) & (log_ratio > log_uniform)
         return (
-            select(accept, end, (origin, slopes)),
-            accepted + accept.mean(dtype=accepted.dtype),
+            *select(accept, (end, moved_by + shift), ((origin, slopes), moved_by)),
+            accepted + accept,
             num_inside,
-            num_nans + count_nans(end[0], origin),
+            num_nans + meets_nan(end[0], origin),
         )
 
-    zero = jnp.zeros(())
-    end, accepted, num_inside, num_nans = jax.lax.fori_loop(
-        0, num_moves, move, (start, zero, jnp.zeros(count), jnp.zeros((), int))
+    zeros = jnp.zeros(count)
+    end, moved_by, accepted, num_inside, num_nans = jax.lax.fori_loop(
+        0, num_moves, move, (start, jnp.zeros((count, dimension)), zeros, zeros, zeros)
     )
-    acceptance, inside = accepted / num_moves, num_inside.mean() / (num_moves * num_steps)
-    step_factor = jnp.exp(jnp.minimum(acceptance - _ACCEPTANCE, 2 * (inside - _INSIDE)))
-    return Moved(end[0], end[1], acceptance, step_factor, num_nans)
+    travel = jnp.mean(moved_by**2, axis=1) / 2
+    return Moved(*end, accepted / num_moves, num_inside / (num_moves * num_steps), travel, num_nans)
+
+
+def _differentiate(target: Target, position: jax.Array) -> tuple[Points, Slopes]:
+    def both(row: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        return [jax.value_and_grad(lambda z, i=i: target.densities(z)[i])(row) for i in (0, 1)]
+
+    prior, likelihood = for_each(both, position)
+    return Points(position, prior[0], likelihood[0]), Slopes(prior[1], likelihood[1])

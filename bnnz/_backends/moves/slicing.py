@@ -5,13 +5,15 @@ section 4). Every chain begins its next move as soon as it has ended one. A batc
 slice moves instead waits for its slowest chain in every move.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from bnnz._backends.compilation import jit_loop
 from bnnz._backends.moves.reflective import Moved
-from bnnz._backends.population import Points, count_nans, evaluate, select
+from bnnz._backends.population import Points, as_key, evaluate, meets_nan, select
 from bnnz._target.target import Target
 
 _ACCEPTANCE = 0.3  # of single evaluations
@@ -25,9 +27,15 @@ class _Slice(NamedTuple):
     upper: jax.Array
 
 
+def step_factor(moved: Moved) -> float:
+    """By how much to change the width after these moves."""
+    return math.exp(2 * (moved.acceptance.mean() - _ACCEPTANCE))
+
+
+@jit_loop()
 def slice_moves(
     target: Target,
-    key: jax.Array,
+    words: jax.Array,
     start: Points,
     contour: jax.Array,
     guides: jax.Array,
@@ -40,7 +48,8 @@ def slice_moves(
     A little noise takes them out of the subspace that a few guides span.
     """
     count, dimension = start.position.shape
-    blur = guides.std(axis=0) * (0.01 if len(guides) > 2 * dimension else 0.5)
+    key, spread = as_key(words[0]), guides.std(axis=0)
+    blur = spread * (0.01 if len(guides) > 2 * dimension else 0.5)
 
     def open_slice(key: jax.Array, points: Points) -> _Slice:
         keys = jax.random.split(key, 4)
@@ -63,18 +72,18 @@ def slice_moves(
         accept = (
             active & (proposal.log_likelihood > contour) & (proposal.log_prior >= current.level)
         )
-        num_nans += count_nans(proposal, points)
+        num_nans += meets_nan(proposal, points)
         points = select(accept, proposal, points)
         shrunk = current._replace(
             lower=jnp.where(offset < 0, offset, current.lower),
             upper=jnp.where(offset < 0, current.upper, offset),
         )
         current = select(accept, open_slice(keys[1], points), shrunk)
-        return index + 1, points, current, done + accept, tries + active.sum(), num_nans
+        return index + 1, points, current, done + accept, tries + active, num_nans
 
-    first, zero = open_slice(jax.random.fold_in(key, 0), start), jnp.zeros((), int)
+    first, zeros = open_slice(jax.random.fold_in(key, 0), start), jnp.zeros(count, int)
     _, points, _, done, tries, num_nans = jax.lax.while_loop(
-        unfinished, attempt, (zero + 1, start, first, jnp.zeros(count, int), zero, zero)
+        unfinished, attempt, (1, start, first, zeros, zeros, zeros)
     )
-    acceptance = done.sum() / tries
-    return Moved(points, None, acceptance, jnp.exp(2 * (acceptance - _ACCEPTANCE)), num_nans)
+    jumps = jnp.where(spread > 0, (points.position - start.position) / spread, 0.0)
+    return Moved(points, None, done / tries, done / tries, jnp.mean(jumps**2, axis=1) / 2, num_nans)

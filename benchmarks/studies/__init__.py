@@ -1,0 +1,1 @@
+"""The studies that benchmarks/evidence.py runs, one to a file."""

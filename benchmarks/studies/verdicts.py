@@ -1,0 +1,89 @@
+"""Whether passed runs are right, and wrong runs are flagged."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from studies import problems
+from studies.records import Row, collect
+
+LINEAR = ["linear/fixed", "linear/single", "linear/layer"]
+NETWORKS = ["2/tanh/single", "2/tanh/layer", "2/tanh/input", "4/tanh/fixed", "4/relu/fixed"]
+STARVED_PROBLEMS = ["linear/layer", "2/tanh/layer", "2/tanh/input", "4/relu/fixed"]
+STARVED = {
+    "Nested": [
+        {"num_moves": 1, "num_steps": 1},
+        {"num_moves": 1, "num_steps": 4},
+        {"num_moves": 3, "num_steps": 3},
+        {"num_moves": 5, "moves": "slice"},
+        {"num_live": 16},
+    ],
+    "SMC": [
+        {"num_leapfrog": 1, "target_ess": 0.3},
+        {"num_leapfrog": 2, "target_ess": 0.8},
+        {"target_ess": 0.1},
+        {"num_particles": 16},
+        {"num_particles": 16, "target_ess": 0.5},
+    ],
+}
+
+
+def calibration(folder: Path) -> None:
+    """Default runs of both backends on every reference problem up to 61 dimensions."""
+    jobs = [
+        {"problem": name, "backend": backend, "variants": [{}], "seeds": list(range(count))}
+        for backend in ("SMC", "Nested")
+        for name in NETWORKS + LINEAR
+        for count in [{"SMC": (7, 10), "Nested": (4, 6)}[backend][name in LINEAR]]
+    ]
+    runs = _scored(collect(folder / "calibration.jsonl", _measure, jobs, cores=1))
+    runs["passed_within_2"] = (runs.errors_off.abs() <= 2).where(~runs.flagged).astype(float)
+    columns = {
+        "runs": ("seed", "size"),
+        "flagged": ("flagged", "sum"),
+        "passed_within_2": ("passed_within_2", "mean"),
+        "mean_miss": ("miss", "mean"),
+        "rms_miss": ("miss", lambda miss: np.sqrt(np.mean(miss**2))),
+        "mean_error": ("error", "mean"),
+        "cpu_seconds": ("cpu_seconds", "median"),
+    }
+    for keys in (["problem", "backend"], "backend", lambda _: "all"):
+        print(runs.groupby(keys).agg(**columns).round(2).to_string(), end="\n\n")
+    print("Failed checks:", runs.failed.explode().value_counts().to_dict())
+
+
+def starved(folder: Path) -> None:
+    """Runs with too few moves, live points or particles, and the checks that catch them."""
+    jobs = [
+        {"problem": name, "backend": backend, "variants": variants, "seeds": [0, 1, 2]}
+        for name in STARVED_PROBLEMS
+        for backend, variants in STARVED.items()
+    ]
+    runs = _scored(collect(folder / "starved.jsonl", _measure, jobs, cores=1))
+    runs["wrong"] = runs.errors_off.abs() > 3
+    runs["caught"] = runs.wrong & runs.flagged
+    by_variant = runs.groupby(["backend", "settings"], sort=False)
+    print(by_variant[["flagged", "wrong", "caught"]].sum().assign(runs=by_variant.size()))
+    print(f"Flagged {runs.caught.sum()} of {runs.wrong.sum()} wrong runs, among {len(runs)}.")
+    failed = runs.failed[runs.wrong]
+    catches = {
+        "catches": failed.explode().value_counts(),
+        "alone": failed[failed.map(len) == 1].explode().value_counts(),
+    }
+    print(pd.DataFrame(catches).fillna(0).astype(int))
+
+
+def _measure(problem: str, backend: str, variants: list[Row], seeds: list[int]) -> list[Row]:
+    return [
+        {"settings": str(settings)}
+        | problems.solve(problems.named(problem, seed), backend, settings, seed)
+        for settings in variants
+        for seed in seeds
+    ]
+
+
+def _scored(runs: pd.DataFrame) -> pd.DataFrame:
+    miss = runs.log_evidence - runs.reference
+    errors_off = miss / np.hypot(runs.error, runs.reference_error)
+    return runs.assign(miss=miss, errors_off=errors_off, flagged=runs.failed.map(bool))

@@ -1,0 +1,82 @@
+"""Move a nested run's posterior draws further, to see whether they stay where they are.
+
+A run that misjudges the prior mass inside its contours puts the posterior at the wrong
+likelihood. Exact Hamiltonian moves then carry the draws to the right one.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from bnnz._backends import population, requirements
+from bnnz._backends.base import Outcome, Round, Rounds, host_seed
+from bnnz._backends.moves import isokinetic
+from bnnz._backends.moves.isokinetic import Tuning
+from bnnz._backends.moves.metric import initial_whitener, updated_whitener
+from bnnz._backends.population import Points
+from bnnz._diagnostics import mixing
+from bnnz._target.target import Target
+
+_LANE_SIZE = 64
+_NUM_MOVES = 24
+_LENGTH = 3.0
+
+
+class _Walkers(NamedTuple):
+    points: Points
+    tuning: Tuning
+    seed: int
+    log_likelihood: tuple[np.ndarray, ...]
+
+
+def with_drift(
+    target: Target, outcome: Outcome, position: np.ndarray, num_live: int, remedy: str
+) -> Rounds[Outcome]:
+    """A nested run's outcome with the `drift` check, if the model has a gradient."""
+    assert outcome.weights is not None and outcome.contours is not None
+    if not requirements.is_differentiable(target):
+        return outcome
+    states = yield _Walk(target, position, outcome.weights, 1 if num_live < 400 else 2)
+    traces = np.concatenate([state.log_likelihood for state in states], axis=1)
+    weights = np.full(traces.shape[1], 1 / traces.shape[1])
+    drift = mixing.measure_drift(traces, weights, outcome.contours.mean_error())
+    return outcome.adding([mixing.check_drift(drift, remedy)], drift=drift.shift)
+
+
+class _Walk(Round[_Walkers]):
+    span = 0.5
+
+    def __init__(
+        self, target: Target, position: np.ndarray, weights: np.ndarray, num_lanes: int
+    ) -> None:
+        self.target, self.position, self.weights = target, position, weights
+        self.num_lanes = num_lanes
+
+    def start(self, lane: int, key: jax.Array) -> _Walkers:
+        rng = np.random.default_rng(seed := host_seed(key))
+        position = self.position[population.resample(self.weights, _LANE_SIZE, rng)]
+        points, force = isokinetic.stand(self.target, position)
+        whitener = initial_whitener(position)
+        for _ in range(8):  # from the spread between modes down to their width
+            whitener = updated_whitener(whitener, force)
+        return _Walkers(points, Tuning(whitener, 0.2, 0), seed, (points.log_likelihood,))
+
+    def advance(self, state: _Walkers) -> _Walkers:
+        rng = np.random.default_rng([state.seed, len(state.log_likelihood)])
+        whitener, step_size, _ = state.tuning
+        num_steps = isokinetic.steps_for(_LENGTH, step_size, self.target.dimension)
+        moved = isokinetic.move(
+            self.target, rng, state.points, 1.0, Tuning(whitener, step_size, num_steps)
+        )
+        tuning = Tuning(
+            updated_whitener(whitener, moved.force[moved.accepted]),
+            isokinetic.next_step_size(step_size, moved.accepted),
+            num_steps,
+        )
+        return _Walkers(
+            moved.points, tuning, state.seed, (*state.log_likelihood, moved.points.log_likelihood)
+        )
+
+    def progress(self, state: _Walkers) -> float:
+        return (len(state.log_likelihood) - 1) / _NUM_MOVES

@@ -1,0 +1,55 @@
+"""Whether an evidence run's moves did their job."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnz._diagnostics.report import Check
+
+
+class Drift(NamedTuple):
+    """How far further moves shifted the mean log-likelihood, and that figure's standard error."""
+
+    shift: float
+    error: float
+
+
+def measure_drift(traces: np.ndarray, weights: np.ndarray, first_error: float = 0.0) -> Drift:
+    """Compare the later half of the log-likelihoods `traces[move, point]` with the first.
+
+    `first_error` is a known error in the mean of the first, which all points share.
+    """
+    changes = traces[len(traces) // 2 :].mean(axis=0, dtype=np.float64) - traces[0]
+    shift = float(weights @ changes)
+    return Drift(shift, math.hypot(first_error, *(weights * (changes - shift))))
+
+
+def check_drift(drift: Drift, remedy: str) -> Check:
+    """Whether the run's posterior is one that exact moves leave alone."""
+    finding = (
+        f"Further moves shift the mean log-likelihood by {drift.shift:+.2f} ± {drift.error:.2f}."
+    )
+    return Check("drift", abs(drift.shift) <= 3.5 * drift.error + 0.1, drift.shift, finding, remedy)
+
+
+def check_travel(travel: float, least: float, remedy: str) -> Check:
+    """Whether the moves went far enough, in the tenth of the run where they did worst."""
+    finding = (
+        f"In the worst tenth of the run, the moves' squared length was {travel:.2g} of that "
+        "between independent draws."
+    )
+    return Check("travel", travel >= least, travel, finding, remedy)
+
+
+def check_acceptance(acceptance: float, remedy: str) -> Check:
+    """Whether the moves went anywhere, in the tenth of the run where they did worst."""
+    finding = f"In the worst tenth of the run, {acceptance:.0%} of the moves were accepted."
+    return Check("acceptance", acceptance >= 0.1, acceptance, finding, remedy)
+
+
+def worst_tenth(trace: Sequence[float] | np.ndarray) -> float:
+    """The lowest mean over ten consecutive parts of a trace. An empty trace gives 1."""
+    parts = np.array_split(np.asarray(trace), np.clip(len(trace) // 5, 1, 10))
+    return float(min(np.mean(part) for part in parts)) if len(trace) else 1.0

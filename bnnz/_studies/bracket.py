@@ -1,0 +1,180 @@
+"""A second opinion on a result's evidence, from both sides."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+
+from bnnz._backends import population, requirements
+from bnnz._backends.annealing import Annealing, Chains
+from bnnz._backends.base import Rounds
+from bnnz._backends.pilot import Pilot, Plan
+from bnnz._core.errors import (
+    SamplingError,
+    SamplingWarning,
+    require_count,
+    require_flag,
+    require_fraction,
+    require_seed,
+)
+from bnnz._diagnostics import evidence, mixing, work
+from bnnz._diagnostics.report import Check, Report
+from bnnz._results.result import Result
+from bnnz._running.driver import drive
+from bnnz._target.target import Target, positions_of
+
+_MIN_CHAINS = 16
+_MIN_OVERLAP = 16
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Bracket:
+    """Bounds on log Z, an estimate and its standard error, in the units of the result's."""
+
+    lower: float
+    upper: float
+    estimate: float
+    error: float
+    _checks: tuple[Check, ...]
+
+    def diagnose(self) -> Report:
+        """The verdict on the bracket itself, and on whether the result's evidence agrees."""
+        return Report(self._checks)
+
+    def __repr__(self) -> str:
+        figures = (
+            f"log evidence {self.estimate:.2f} ± {self.error:.2f}, "
+            f"between {self.lower:.2f} and {self.upper:.2f}"
+        )
+        return f"{figures}\n{self.diagnose().failures}".strip()
+
+
+def bracket_evidence(
+    result: Result,
+    x: Any,
+    y: Any,
+    *,
+    seed: int = 0,
+    num_chains: int = 256,
+    target_ess: float = 0.99,
+    progress: bool = True,
+) -> Bracket:
+    """Bound a result's log evidence by annealing from the prior, and back from its posterior.
+
+    The lower bound assumes nothing about the result. The upper bound, and the estimate between
+    them, assume that the result's draws cover the posterior. Further moves mend the draws within a
+    mode, but a mode that they all missed stays unseen, and then log Z may lie above `upper`.
+
+    Args:
+        result: A fit by `Nested`, `SMC` or `PolyChord`, of a model that JAX can differentiate.
+        x, y: The data that it was fitted to.
+        seed: The same seed gives the same bracket.
+        num_chains: The chains in each direction. The error falls as its square root.
+        target_ess: As for `SMC`. Nearer to 1 anneals more slowly, and narrows the bounds.
+        progress: Show a progress bar.
+
+    Returns:
+        An object with `lower`, `upper`, `estimate`, `error` and `diagnose()`.
+
+    Warns:
+        SamplingWarning: If the two directions hardly overlap, or contradict the result.
+
+    Example:
+        >>> import bnnz
+        >>> train, _ = bnnz.datasets.boston(split=7)
+        >>> result = bnnz.fit(bnnz.MLP(()), *train, backend="smc", progress=False)
+        >>> bracket = bnnz.bracket_evidence(result, *train, progress=False)
+        >>> round(bracket.estimate)
+        -201
+
+    Reference:
+        Grosse, Ghahramani and Adams (2015), Sandwiching the marginal likelihood using
+        bidirectional Monte Carlo.
+    """
+    if not isinstance(result, Result):
+        raise TypeError(f"result must be what fit returns, not {type(result).__name__}.")
+    if result.weighted is None:
+        raise ValueError(
+            f"{type(result.backend).__name__} does not weigh a posterior's modes, so its draws "
+            "give no upper bound. Fit with backend='smc' or 'nested'."
+        )
+    require_seed(seed)
+    require_count("num_chains", num_chains, _MIN_CHAINS)
+    require_fraction("target_ess", target_ess)
+    require_flag("progress", progress)
+    target = result._target_on(x, y)
+    if not requirements.is_differentiable(target):
+        raise ValueError(
+            "bracket_evidence needs gradients, and JAX cannot differentiate this model."
+        )
+
+    rng = np.random.default_rng(seed)
+    rows = rng.permutation(population.resample(result.weighted.weights, num_chains, rng))
+    starts = positions_of(target, population.take(result.weighted.points, rows))
+    # Another stream than the fit's, whose seed is likely the same.
+    rounds = _anneal(target, starts, target_ess)
+    states = drive(rounds, target, int(rng.integers(2**32)), "Bracket", progress)
+    bracket = _judge(result, states)
+    if failures := bracket.diagnose().failures:
+        warnings.warn(failures, SamplingWarning, stacklevel=2)
+    return bracket
+
+
+def _anneal(target: Target, starts: np.ndarray, target_ess: float) -> Rounds[list[Chains]]:
+    (pilot,) = yield Pilot(target, None, len(starts))
+    num_lanes = -(-len(starts) // population.block_size(target))
+    return (
+        yield Annealing(target, Plan(pilot.knots, target_ess), np.array_split(starts, num_lanes))
+    )
+
+
+def _judge(result: Result, states: list[Chains]) -> Bracket:
+    forward, reverse = (
+        np.concatenate([state.work for state in states[k::2]]) + result._log_jacobian
+        for k in (0, 1)
+    )
+    if (count := np.isfinite(forward).sum()) < 4:
+        raise SamplingError(
+            f"Only {count} of {len(forward)} chains start where the likelihood is above zero. "
+            "Raise num_chains."
+        )
+    lower, upper = work.bounds(forward, reverse)
+    estimate, error, overlap = work.acceptance_ratio(forward, reverse)
+    burn_in = np.concatenate([state.burn_in for state in states[1::2]], axis=1)
+    late = mixing.measure_drift(
+        burn_in[len(burn_in) // 2 :], np.full(len(reverse), 1 / len(reverse))
+    )
+    slower = "Raise target_ess toward 1, or raise num_chains."
+    checks = (
+        Check(
+            "overlap",
+            overlap >= min(_MIN_OVERLAP, len(reverse)),
+            overlap,
+            f"The two directions overlap in about {overlap:.0f} chains.",
+            f"The estimate needs more, though the bounds hold. {slower}",
+        ),
+        Check(
+            "order",
+            lower <= upper + 1e-4,
+            upper - lower,
+            f"The upper bound lies {upper - lower:.2f} above the lower.",
+            "The result's draws miss much of the posterior. Trust the lower bound only.",
+        ),
+        mixing.check_drift(late, "The result's draws are far from the posterior. Fit again."),
+        evidence.check_nans(sum(state.num_nans for state in states)),
+        _check_agreement(result, estimate, error),
+    )
+    return Bracket(lower, upper, estimate, error, checks)
+
+
+def _check_agreement(result: Result, estimate: float, error: float) -> Check:
+    assert result.log_evidence is not None and result.log_evidence_error is not None
+    gap, combined = result.log_evidence - estimate, np.hypot(result.log_evidence_error, error)
+    return Check(
+        "agreement",
+        abs(gap) <= 3.5 * combined + 1e-3,
+        gap,
+        f"The result's log evidence differs from the estimate by {gap:+.2f} ± {combined:.2f}.",
+        "Do not trust the result's error. Fit again with more effort, or with a target_error.",
+    )

@@ -1,0 +1,194 @@
+"""The checks of an evidence run, the precision target and the bracket."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bnnz
+from bnnz._backends import effort, smc_run
+from bnnz._diagnostics import evidence, mixing, work
+from bnnz._running import driver
+from tests.problems import Conjugate, assert_evidence, fit, fit_function, paper_network, reference
+
+PROBLEM = Conjugate(num_weights=6)
+TRAIN, _ = bnnz.datasets.boston(split=7)
+NETWORK, REFERENCE = paper_network("2", "layer"), reference("network_evidence").iloc[1]
+each_kind = pytest.mark.parametrize("kind", [bnnz.Nested, bnnz.SMC])
+
+
+def failed(judged):
+    table = judged.diagnose().table
+    return set(table.check[~table.ok])
+
+
+def bracket(result, x, y, **options):
+    return bnnz.bracket_evidence(result, x, y, progress=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("starved", "checks"),
+    [
+        (bnnz.Nested(num_moves=1, num_steps=1), {"replicates", "drift", "travel", "insertion"}),
+        (bnnz.SMC(target_ess=0.3, num_leapfrog=1), {"replicates", "travel"}),
+        (bnnz.SMC(target_ess=0.05), {"weights"}),
+    ],
+)
+def test_a_starved_run_is_flagged(starved, checks):
+    with pytest.warns(bnnz.SamplingWarning, match="Raise"):
+        result = fit(NETWORK, *TRAIN, backend=starved)
+    assert checks <= failed(result)
+    assert "Failed check" in repr(result)
+    assert result.log_evidence_error >= evidence.scatter(
+        result.diagnostics["replicate_log_evidence"]
+    )
+
+
+def test_drift_is_calibrated_at_rest_and_sees_a_shift():
+    rng, weights = np.random.default_rng(0), np.full(100, 0.01)
+    drifts = [mixing.measure_drift(rng.normal(size=(9, 100)), weights) for _ in range(400)]
+    assert np.std([shift / error for shift, error in drifts]) == pytest.approx(1, abs=3 / 800**0.5)
+    rising = rng.normal(size=(9, 100)) + np.minimum(np.arange(9), 1)[:, None]
+    assert not mixing.check_drift(mixing.measure_drift(rising, weights), "").ok
+
+
+@each_kind
+def test_a_target_error_is_reached(kind):
+    plain = PROBLEM.fit(kind())
+    goal = plain.log_evidence_error / 2
+    result = PROBLEM.fit(kind(target_error=goal))
+    assert result.log_evidence_error <= goal == result.backend.target_error
+    assert result.backend.num_replicates >= 3 * plain.backend.num_replicates
+    assert_evidence(result, PROBLEM.log_evidence())
+    assert PROBLEM.fit(kind(target_error=10)).log_evidence == plain.log_evidence
+
+
+@pytest.mark.parametrize(
+    ("starved", "setting"),
+    [
+        (bnnz.Nested(num_moves=1, num_steps=2), "num_moves"),
+        (bnnz.SMC(target_ess=1e-4), "target_ess"),
+    ],
+)
+def test_a_target_error_mends_a_starved_run(starved, setting):
+    with pytest.warns(bnnz.SamplingWarning):
+        PROBLEM.fit(starved)
+    result = PROBLEM.fit(dataclasses.replace(starved, target_error=10))
+    assert getattr(result.backend, setting) > getattr(starved, setting)
+    assert_evidence(result, PROBLEM.log_evidence())
+
+
+@each_kind
+def test_the_first_run_outlasts_any_time_limit(kind):
+    with pytest.warns(bnnz.SamplingWarning, match="Raise time_limit"):
+        result = PROBLEM.fit(kind(target_error=1e-4, time_limit=1e-3))
+    assert failed(result) == {"target_error"}
+    assert result.log_evidence == PROBLEM.fit(kind()).log_evidence
+
+
+def test_replicates_that_beat_the_time_limit_count(monkeypatch):
+    """On this clock, a replicate takes one second."""
+    started, start = [], smc_run.Replicates.start
+    monkeypatch.setattr(smc_run.Replicates, "start", lambda *a: started.append(1) or start(*a))
+    for module in (effort, driver):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(started)))
+    with pytest.warns(bnnz.SamplingWarning, match="Raise time_limit"):
+        result = PROBLEM.fit(bnnz.SMC(target_error=1e-4, time_limit=30))
+    assert 20 <= result.backend.num_replicates <= len(started) < 100
+    assert_evidence(result, PROBLEM.log_evidence())
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "settings", [{"target_error": 0}, {"target_error": 1, "time_limit": -1}, {"time_limit": 5}]
+)
+def test_bad_precision_settings(kind, settings):
+    with pytest.raises(ValueError, match=list(settings)[-1]):
+        kind(**settings)
+
+
+def gaussian_work(rng, spread, count=256):
+    """For log Z = 0, Crooks's relation puts normal work at minus and plus half its variance."""
+    return (rng.normal(sign * spread**2 / 2, spread, count) for sign in (-1, 1))
+
+
+@pytest.mark.parametrize("spread", [0.1, 1, 3])
+def test_bounds_and_bennetts_error_are_calibrated(spread):
+    rng, scores, inside = np.random.default_rng(0), [], []
+    for _ in range(200):
+        forward, reverse = gaussian_work(rng, spread, 128)
+        estimate, error, _ = work.acceptance_ratio(forward, reverse)
+        lower, upper = work.bounds(forward, reverse)
+        scores.append(estimate / error)
+        inside.append(lower <= 0 <= upper)
+    assert abs(np.mean(scores)) < 3 / 200**0.5
+    assert np.std(scores) == pytest.approx(1, abs=3 / 400**0.5)
+    assert np.mean(inside) >= 0.95 - 3 * (0.95 * 0.05 / 200) ** 0.5
+
+
+@given(st.integers(0, 2**32 - 1), st.floats(-1e6, 1e6), st.floats(0, 30))
+def test_a_shift_of_the_work_shifts_the_bracket(seed, shift, spread):
+    forward, reverse = gaussian_work(np.random.default_rng(seed), spread, 32)
+    forward[0] = -np.inf
+    before, after = (np.array(work.bounds(forward + s, reverse + s)) for s in (0, shift))
+    np.testing.assert_allclose(after - before, shift, atol=1e-3)
+    assert np.isfinite(work.acceptance_ratio(forward + shift, reverse + shift)).all()
+
+
+def assert_brackets(found, exact, error=0.0):
+    """The bounds hold at two errors, so a third is allowed for."""
+    combined = np.hypot(found.error, error)
+    assert found.lower - combined <= exact <= found.upper + combined
+    assert found.estimate == pytest.approx(exact, abs=3 * combined + 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["nested", "smc"])
+def test_bracket_of_a_tempered_regression(backend):
+    result = PROBLEM.fit(backend, temperature=bnnz.Temperature(likelihood=0.5, prior=2))
+    found = bracket(result, PROBLEM.x, PROBLEM.y)
+    assert_brackets(found, PROBLEM.log_evidence(0.5, 2))
+    assert found.upper - found.lower < 1.5
+    assert (
+        found
+        == bracket(result, PROBLEM.x, PROBLEM.y)
+        != bracket(result, PROBLEM.x, PROBLEM.y, seed=1)
+    )
+    assert f"{found.estimate:.2f}" in repr(found)
+
+
+def test_bracket_of_a_network_in_the_users_units():
+    data = TRAIN.x, 10 * TRAIN.y + 3
+    found = bracket(fit(NETWORK, *data, backend="smc"), *data)
+    assert_brackets(found, REFERENCE.log_evidence - len(TRAIN.y) * np.log(10), REFERENCE.error)
+
+
+def test_bracket_where_half_the_prior_is_excluded():
+    result = fit_function(lambda t, _: jnp.where(t[0] > 0, -4 * t[1] ** 2, -jnp.inf), "smc")
+    assert_brackets(bracket(result, [[0.0]], [0.0]), -np.log(6))
+
+
+def test_bracket_contradicts_a_biased_run_and_doubts_its_own_haste():
+    with pytest.warns(bnnz.SamplingWarning):
+        result = fit(NETWORK, *TRAIN, backend=bnnz.SMC(target_ess=0.3, num_leapfrog=1))
+    with pytest.warns(bnnz.SamplingWarning, match="Do not trust the result's error"):
+        found = bracket(result, *TRAIN)
+    assert result.log_evidence < found.lower < REFERENCE.log_evidence
+    with pytest.warns(bnnz.SamplingWarning, match="overlap"):
+        bracket(result, *TRAIN, target_ess=1e-30)
+
+
+def test_bracket_refuses_other_data_and_other_results():
+    result = PROBLEM.fit("smc")
+    for data in ((PROBLEM.x, PROBLEM.y + 0.01), (PROBLEM.x[1:], PROBLEM.y[1:])):
+        with pytest.raises(ValueError, match="that this result was fitted to"):
+            bracket(result, *data)
+    with pytest.raises(ValueError, match="num_chains"):
+        bracket(result, PROBLEM.x, PROBLEM.y, num_chains=2)
+    with pytest.raises(TypeError, match="what fit returns"):
+        bracket(PROBLEM.model, PROBLEM.x, PROBLEM.y)
+    with pytest.raises(ValueError, match="backend='smc'"):
+        bracket(PROBLEM.fit("map"), PROBLEM.x, PROBLEM.y)
