@@ -5,7 +5,7 @@ from pathlib import Path
 from studies import problems
 from studies.records import Row, collect
 
-SETTINGS = {"target_error": 0.2, "time_limit": 110}
+SETTINGS = {"num_particles": 512, "target_error": 0.1, "time_limit": 110}
 
 
 def hard(folder: Path) -> None:

@@ -48,7 +48,7 @@ class Replicated(Sampler):
         mixing, each = 1.0, spent / count  # the seconds that one more replicate adds
         while effort := self._more_effort(outcome, mixing):
             spare = deadline - time.monotonic() - 2 * judging
-            slower = min(max(effort, 4.0), spare / (1.25 * count * each))
+            slower = min(max(effort, 4.0), spare / (1.05 * count * each))
             if self.needs_mixing(outcome) and mixing < _MOST_MIXING and slower >= 2:
                 mixing, states, more = mixing * slower, [], count
             elif spare > each:

@@ -24,7 +24,7 @@ from bnnz._target.target import Target
 _ISLANDS, _SIZE = 4, 32
 _SPREAD = 0.14  # the variance that a stage adds to a particle's log weight
 _FADE = 0.97
-_LENGTHS = (2.5, 10.0)
+_LENGTHS = (2.5, 16.0)
 
 
 class Knot(NamedTuple):

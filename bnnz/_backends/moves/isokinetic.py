@@ -22,7 +22,7 @@ from bnnz._backends.moves.metric import JITTER
 from bnnz._backends.population import Points
 from bnnz._target.target import Target
 
-_ACCEPTANCE = 0.75
+_ACCEPTANCE = 0.82
 _MAX_STEP = 1.5
 # The dynamics needs two dimensions or more, so the velocity has spare ones that feel no force.
 _SPARE = 2
@@ -91,7 +91,7 @@ def next_step_size(step_size: float, accepted: np.ndarray) -> float:
 
 def steps_for(length: float, step_size: float, dimension: int) -> int:
     """The steps of a trajectory that moves each whitened coordinate by about `length`."""
-    return min(math.ceil(length / step_size), round(8 * dimension**0.5) + 4)
+    return min(math.ceil(length / step_size), round(12 * dimension**0.5) + 4)
 
 
 @jit_loop()
