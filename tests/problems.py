@@ -45,11 +45,13 @@ def assert_anesthetic_agrees(result):
     """anesthetic counts the live points. The rules differ in the first and last points' widths."""
     samples, ends = result.to_anesthetic(), result.weighted.weights[[0, -1]].sum()
     mass = np.r_[1, np.exp(-np.cumsum(1 / samples.nlive.to_numpy())), 0]
-    log_evidence = special.logsumexp(samples.logL.to_numpy(), b=(mass[:-2] - mass[2:]) / 2)
+    log_terms = samples.logL.to_numpy() + np.log((mass[:-2] - mass[2:]) / 2)
+    log_evidence = special.logsumexp(log_terms)
     assert log_evidence == pytest.approx(result.log_evidence, abs=ends + 1e-9)
     # Its own figure takes the mean of each shrinkage, and is high by half the squared error.
     excess = samples.logZ() - result.log_evidence
     assert -ends - 1e-9 <= excess <= result.log_evidence_error**2 + ends + 0.01
+    return special.softmax(log_terms)
 
 
 @dataclasses.dataclass

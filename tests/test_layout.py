@@ -34,7 +34,12 @@ def three_axes(z):
     return jnp.sum(paired.max(axis=0) * paired.sum(axis=2).T) + jnp.outer(z, cube[:, 0, 0])[1, 2]
 
 
-@pytest.mark.parametrize("function", [rows_first, loops_and_solves, three_axes])
+def odd_products(z):
+    either = (z[:6].reshape(2, 3) > 0) @ (z[6:].reshape(3, 2) > 0)
+    return (either * z[0]).sum() + (X[:, :0] @ z[:0]).sum() + jnp.dot(2.0, z).sum()
+
+
+@pytest.mark.parametrize("function", [odd_products, rows_first, loops_and_solves, three_axes])
 def test_values_and_gradients_are_unchanged(function):
     points = np.random.default_rng(1).normal(size=(4, 12)).astype(np.float32)
     plain = jax.jit(jax.vmap(jax.value_and_grad(function)))(points)

@@ -78,7 +78,8 @@ def test_regression_scores(result):
 def test_summary_and_report(result):
     assert f"{result.log_evidence:.2f} ± " in repr(result)
     assert f"{result.log_evidence:.2f}" in result._repr_html_()
-    assert None not in vars(result.backend).values()
+    unset = {name for name, value in vars(result.backend).items() if value is None}
+    assert unset == {"target_error", "time_limit"}
     report = result.diagnose()
     assert report.ok
     assert report.table["ok"].all()
@@ -91,8 +92,8 @@ def test_anesthetic_agrees(result):
             result.to_anesthetic()
         return
     samples = result.to_anesthetic()
-    assert_anesthetic_agrees(result)
-    assert samples.D_KL() == pytest.approx(result.diagnostics["kl_divergence"], abs=1e-6)
+    divergence = assert_anesthetic_agrees(result) @ (samples.logL.to_numpy() - result.log_evidence)
+    assert divergence == pytest.approx(result.diagnostics["kl_divergence"], abs=1e-6)
     assert samples["w[0]"].std() == pytest.approx(PROBLEM.posterior()[1][0, 0] ** 0.5, rel=ERROR)
 
 

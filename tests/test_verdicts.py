@@ -173,7 +173,7 @@ def test_bracket_where_half_the_prior_is_excluded():
 
 def test_bracket_contradicts_a_biased_run_and_doubts_its_own_haste():
     with pytest.warns(bnnz.SamplingWarning):
-        result = fit(NETWORK, *TRAIN, backend=bnnz.SMC(target_ess=0.3, num_leapfrog=1))
+        result = fit(NETWORK, *TRAIN, backend=bnnz.Nested(num_moves=1, num_steps=1))
     with pytest.warns(bnnz.SamplingWarning, match="Do not trust the result's error"):
         found = bracket(result, *TRAIN)
     assert result.log_evidence < found.lower < REFERENCE.log_evidence

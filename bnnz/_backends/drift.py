@@ -25,7 +25,8 @@ _LENGTH = 3.0
 
 class _Walkers(NamedTuple):
     points: Points
-    tuning: Tuning
+    whitener: np.ndarray
+    step_size: float
     seed: int
     log_likelihood: tuple[np.ndarray, ...]
 
@@ -60,22 +61,18 @@ class _Walk(Round[_Walkers]):
         whitener = initial_whitener(position)
         for _ in range(8):  # from the spread between modes down to their width
             whitener = updated_whitener(whitener, force)
-        return _Walkers(points, Tuning(whitener, 0.2, 0), seed, (points.log_likelihood,))
+        return _Walkers(points, whitener, 0.2, seed, (points.log_likelihood,))
 
     def advance(self, state: _Walkers) -> _Walkers:
         rng = np.random.default_rng([state.seed, len(state.log_likelihood)])
-        whitener, step_size, _ = state.tuning
-        num_steps = isokinetic.steps_for(_LENGTH, step_size, self.target.dimension)
-        moved = isokinetic.move(
-            self.target, rng, state.points, 1.0, Tuning(whitener, step_size, num_steps)
-        )
-        tuning = Tuning(
-            updated_whitener(whitener, moved.force[moved.accepted]),
-            isokinetic.next_step_size(step_size, moved.accepted),
-            num_steps,
-        )
-        return _Walkers(
-            moved.points, tuning, state.seed, (*state.log_likelihood, moved.points.log_likelihood)
+        num_steps = isokinetic.steps_for(_LENGTH, state.step_size, self.target.dimension)
+        tuning = Tuning(state.whitener, state.step_size, num_steps)
+        moved = isokinetic.move(self.target, rng, state.points, 1.0, tuning)
+        return state._replace(
+            points=moved.points,
+            whitener=updated_whitener(state.whitener, moved.force[moved.accepted]),
+            step_size=isokinetic.next_step_size(tuning, moved.accepted),
+            log_likelihood=(*state.log_likelihood, moved.points.log_likelihood),
         )
 
     def progress(self, state: _Walkers) -> float:

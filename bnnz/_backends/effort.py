@@ -11,6 +11,7 @@ from bnnz._diagnostics.report import Check
 
 _MOST_GROWTH = 16  # in one round
 _MOST_MIXING = 64  # in all, after which a failing check is taken to be beyond mending
+_MOST_REPLICATES = 100  # times the first number, since all their points are kept
 _FEWEST = 4  # replicates that can replace an earlier answer
 
 
@@ -45,22 +46,25 @@ class Replicated(Sampler):
         if goal is None:
             return outcome
 
-        mixing, each = 1.0, spent / count  # the seconds that one more replicate adds
-        while effort := self._more_effort(outcome, mixing):
-            spare = deadline - time.monotonic() - 2 * judging
-            slower = min(max(effort, 4.0), spare / (1.05 * count * each))
-            if self.needs_mixing(outcome) and mixing < _MOST_MIXING and slower >= 2:
-                mixing, states, more = mixing * slower, [], count
-            elif spare > each:
-                more = 2 * math.ceil(len(states) * (effort - 1) / 2)
+        # Effort counts replicates at the settings' mixing, and `each` is the seconds of one.
+        mixing, each, effort = 1.0, spent / count, float(count)
+        while growth := self._growth(outcome, mixing):
+            spare = (deadline - time.monotonic()) / (1 + judging / (effort * each)) - judging
+            slower = min(max(growth, 4.0), _MOST_MIXING / mixing, spare / (count * each * mixing))
+            if self.needs_mixing(outcome) and slower >= 2:
+                mixing, states, more = mixing * slower, [], max(count, len(states))
             else:
+                wanted = 2 * math.ceil(len(states) * (growth - 1) / 2)
+                more = min(wanted, _MOST_REPLICATES * count - len(states))
+            if not more or spare < each * mixing:
                 break
             lanes = self.replicates(plan, len(states), more, mixing)
             lanes.span, lanes.deadline = 0.7, time.monotonic() + spare
             fresh, spent = yield from _timed(_run(lanes))
-            if not fresh or len(states + fresh) < min(count, _FEWEST):
+            states = states + fresh
+            if len(states) * mixing <= effort or len(states) < min(count, _FEWEST):
                 break
-            states, each = states + fresh, spent / len(fresh)
+            effort, each = len(states) * mixing, spent / (len(fresh) * mixing)
             outcome, judging = yield from _timed(self.judge(plan, states, mixing))
         return outcome.adding([_check_target(outcome, goal)])
 
@@ -83,10 +87,10 @@ class Replicated(Sampler):
     def _fails_to_mix(self, outcome: Outcome) -> bool:
         return any(not check.ok and check.name in self.mendable for check in outcome.checks)
 
-    def _more_effort(self, outcome: Outcome, mixing: float) -> float:
+    def _growth(self, outcome: Outcome, mixing: float) -> float:
         """The factor by which to raise the effort, or 0 if the run is over."""
         shortfall = ((outcome.log_evidence_error or 0.0) / self.settings.target_error) ** 2
-        if shortfall <= 1 and not (self._fails_to_mix(outcome) and mixing < _MOST_MIXING):
+        if shortfall <= 1 and not (self._fails_to_mix(outcome) and 2 * mixing <= _MOST_MIXING):
             return 0.0
         return min(max(1.2 * shortfall, 1.5), _MOST_GROWTH)
 
@@ -107,6 +111,6 @@ def _check_target(outcome: Outcome, goal: float) -> Check:
         error <= goal,
         error,
         f"The error is {error:.2g}, for a target of {goal:g}.",
-        f"Time ran out, and about {(error / goal) ** 2:.2g} times the effort is needed. Raise "
-        "time_limit.",
+        f"That needs about {(error / goal) ** 2:.2g} times the effort. Raise time_limit, or if "
+        "there is none, the number of live points or particles.",
     )

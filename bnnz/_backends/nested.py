@@ -89,7 +89,7 @@ def _gradients_serve(target: Target, count: int) -> bool:
     if not requirements.is_differentiable(target):
         return False
     points, _ = population.draw_prior(target, np.random.default_rng(0), count)
-    _, slopes = first_live(target, points, gradient=True).slopes or ()
+    slopes = first_live(target, points, gradient=True).slopes.likelihood
     slopes = slopes[np.isfinite(points.log_likelihood)]
     return bool(len(slopes) and np.mean(np.isfinite(slopes).all(1) & slopes.any(1)) > 0.9)
 

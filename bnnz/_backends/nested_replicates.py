@@ -17,7 +17,8 @@ from bnnz._target.target import Target, map_points
 
 _STOPS = {
     "converged": f"The live points held under {nested_run.TOLERANCE:.1%} of the evidence.",
-    "plateau": "The live points reached a plateau of the likelihood, with none above it.",
+    "plateau": "The live points reached a plateau of the likelihood, with none above it. A higher "
+    "region too small for any of them to land in would be missed.",
 }
 
 

@@ -18,7 +18,7 @@ class Live(NamedTuple):
     """The live points and the moves' tuning. Slice moves have no slopes and no whitener."""
 
     points: Points
-    slopes: Slopes | None
+    slopes: Any
     birth: np.ndarray
     whitener: Any
     step_size: float

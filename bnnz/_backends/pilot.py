@@ -23,6 +23,7 @@ from bnnz._target.target import Target
 # is left out of the metric and sets the step size, as a stranger to it like the real particles.
 _ISLANDS, _SIZE = 4, 32
 _SPREAD = 0.14  # the variance that a stage adds to a particle's log weight
+_FEWEST_MOVES = 16  # to tune them, however weak the likelihood
 _FADE = 0.97
 _LENGTHS = (2.5, 16.0)
 
@@ -62,6 +63,7 @@ class _State(NamedTuple):
     step_size: float
     seed: int
     knots: tuple[Knot, ...] = ()
+    num_moves: int = 0
 
 
 class Pilot(Round[_State]):
@@ -90,7 +92,7 @@ class Pilot(Round[_State]):
         )
 
     def advance(self, state: _State) -> _State:
-        rng = np.random.default_rng([state.seed, len(state.knots) + 1])
+        rng = np.random.default_rng([state.seed, state.num_moves + 1])
         last = state.knots[-1] if state.knots else Knot(0.0, Tuning(state.whitener, 0, 0), 1.0)
         log_likelihood = state.points.log_likelihood.astype(np.float64)
         flat = state.weights.ravel() / _ISLANDS
@@ -121,16 +123,17 @@ class Pilot(Round[_State]):
         num_steps = self.num_leapfrog or isokinetic.steps_for(length, state.step_size, dimension)
         tuning = Tuning(state.whitener, state.step_size, num_steps)
         moved = isokinetic.move(self.target, rng, points, power, tuning)
-        if len(state.knots) % math.ceil(dimension / 400):  # too large to keep from every stage
+        if state.num_moves % math.ceil(dimension / 400):  # too large to keep from every stage
             tuning = tuning._replace(whitener=last.tuning.whitener)
         return _State(
             points=moved.points,
             weights=weights,
             trail=trail,
             whitener=updated_whitener(state.whitener, moved.force[_SIZE:][moved.accepted[_SIZE:]]),
-            step_size=isokinetic.next_step_size(state.step_size, moved.accepted[:_SIZE]),
+            step_size=isokinetic.next_step_size(tuning, moved.accepted[:_SIZE]),
             seed=state.seed,
-            knots=(*state.knots, Knot(power, tuning, memory)),
+            knots=(*(knot for knot in state.knots if knot.power < 1), Knot(power, tuning, memory)),
+            num_moves=state.num_moves + 1,
         )
 
     def progress(self, state: _State) -> float:
@@ -140,7 +143,7 @@ class Pilot(Round[_State]):
         to_come = -math.log(state.knots[-1].power) * math.sqrt(
             0.5 * self.target.dimension / _SPREAD
         )
-        return len(state.knots) / (len(state.knots) + to_come)
+        return state.num_moves / max(state.num_moves + to_come, _FEWEST_MOVES)
 
 
 def _increment(

@@ -27,10 +27,11 @@ class Replicate(NamedTuple):
     points: Points
     weights: np.ndarray
     log_evidence: float
+    first_variance: float  # of log Z, from the share of the prior that has any likelihood
     num_nans: int
     seed: int
     stage: int = 0
-    variance: float = 0.0  # of log Z, if the moves mix as they did in the pilot
+    variance: float = 0.0  # from the weights, if the moves mix as they did in the pilot
     acceptance: tuple[float, ...] = ()
     travel: tuple[float, ...] = ()
     settling: tuple[np.ndarray, ...] = ()  # the log-likelihoods at power 1
@@ -45,10 +46,19 @@ class Replicates(Round[Replicate]):
         self.num_stages = plan.num_stages + max(_KEPT_STAGES, plan.num_stages // 20)
 
     def start(self, lane: int, key: jax.Array) -> Replicate:
-        seed, count = host_seed(key), self.counts[lane]
-        points, num_nans = population.draw_prior(self.target, np.random.default_rng(seed), count)
-        log_evidence = 0.0 if np.isfinite(points.log_likelihood).any() else -math.inf
-        return Replicate(points, np.full(count, 1 / count), log_evidence, num_nans, seed)
+        rng, count = np.random.default_rng(seed := host_seed(key)), self.counts[lane]
+        points, num_nans = population.draw_prior(self.target, rng, count)
+        found, weights = (
+            np.flatnonzero(np.isfinite(points.log_likelihood)),
+            np.full(count, 1 / count),
+        )
+        if not len(found):
+            return Replicate(points, weights, -math.inf, 0.0, num_nans, seed)
+        points, share = (
+            population.take(points, np.resize(rng.permutation(found), count)),
+            len(found) / count,
+        )
+        return Replicate(points, weights, math.log(share), (1 / share - 1) / count, num_nans, seed)
 
     def advance(self, state: Replicate) -> Replicate:
         stage, last = state.stage + 1, self.plan.num_stages
@@ -86,7 +96,9 @@ def smc_outcome(target: Target, plan: Plan, states: Sequence[Replicate]) -> Outc
     points = population.join([points for state in alive for points in state.kept])
     weights = np.concatenate([np.tile(own, _KEPT_STAGES) for own in by_replicate]) / _KEPT_STAGES
     log_likelihood = points.log_likelihood.astype(np.float64)
-    ideal_error = math.sqrt(sum(state.variance for state in states)) / len(states)
+    spread = math.sqrt(np.mean([state.variance for state in alive]))
+    variance = spread**2 + np.mean([state.first_variance for state in alive])
+    ideal_error = math.sqrt(variance / len(states))
     acceptance = min(mixing.worst_tenth(state.acceptance) for state in states)
     travel = mixing.worst_tenth(np.mean([state.travel for state in alive], axis=0))
     drift = mixing.measure_drift(
@@ -111,7 +123,7 @@ def smc_outcome(target: Target, plan: Plan, states: Sequence[Replicate]) -> Outc
         },
         checks=(
             evidence.check_replicates(replicates, ideal_error, _REMEDY),
-            evidence.check_weights(ideal_error * math.sqrt(len(states)), _REMEDY),
+            evidence.check_weights(spread, _REMEDY),
             mixing.check_drift(drift, _REMEDY),
             mixing.check_travel(travel, 0.1, "Raise num_leapfrog, or leave it to bnnz."),
             mixing.check_acceptance(acceptance, "Try Nested(moves='slice')."),

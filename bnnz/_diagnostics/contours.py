@@ -74,23 +74,25 @@ class Contours:
         return log_evidence, np.exp(log_terms - log_evidence)
 
     def error(self) -> float:
-        """The standard deviation of log Z that comes from not knowing the prior masses.
+        """The standard deviation of log Z that comes from not knowing the prior masses."""
+        return self._error_of(np.ones(len(self.death)))
+
+    def mean_error(self) -> float:
+        """That of the posterior's mean log-likelihood."""
+        weights = self.integrate()[1]
+        values = np.where(weights > 0, self.death, 0.0)
+        return self._error_of(values - weights @ values)
+
+    def _error_of(self, values: np.ndarray) -> float:
+        """The standard deviation of the integral of likelihood * values, over Z.
 
         The log shrinkage at a death has variance 1 / num_live^2. It scales the mass of all later
         points, and gives what it takes from them to the shell at that death.
         """
         log_evidence, weights = self.integrate()
-        later = 1 - np.cumsum(weights)
-        floor = np.exp(self.log_volume + self.death - log_evidence)
+        later = weights @ values - np.cumsum(weights * values)
+        floor = values * np.exp(self.log_volume + self.death - log_evidence)
         return float(np.sqrt(np.sum(((later - floor) / self.num_live) ** 2)))
-
-    def mean_error(self) -> float:
-        """The standard deviation of the posterior's mean log-likelihood, from the same cause."""
-        weights = self.integrate()[1]
-        kept = weights > 0
-        weights, death = weights[kept], self.death[kept]
-        covariance = np.cumsum(weights * (death - weights @ death))
-        return float(np.sqrt(np.sum((covariance / self.num_live[kept]) ** 2)))
 
     def insertion_p_value(self) -> float:
         """Test that new points rank uniformly among the points that were alive at their birth.
@@ -99,6 +101,10 @@ class Contours:
         the live count, which varies, and spread at random over their ties.
         """
         rng = np.random.default_rng(0)
+        ranks = [rank for run in self.replicates() or [self] for rank in run._insertion_ranks(rng)]
+        return float(stats.kstest(np.concatenate(ranks), "uniform").pvalue) if ranks else 1.0
+
+    def _insertion_ranks(self, rng: np.random.Generator) -> list[np.ndarray]:
         by_birth = np.argsort(self.birth, kind="stable")
         num_initial = int(np.isnan(self.birth).sum())
         later, alive = by_birth[: len(by_birth) - num_initial], self.death[np.isnan(self.birth)]
@@ -116,4 +122,4 @@ class Contours:
             )
             ranks.append(rng.uniform(below, up_to + 1) / (len(alive) + np.arange(len(born)) + 1))
             alive = np.sort(np.concatenate([alive, born]))
-        return float(stats.kstest(np.concatenate(ranks), "uniform").pvalue) if ranks else 1.0
+        return ranks

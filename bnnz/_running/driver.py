@@ -86,7 +86,9 @@ def _run_lanes(lanes: Round[Any], keys: list[jax.Array], num_threads: int, bar: 
     finally:
         stopping.set()
         pool.shutdown(wait=False, cancel_futures=True)
-        wait([future for future in running if not future.cancelled()], timeout=2)
+        # After an error or Ctrl-C nothing follows, so there is no need to see the lanes out.
+        patience = 2 if sys.exception() else None
+        wait([future for future in running if not future.cancelled()], patience)
     return [states[lane] for lane, share in enumerate(shares) if share >= 1]
 
 

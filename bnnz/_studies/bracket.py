@@ -134,14 +134,16 @@ def _judge(result: Result, states: list[Chains]) -> Bracket:
         np.concatenate([state.work for state in states[k::2]]) + result._log_jacobian
         for k in (0, 1)
     )
-    if (count := np.isfinite(forward).sum()) < 4:
+    usable = np.isfinite(reverse)  # a draw can round onto the edge of its support
+    reverse = reverse[usable]
+    if (count := min(np.isfinite(forward).sum(), len(reverse))) < 4:
         raise SamplingError(
             f"Only {count} of {len(forward)} chains start where the likelihood is above zero. "
             "Raise num_chains."
         )
     lower, upper = work.bounds(forward, reverse)
     estimate, error, overlap = work.acceptance_ratio(forward, reverse)
-    burn_in = np.concatenate([state.burn_in for state in states[1::2]], axis=1)
+    burn_in = np.concatenate([state.burn_in for state in states[1::2]], axis=1)[:, usable]
     late = mixing.measure_drift(
         burn_in[len(burn_in) // 2 :], np.full(len(reverse), 1 / len(reverse))
     )

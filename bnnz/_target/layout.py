@@ -90,12 +90,11 @@ def _product(equation: Any, left: Operand, right: Operand) -> jax.Array:
     """A `dot_general`, with the operand that varies first, or else written out if it is tiny."""
     (a, a_varies), (b, b_varies) = left, right
     (a_summed, b_summed), (batch, _) = equation.params["dimension_numbers"]
-    if (
-        batch
-        or len(a_summed) > 1
-        or a.dtype != b.dtype
-        or a.dtype != equation.outvars[0].aval.dtype
-    ):
+    shapes = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    plain = (
+        all(s.dtype == shapes[0].dtype and s.size for s in shapes) and shapes[0].dtype.kind == "f"
+    )
+    if batch or len(a_summed) > 1 or not (plain and shapes[0].ndim and shapes[1].ndim):
         return equation.primitive.bind(a, b, **equation.params)
     a = jnp.moveaxis(a, a_summed[0], -1) if a_summed else a[..., None]
     b = jnp.moveaxis(b, b_summed[0], -1) if b_summed else b[..., None]

@@ -22,7 +22,6 @@ from bnnz._backends.moves.metric import JITTER
 from bnnz._backends.population import Points
 from bnnz._target.target import Target
 
-_ACCEPTANCE = 0.82
 _MAX_STEP = 1.5
 # The dynamics needs two dimensions or more, so the velocity has spare ones that feel no force.
 _SPARE = 2
@@ -84,9 +83,14 @@ def stand(target: Target, position: np.ndarray) -> tuple[Points, np.ndarray]:
     return points, force
 
 
-def next_step_size(step_size: float, accepted: np.ndarray) -> float:
-    """A step size nearer to the one at which the right share of moves is accepted."""
-    return min(step_size * math.exp((accepted.mean() - _ACCEPTANCE) / 2), _MAX_STEP)
+def next_step_size(tuning: Tuning, accepted: np.ndarray) -> float:
+    """A step size nearer to the one at which the right share of moves is accepted.
+
+    At a wall in the likelihood small steps gain acceptance only by going nowhere, so less is asked
+    of a short trajectory.
+    """
+    wanted = 0.82 if tuning.num_steps * tuning.step_size >= 2 else 0.55
+    return min(tuning.step_size * math.exp((accepted.mean() - wanted) / 2), _MAX_STEP)
 
 
 def steps_for(length: float, step_size: float, dimension: int) -> int:

@@ -113,11 +113,12 @@ def reflective_moves(
         )
 
     zeros = jnp.zeros(count)
-    end, moved_by, accepted, num_inside, num_nans = jax.lax.fori_loop(
+    (points, slopes), moved_by, accepted, num_inside, num_nans = jax.lax.fori_loop(
         0, num_moves, move, (start, jnp.zeros((count, dimension)), zeros, zeros, zeros)
     )
     travel = jnp.mean(moved_by**2, axis=1) / 2
-    return Moved(*end, accepted / num_moves, num_inside / (num_moves * num_steps), travel, num_nans)
+    inside = num_inside / (num_moves * num_steps)
+    return Moved(points, slopes, accepted / num_moves, inside, travel, num_nans)
 
 
 def _differentiate(target: Target, position: jax.Array) -> tuple[Points, Slopes]:

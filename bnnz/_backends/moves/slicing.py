@@ -48,8 +48,8 @@ def slice_moves(
     A little noise takes them out of the subspace that a few guides span.
     """
     count, dimension = start.position.shape
-    key, spread = as_key(words[0]), guides.std(axis=0)
-    blur = spread * (0.01 if len(guides) > 2 * dimension else 0.5)
+    key = as_key(words[0])
+    blur = guides.std(axis=0) * (0.01 if len(guides) > 2 * dimension else 0.5)
 
     def open_slice(key: jax.Array, points: Points) -> _Slice:
         keys = jax.random.split(key, 4)
@@ -85,5 +85,6 @@ def slice_moves(
     _, points, _, done, tries, num_nans = jax.lax.while_loop(
         unfinished, attempt, (1, start, first, zeros, zeros, zeros)
     )
+    spread = points.position.std(axis=0)
     jumps = jnp.where(spread > 0, (points.position - start.position) / spread, 0.0)
     return Moved(points, None, done / tries, done / tries, jnp.mean(jumps**2, axis=1) / 2, num_nans)
