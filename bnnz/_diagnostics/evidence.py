@@ -23,7 +23,8 @@ def kl_divergence(log_likelihood: np.ndarray, weights: np.ndarray, log_evidence:
 def scatter(replicates: np.ndarray) -> float:
     """The standard error of the mean of independent estimates of log Z.
 
-    If some found no likelihood at all, or only a floor far below, it is the relative error of their mean Z instead.
+    If some found no likelihood at all, or only a floor far below, it is the relative error
+    of their mean Z instead.
     """
     if replicates.min() < replicates.max() - 1000:
         replicates = len(replicates) * softmax(replicates)
