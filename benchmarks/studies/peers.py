@@ -11,7 +11,7 @@ import numpy as np
 from blackjax.smc import resampling
 from scipy.special import ndtri
 
-from bnnz._backends.compilation import LOOP_OPTIONS
+from bnnz._backends.compilation import SMALL_OPTIONS
 from bnnz._backends.nested_run import TOLERANCE
 from bnnz._backends.nested_step import batch_size
 from bnnz._backends.population import draw_prior
@@ -63,7 +63,7 @@ def blackjax_nss(target: Target, num_live: int) -> Run:
         num_inner_steps=5 * target.dimension,
         num_delete=batch_size(num_live),
     )
-    init, step = jax.jit(algorithm.init), jax.jit(algorithm.step, compiler_options=LOOP_OPTIONS)
+    init, step = jax.jit(algorithm.init), jax.jit(algorithm.step, compiler_options=SMALL_OPTIONS)
 
     def run(seed: int) -> tuple[float, float]:
         key, rng = jax.random.key(seed), np.random.default_rng(seed)
@@ -118,7 +118,7 @@ def blackjax_smc(target: Target, num_particles: int, target_ess: float, num_leap
         acceptance = jnp.nanmean(info.update_info.acceptance_rate)
         return state, step_size * jnp.exp((acceptance - 0.7) / 2), info.log_likelihood_increment
 
-    compiled = jax.jit(stage, compiler_options=LOOP_OPTIONS)
+    compiled = jax.jit(stage, compiler_options=SMALL_OPTIONS)
 
     def run(seed: int) -> tuple[float, float]:
         key, rng = jax.random.key(seed), np.random.default_rng(seed)

@@ -9,13 +9,13 @@ from tests.problems import Conjugate
 
 SIZES = [(253, 14), (2500, 14), (25_000, 14), (253, 150), (253, 500), (253, 1500)]
 # Nested sampling's cost grows faster with the dimension, so it stops earlier.
-NESTED = {"num_live": 200}
-LONGER = [("SMC", {"target_ess": 0.9998}), ("Nested", NESTED | {"num_moves": 60})]
+NESTED, SMC = {"num_live": 100}, {"num_particles": 128, "num_replicates": 4}
+LONGER = [("SMC", SMC | {"target_ess": 0.9998}), ("Nested", NESTED | {"num_moves": 60})]
 
 
 def scaling(folder: Path) -> None:
     """Conjugate regression, as a user's model. Each run has one core, and compiles."""
-    cases = [("SMC", {}, size) for size in SIZES[::-1]]
+    cases = [("SMC", SMC, size) for size in SIZES[::-1]]
     cases += [("Nested", NESTED, size) for size in SIZES[-2::-1]]
     cases += [(backend, settings, SIZES[0]) for backend, settings in LONGER]
     jobs = [

@@ -35,7 +35,7 @@ def calibration(folder: Path) -> None:
         {"problem": name, "backend": backend, "variants": [{}], "seeds": list(range(count))}
         for backend in ("SMC", "Nested")
         for name in NETWORKS + LINEAR
-        for count in [{"SMC": (7, 10), "Nested": (4, 6)}[backend][name in LINEAR]]
+        for count in [{"SMC": (7, 10), "Nested": (3, 7)}[backend][name in LINEAR]]
     ]
     runs = _scored(collect(folder / "calibration.jsonl", _measure, jobs, cores=1))
     runs["passed_within_2"] = (runs.errors_off.abs() <= 2).where(~runs.flagged).astype(float)
@@ -56,7 +56,7 @@ def calibration(folder: Path) -> None:
 def starved(folder: Path) -> None:
     """Runs with too few moves, live points or particles, and the checks that catch them."""
     jobs = [
-        {"problem": name, "backend": backend, "variants": variants, "seeds": [0, 1, 2]}
+        {"problem": name, "backend": backend, "variants": variants, "seeds": [0, 1]}
         for name in STARVED_PROBLEMS
         for backend, variants in STARVED.items()
     ]

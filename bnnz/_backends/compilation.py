@@ -8,21 +8,21 @@ import jax
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-_PASSES_OFF = (
+_CHAIN_OPTIONS: dict[str, Any] = {
+    # Setting up the YNNPACK library costs more than a small network's whole reduction.
+    "xla_cpu_experimental_ynn_fusion_type": "",
     # The lanes already fill the cores, so splitting an operation among threads only adds waits.
-    "cpu-parallel-task-assigner",
-    # A plain sum is vectorised and fused with its terms. A tree of sums is neither.
-    "tree_reduction_rewriter",
-    # It removes `optimization_barrier` before fusion, which is what the barriers are for.
-    "cse_barrier_expander",
-)
-LOOP_OPTIONS: dict[str, Any] = {
-    # The YNNPACK library is good at products. Setting it up costs more than a small reduction.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+SMALL_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": ",".join(_PASSES_OFF),
+    # A plain sum is vectorised and fused with its terms, and a tree of sums is neither. The last
+    # pass removes `optimization_barrier` before fusion, which is what the barriers are for.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter,"
+    "cse_barrier_expander",
     "xla_backend_optimization_level": 1,  # higher levels compile longer, and run no faster
 }
-_ONCE_OPTIONS: dict[str, Any] = {**LOOP_OPTIONS, "xla_backend_optimization_level": 0}
+_ONCE_OPTIONS: dict[str, Any] = {**SMALL_OPTIONS, "xla_backend_optimization_level": 0}
 
 
 def on_accelerator() -> bool:
@@ -31,8 +31,13 @@ def on_accelerator() -> bool:
 
 
 def jit_loop(*static: str) -> Decorator:
-    """`jax.jit` for a long loop of small operations, with the named arguments static."""
-    return _jit(static, LOOP_OPTIONS)
+    """`jax.jit` for a long loop on a model of any size, with the named arguments static."""
+    return _jit(static, _CHAIN_OPTIONS)
+
+
+def jit_small(*static: str) -> Decorator:
+    """`jax.jit` for a long loop on a small model, or on a population of them."""
+    return _jit(static, SMALL_OPTIONS)
 
 
 def jit_once(*static: str) -> Decorator:

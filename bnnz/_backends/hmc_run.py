@@ -13,13 +13,15 @@ from blackjax.adaptation.window_adaptation import build_schedule
 
 from bnnz._backends import chain_checks, chains, population
 from bnnz._backends.base import OneRound, Outcome, given
-from bnnz._backends.compilation import jit_loop, jit_once
+from bnnz._backends.compilation import jit_once, jit_small
 from bnnz._backends.schedules import annealed
 from bnnz._diagnostics import convergence, thermometers
 from bnnz._diagnostics.evidence import check_nans
 from bnnz._target.target import Target
 
 _ANNEALING = 0.4  # of the warm-up
+# Until the mass is roughly known, small steps would cost more than all the draws do.
+_HASTE, _HASTY_ACCEPTANCE = 0.55, 0.8
 
 
 class _Walker(NamedTuple):
@@ -90,11 +92,14 @@ class HMCSampler(OneRound[_Chain]):
     def advance(self, state: _Chain) -> _Chain:
         stop = state.iteration + self.chunk
         plan = population.take(self.plan, slice(state.iteration, stop))
+        acceptance = self.settings.target_acceptance
+        if stop <= _HASTE * self.num_warmup:
+            acceptance = min(acceptance, _HASTY_ACCEPTANCE)
         walker, draws = _walk(
             annealed(self.target, stop / max(1, self.num_annealing)),
             state.walker,
             plan,
-            self.settings.target_acceptance,
+            acceptance,
             self.settings.num_leapfrog,
         )
         kept = population.take(jax.device_get(draws), plan.active & ~plan.tunes_step)
@@ -157,7 +162,7 @@ def _first_walker(target: Target, position: jax.Array, key: jax.Array, dense: bo
     return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), walker)
 
 
-@jit_loop()
+@jit_small()
 def _walk(
     target: Target, walker: _Walker, plan: _Plan, acceptance: float, num_leapfrog: int | None
 ) -> tuple[_Walker, _Draws]:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnz._backends import population
-from bnnz._backends.compilation import jit_loop
+from bnnz._backends.compilation import jit_small
 from bnnz._backends.moves.metric import JITTER
 from bnnz._backends.population import Points
 from bnnz._target.target import Target
@@ -98,7 +98,7 @@ def steps_for(length: float, step_size: float, dimension: int) -> int:
     return min(math.ceil(length / step_size), round(12 * dimension**0.5) + 4)
 
 
-@jit_loop()
+@jit_small()
 def _fly(
     target: Target,
     position: jax.Array,

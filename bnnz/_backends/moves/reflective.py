@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.compilation import jit_loop
+from bnnz._backends.compilation import jit_small
 from bnnz._backends.moves.metric import JITTER
 from bnnz._backends.population import Points, as_key, for_each, meets_nan, select
 from bnnz._target.target import Target
@@ -54,7 +54,7 @@ def step_factor(moved: Moved) -> float:
     return math.exp(min(moved.acceptance.mean() - _ACCEPTANCE, 2 * (moved.inside.mean() - _INSIDE)))
 
 
-@jit_loop()
+@jit_small()
 def reflective_moves(
     target: Target,
     words: jax.Array,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.compilation import jit_loop
+from bnnz._backends.compilation import jit_small
 from bnnz._backends.moves.reflective import Moved
 from bnnz._backends.population import Points, as_key, evaluate, meets_nan, select
 from bnnz._target.target import Target
@@ -32,7 +32,7 @@ def step_factor(moved: Moved) -> float:
     return math.exp(2 * (moved.acceptance.mean() - _ACCEPTANCE))
 
 
-@jit_loop()
+@jit_small()
 def slice_moves(
     target: Target,
     words: jax.Array,
