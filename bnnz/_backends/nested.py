@@ -74,13 +74,17 @@ class Nested(Backend):
         elif moves is None:
             count = population.share_out(num_live, num_replicates, 0)
             moves = "gradient" if _gradients_serve(target, count) else "slice"
+        num_steps = round(3 * math.sqrt(target.dimension)) + 2
+        # Six of the short trajectories of 14 dimensions left log Z high by 0.07.
+        num_trajectories = int(np.clip(math.ceil(120 / num_steps), 6, 12))
+        num_moves = num_trajectories if moves == "gradient" else 5 * target.dimension + 5
         settings = dataclasses.replace(
             self,
             num_live=num_live,
             num_replicates=num_replicates,
             moves=moves,
-            num_moves=given(self.num_moves, 6 if moves == "gradient" else 5 * target.dimension + 5),
-            num_steps=given(self.num_steps, round(3 * math.sqrt(target.dimension)) + 2),
+            num_moves=given(self.num_moves, num_moves),
+            num_steps=given(self.num_steps, num_steps),
         )
         return _NestedSampler(settings, target)
 
