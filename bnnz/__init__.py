@@ -12,8 +12,9 @@ from bnnz._core.temperature import Temperature
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior, NormalPrior
+from bnnz._results.ensemble import Ensemble
 from bnnz._results.prediction import Prediction
-from bnnz._results.result import Result
+from bnnz._results.result import Result, load
 from bnnz._running.fit import fit
 from bnnz._studies.bracket import bracket_evidence
 from bnnz._studies.sweep import sweep
@@ -25,6 +26,7 @@ __all__ = [
     "SGHMC",
     "SMC",
     "Classification",
+    "Ensemble",
     "HierarchicalPrior",
     "Nested",
     "NormalPrior",
@@ -38,6 +40,7 @@ __all__ = [
     "bracket_evidence",
     "datasets",
     "fit",
+    "load",
     "plot",
     "sweep",
 ]

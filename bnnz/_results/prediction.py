@@ -9,6 +9,7 @@ from scipy.optimize import elementwise
 from bnnz._core import tables
 from bnnz._core.encoding import Labels, Numbers
 from bnnz._core.errors import require_count, require_fraction, require_seed
+from bnnz._results.blend import Blend
 from bnnz._results.mixture import Mixture
 
 _FALLBACK_DRAWS = 4000
@@ -21,7 +22,7 @@ class Prediction:
     `mean`, `std`, `epistemic_std` and `interval` have one column for each of `classes`.
     """
 
-    def __init__(self, mixture: Mixture, encoding: Numbers | Labels) -> None:
+    def __init__(self, mixture: Mixture | Blend, encoding: Numbers | Labels) -> None:
         self._mixture, self._encoding = mixture, encoding
 
     @property

@@ -2,7 +2,9 @@
 
 import dataclasses
 import html
+import os
 import warnings
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,14 +14,14 @@ import numpy as np
 from bnnz._backends import population
 from bnnz._backends.base import Backend, Outcome
 from bnnz._backends.nested_run import reweigh
-from bnnz._core import tables
+from bnnz._core import archive, tables
 from bnnz._core.encoding import Encoding
 from bnnz._core.errors import SamplingWarning
 from bnnz._core.temperature import Temperature
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.evidence import effective_size
 from bnnz._diagnostics.report import Report
-from bnnz._results import exports, scores
+from bnnz._results import exports, scores, storage
 from bnnz._results.mixture import Mixture
 from bnnz._results.prediction import Prediction
 from bnnz._target.target import Target, map_points
@@ -39,7 +41,7 @@ class Weighted(NamedTuple):
 
 
 class Result:
-    """A model's posterior, and its evidence where the backend gives one. Made by `fit`.
+    """A model's posterior, and its evidence where the backend gives one. Made by `fit` or `load`.
 
     Attributes:
         backend: The backend's settings, as resolved.
@@ -131,7 +133,7 @@ class Result:
             calibration error of the top class in ten equal bins.
         """
         tables.require_same_order(x, y)
-        return scores.score(self.predict(x), y, self._encoding.y)
+        return scores.score(self.predict(x), y)
 
     def retemper(self, temperature: Temperature | float) -> "Result":
         """Reweigh a nested run to another likelihood temperature, with no new sampling.
@@ -157,6 +159,14 @@ class Result:
         """A nested run as `anesthetic.NestedSamples`, whose `logZ(n).mean()` is log Z."""
         contours = self._contours().tempered(1.0, self._log_jacobian)
         return exports.to_anesthetic(self._outcome.points, contours)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the result, with its training data, to one file that `load` reads.
+
+        A file already at `path` is replaced in one step, and survives if the writing fails.
+        """
+        parts = storage.Parts(self._outcome, self._target, self._encoding, self.backend, self.seed)
+        storage.write(archive.as_path(path), parts)
 
     def __repr__(self) -> str:
         lines = [f"Result of {self.backend!r}", f"  dimension     {self.dimension}"]
@@ -197,6 +207,19 @@ class Result:
     @property
     def _log_jacobian(self) -> float:
         return len(self._target.y) * self._encoding.y.log_jacobian / self.temperature.likelihood
+
+
+def load(path: str | os.PathLike[str], *, model: Callable[..., Any] | None = None) -> Result:
+    """Read a result that `Result.save` wrote, in this or any earlier release.
+
+    Args:
+        path: The file. No code in it is run.
+        model: The function that was fitted, if it was your own. An `MLP` rebuilds itself.
+
+    Raises:
+        ValueError: If the file is damaged, foreign or newer, or `model` is not the one fitted.
+    """
+    return Result(*storage.read(archive.as_path(path), model))
 
 
 def warn_if_failed(result: Result) -> Result:

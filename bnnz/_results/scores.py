@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from bnnz._core import tables
-from bnnz._core.encoding import Labels, Numbers
+from bnnz._core.encoding import Labels
 from bnnz._results.prediction import Prediction
 
 _CALIBRATION_BINS = 10
 
 
-def score(prediction: Prediction, y: Any, encoding: Numbers | Labels) -> dict[str, float]:
+def score(prediction: Prediction, y: Any) -> dict[str, float]:
     """The scores that `Result.score` describes."""
-    log_density = float(prediction.log_prob(y).mean())
+    log_density, encoding = float(prediction.log_prob(y).mean()), prediction._encoding
     if isinstance(encoding, Labels):
         scores = _class_scores(prediction.mean, encoding.encode(y).ravel(), log_density)
     else:

@@ -214,6 +214,17 @@ def _position(target: Target, values: Values) -> Values:
     return {"position": target._position_of(lambda prior: values[prior.name])}
 
 
+def densities_at(target: Target, points: dict[str, np.ndarray]) -> np.ndarray:
+    """Each point's log prior and log-likelihood, as the model states them: with no temperature."""
+    return map_points(_stated_densities, target, points)["densities"]
+
+
+def _stated_densities(target: Target, values: Values) -> Values:
+    sites = execute(target.program.model, target.x, target.y, lambda prior: values[prior.name])
+    log_prior = sum(jnp.sum(sites[name]["fn"].log_prob(value)) for name, value in values.items())
+    return {"densities": jnp.stack([log_prior, log_likelihood(sites)])}
+
+
 @partial(jax.jit, static_argnums=0)
 def _map_block(method: Callable[..., Values], target: Target, points: jax.Array) -> Values:
     return jax.vmap(partial(method, target))(points)

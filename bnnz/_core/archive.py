@@ -1,0 +1,124 @@
+"""Files of plain values and arrays: a zip of one JSON manifest and NumPy's .npy files.
+
+docs/format.md describes the layout. Nothing is pickled, so reading a file runs no code from it.
+"""
+
+import json
+import math
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+_MANIFEST = "manifest.json"
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError)
+
+
+def as_path(path: Any) -> Path:
+    """A user's path, with any ~ expanded."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+def write(path: Path, kind: str, version: int, content: Any) -> None:
+    """Replace the file at `path` in one step, so that it is never seen half written."""
+    arrays: dict[str, np.ndarray] = {}
+    manifest = {"format": kind, "version": version, "content": _encode(content, arrays)}
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a directory. Give the name of a file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr(_MANIFEST, json.dumps(manifest, indent=1, allow_nan=False))
+                for name, array in arrays.items():
+                    with archive.open(name, "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path, kind: str, newest: int) -> Any:
+    """The content of a file of this kind. Raises ValueError for any other, or a newer, file."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+
+                def array(name: str) -> np.ndarray:
+                    with archive.open(name) as member:
+                        values = np.lib.format.read_array(member, allow_pickle=False)
+                        member.read()  # the checksum is tested at the end
+                    return values
+
+                manifest = json.loads(archive.read(_MANIFEST))
+                if manifest["format"] != kind:
+                    raise ValueError(f"It is a {manifest['format']}")
+                if (version := manifest["version"]) <= newest:
+                    return _decode(manifest["content"], array)
+        except (*DAMAGE, OSError, NotImplementedError, RuntimeError) as error:
+            raise damaged(path, kind, error) from error
+    raise ValueError(
+        f"{path} has format version {version}, and this bnnz reads up to {newest}. Upgrade bnnz."
+    )
+
+
+def damaged(path: Path, kind: str, cause: Exception) -> ValueError:
+    """The error for a file that cannot be read."""
+    return ValueError(f"{path} is not a {kind} file, or is damaged or cut short ({cause}).")
+
+
+def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """JSON in which every object is {tag: payload}, so that no key of a dict can pass for a tag."""
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if isinstance(value, tuple | list):
+        return [_encode(item, arrays) for item in value]
+    if isinstance(value, dict):
+        return {"dict": {key: _encode(item, arrays) for key, item in value.items()}}
+    if isinstance(value, pd.Timestamp):
+        return {"timestamp": value.isoformat()}
+    if isinstance(value, pd.DataFrame):
+        columns = {name: np.asarray(column) for name, column in value.items()}
+        return {"table": _encode(columns, arrays)}
+    if not isinstance(value, np.ndarray):
+        raise TypeError(
+            f"{value!r}, of type {type(value).__name__}, cannot be saved. Use text or numbers for "
+            "column names and class labels."
+        )
+    if value.dtype == object:
+        text = value.size and all(isinstance(item, str) for item in value.flat)
+        return {"objects": _encode(value.astype(str) if text else value.tolist(), arrays)}
+    arrays[name := f"arrays/{len(arrays)}.npy"] = value
+    return {"array": name}
+
+
+def _decode(value: Any, array: Callable[[str], np.ndarray]) -> Any:
+    if isinstance(value, list):
+        return tuple(_decode(item, array) for item in value)
+    if not isinstance(value, dict):
+        return value
+    ((tag, payload),) = value.items()
+    readers: dict[str, Callable[[], Any]] = {
+        "float": lambda: float(payload),
+        "dict": lambda: {key: _decode(item, array) for key, item in dict(payload).items()},
+        "timestamp": lambda: pd.Timestamp(payload),
+        "table": lambda: pd.DataFrame(_decode(payload, array)),
+        "objects": lambda: np.array(_decode(payload, array), dtype=object),
+        "array": lambda: array(payload),
+    }
+    return readers[tag]()

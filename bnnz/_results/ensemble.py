@@ -1,0 +1,165 @@
+"""Several models of the same data, weighted into one."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import logsumexp, softmax
+
+from bnnz._core import tables
+from bnnz._core.encoding import Labels
+from bnnz._core.errors import SamplingWarning, require_choice
+from bnnz._results import scores
+from bnnz._results.blend import Blend
+from bnnz._results.prediction import Prediction
+from bnnz._results.result import Result
+
+_NEGLIGIBLE = 1e-9  # a member with less weight is left out of predictions
+
+
+class Ensemble:
+    """A mixture of fits to the same data at the same temperature.
+
+    Args:
+        results: Results by name, or a list of them.
+        weights: "evidence" for each model's posterior probability, "equal", or your own numbers,
+            by name or in order. They are scaled to sum to 1.
+        prior: The models' prior probabilities, likewise by name or in order. By default equal.
+
+    Attributes:
+        weights: A Series of the members' weights, indexed by name or position.
+        log_evidence: The log of the members' mean Z under `prior`, whatever the `weights`. None if
+            a member has no evidence.
+        log_evidence_error: Its standard error, from the members' own.
+
+    Warns:
+        SamplingWarning: If the weights rest on the evidence of a run that failed a check.
+    """
+
+    def __init__(
+        self,
+        results: Mapping[Any, Result] | Iterable[Result],
+        *,
+        weights: Any = "evidence",
+        prior: Any = None,
+    ) -> None:
+        self._results = members = _by_name(results)
+        (first_name, first), *others = members.items()
+        for name, other in others:
+            if fault := _difference(first, other):
+                raise ValueError(f"Results {first_name!r} and {name!r} {fault}.")
+        names, equal = list(members), np.full(len(members), 1 / len(members))
+        prior = equal if prior is None else _shares("prior", prior, names)
+
+        self.log_evidence: float | None = None
+        self.log_evidence_error: float | None = None
+        lacking = [name for name, result in members.items() if result.log_evidence is None]
+        if not lacking:
+            values, errors = np.array(
+                [(result.log_evidence, result.log_evidence_error) for result in members.values()]
+            ).T
+            with np.errstate(divide="ignore"):
+                log_terms = values + np.log(prior)
+            self.log_evidence = float(logsumexp(log_terms))
+            self.log_evidence_error = math.hypot(*softmax(log_terms) * errors)
+
+        if not isinstance(weights, str):
+            shares = _shares("weights", weights, names)
+        else:
+            require_choice("weights", weights, ("evidence", "equal"))
+            if weights == "evidence" and lacking:
+                raise ValueError(
+                    f"Result {lacking[0]!r} has no evidence. Fit it with backend='smc' or "
+                    "'nested', or use weights='equal'."
+                )
+            shares = equal if weights == "equal" else softmax(log_terms)
+            flagged = [name for name, result in members.items() if not result.diagnose().ok]
+            if weights == "evidence" and flagged:
+                message = f"The weights rest on runs that failed a check: {flagged}."
+                warnings.warn(message, SamplingWarning, stacklevel=2)
+        index = pd.Index(names, tupleize_cols=False)
+        self._shares, self.weights = shares, pd.Series(shares, index, name="weight", copy=True)
+
+    def predict(self, x: Any) -> Prediction:
+        """The weighted mixture of the members' predictions at x."""
+        kept = self._shares > _NEGLIGIBLE
+        parts = [r.predict(x) for r, used in zip(self._results.values(), kept, strict=True) if used]
+        encodings = [part._encoding for part in parts]
+        blend = Blend([part._mixture for part in parts], encodings, self._shares[kept])
+        return Prediction(blend, encodings[0])
+
+    def score(self, x: Any, y: Any) -> dict[str, float]:
+        """The scores of `Result.score`, for the mixture."""
+        tables.require_same_order(x, y)
+        return scores.score(self.predict(x), y)
+
+    def __repr__(self) -> str:
+        head = f"Ensemble of {len(self._results)} results"
+        if self.log_evidence is not None:
+            head += f", log evidence {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}"
+        rows = [f"  {weight:.3f}  {name}" for name, weight in self.weights.nlargest(10).items()]
+        return "\n".join([head, *rows])
+
+
+def _by_name(results: Any) -> dict[Any, Result]:
+    if isinstance(results, str) or not isinstance(results, Iterable):
+        raise TypeError(
+            f"results must be a list or a dict of results, not {type(results).__name__}."
+        )
+    members = dict(results.items() if hasattr(results, "items") else enumerate(results))
+    if not members:
+        raise ValueError("An ensemble needs at least one result.")
+    for name, result in members.items():
+        if not isinstance(result, Result):
+            raise TypeError(
+                f"Member {name!r} must be what fit returns, not {type(result).__name__}."
+            )
+    return members
+
+
+def _shares(what: str, numbers: Any, names: list[Any]) -> np.ndarray:
+    if hasattr(numbers, "keys"):
+        numbers = dict(numbers)
+        if numbers.keys() != set(names):
+            raise ValueError(f"{what} must have the names {names}, not {list(numbers)}.")
+        numbers = [numbers[name] for name in names]
+    values = tables.as_numbers(what, numbers).astype(float)
+    if values.shape != (len(names),) or values.min() < 0 or not values.any():
+        raise ValueError(
+            f"{what} must be {len(names)} numbers, none negative and not all zero, not {numbers}."
+        )
+    return values / values.sum()
+
+
+def _difference(a: Result, b: Result) -> str | None:
+    """Why two results cannot be compared or mixed, if they cannot."""
+    if a.temperature != b.temperature:
+        return f"have different temperatures, {a.temperature} and {b.temperature}"
+    kinds = [
+        (
+            r._encoding.y.classes.tolist() if isinstance(r._encoding.y, Labels) else None,
+            r._encoding.y.row_shape,
+            (response := r._target.program.response) and response.discrete,
+        )
+        for r in (a, b)
+    ]
+    if kinds[0] != kinds[1]:
+        return "treat y differently: in its classes, its shape, or whether it is discrete"
+    for name in ("x", "y"):
+        first, second = (_in_users_units(result, name) for result in (a, b))
+        if first.shape != second.shape or (abs(first - second) > 1e-6 * abs(first).max(0)).any():
+            return f"were fitted to different data ({name})"
+    return None
+
+
+def _in_users_units(result: Result, name: str) -> np.ndarray:
+    table, encoding = (
+        np.asarray(getattr(result._target, name), float),
+        getattr(result._encoding, name),
+    )
+    return (table if isinstance(encoding, Labels) else encoding.decode(table)).reshape(
+        len(table), -1
+    )

@@ -1,0 +1,137 @@
+"""A result's parts, to and from the file format of docs/format.md.
+
+The names written here are the format. To rename or drop one, raise VERSION, and go on reading the
+older files in tests/data.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bnnz._backends import BACKENDS
+from bnnz._backends.base import Backend, Outcome
+from bnnz._core import archive
+from bnnz._core.encoding import Encoding, Labels, Numbers
+from bnnz._diagnostics.contours import Contours
+from bnnz._diagnostics.report import Check
+from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._networks.mlp import MLP
+from bnnz._networks.priors import HierarchicalPrior, NormalPrior
+from bnnz._target.inspection import inspect_model, require_model
+from bnnz._target.target import Target, densities_at
+
+KIND, VERSION = "bnnz result", 1
+_NETWORKS = (MLP, NormalPrior, HierarchicalPrior, Regression, Classification)
+_RECORDS = (Outcome, Check, Contours, Encoding, Numbers, Labels)
+_CLASSES: dict[str, Any] = {c.__name__: c for c in (*_NETWORKS, *_RECORDS, *BACKENDS.values())}
+_NUM_PROBES = 4
+
+
+class Parts(NamedTuple):
+    """What a `Result` is made of."""
+
+    outcome: Outcome
+    target: Target
+    encoding: Encoding
+    backend: Backend
+    seed: int
+
+
+def write(path: Path, parts: Parts) -> None:
+    """Save a result's parts."""
+    outcome, target, encoding, backend, seed = parts
+    model = target.program.model
+    built_in = type(model) is MLP
+    if not built_in:
+        target.program.require_unchanged()
+    content = {
+        "network": _flatten(model) if built_in else None,
+        "model_name": getattr(model, "__name__", type(model).__name__),
+        "probes": None if built_in else _probes(target, outcome),
+        "x": np.asarray(target.x),
+        "y": np.asarray(target.y),
+        "temperature": dataclasses.astuple(target.temperature),
+        "encoding": _flatten(encoding),
+        "backend": _flatten(backend),
+        "seed": seed,
+        "outcome": _flatten(dataclasses.replace(outcome, tuned={})),
+    }
+    archive.write(path, KIND, VERSION, content)
+
+
+def read(path: Path, model: Callable[..., Any] | None) -> Parts:
+    """A saved result's parts. A user's model is checked against what it computed then."""
+    content = archive.read(path, KIND, VERSION)
+    try:
+        network, outcome, encoding, backend = (
+            _rebuild(content[name]) for name in ("network", "outcome", "encoding", "backend")
+        )
+        x, y, temperature, probes, name, seed = (
+            content[name] for name in ("x", "y", "temperature", "probes", "model_name", "seed")
+        )
+    except archive.DAMAGE as error:
+        raise archive.damaged(path, KIND, error) from error
+    if network is not None:
+        if model is not None and _uncounted(model) != _uncounted(network):
+            raise ValueError(f"{path} holds a fit of {network!r}. Leave out model.")
+        model = network
+    elif model is None:
+        raise TypeError(
+            f"{path} holds a fit of your own model {name!r}, whose code is not stored. Pass it, as "
+            "in load(path, model=my_model)."
+        )
+    require_model(model)
+    # The data keep their stored precision, so that saving again loses nothing.
+    target = Target(inspect_model(model, *jax.device_put((x, y))), x, y, *temperature)
+    if probes is not None and (fault := _difference(target, outcome, probes)):
+        raise ValueError(f"This is not the model {name!r} that {path} was fitted with: {fault}.")
+    return Parts(outcome, target, encoding, backend, seed)
+
+
+def _flatten(value: Any) -> Any:
+    """Each dataclass as a dict of its "class" and its "fields"."""
+    if isinstance(value, tuple):
+        return tuple(map(_flatten, value))
+    if not dataclasses.is_dataclass(value):
+        return value
+    name = next(kind.__name__ for kind in type(value).__mro__ if kind in _CLASSES.values())
+    names = [field.name for field in dataclasses.fields(_CLASSES[name])]
+    return {"class": name, "fields": {name: _flatten(getattr(value, name)) for name in names}}
+
+
+def _rebuild(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_rebuild, value))
+    if not isinstance(value, dict) or not isinstance(value.get("class"), str):
+        return value
+    return _CLASSES[value["class"]](**{k: _rebuild(v) for k, v in dict(value["fields"]).items()})
+
+
+def _uncounted(model: Any) -> Any:
+    """A network without the number of classes, which `fit` fills in."""
+    if isinstance(model, MLP) and isinstance(model.likelihood, Classification):
+        return dataclasses.replace(model, likelihood=Classification())
+    return model
+
+
+def _probes(target: Target, outcome: Outcome) -> np.ndarray:
+    """The log prior and log-likelihood of a few points. A digest of the code would not last."""
+    size = len(outcome.log_likelihood)
+    rows = np.linspace(size // 2, size - 1, _NUM_PROBES).astype(int)
+    return densities_at(target, {name: values[rows] for name, values in outcome.points.items()})
+
+
+def _difference(target: Target, outcome: Outcome, probes: np.ndarray) -> str | None:
+    then = {name: values.shape[1:] for name, values in outcome.points.items()}
+    values = jax.eval_shape(target.values, np.zeros(target.dimension))
+    if (now := {name: value.shape for name, value in values.items()}) != then:
+        return f"its latent sites are {now}, and were {then}"
+    close = np.isclose(_probes(target, outcome), probes, rtol=1e-4, atol=1e-2, equal_nan=True)
+    for part, same in zip(("prior", "likelihood"), close.all(axis=0), strict=True):
+        if not same:
+            return f"its {part} differs"
+    return None

@@ -1,0 +1,164 @@
+"""Saving and loading: whole results, old files, and files that are wrong."""
+
+import json
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bnnz
+from bnnz._core import archive
+from tests.problems import Conjugate, fit
+
+DATA = Path(__file__).parent / "data"
+PROBLEM = Conjugate()
+
+
+@pytest.fixture(scope="module")
+def result():
+    return PROBLEM.fit(bnnz.Nested(num_live=101), temperature=bnnz.Temperature(likelihood=0.5))
+
+
+@pytest.fixture
+def path(result, tmp_path):
+    result.save(tmp_path / "new folder" / "résultat")
+    return tmp_path / "new folder" / "résultat"
+
+
+def assert_same(a, b, x):
+    assert (a.backend, a.seed, a.temperature) == (b.backend, b.seed, b.temperature)
+    assert (a.log_evidence, a.log_evidence_error) == (b.log_evidence, b.log_evidence_error)
+    pd.testing.assert_frame_equal(a.diagnose().table, b.diagnose().table)
+    first, second = a.diagnostics, b.diagnostics
+    if "thermometers" in first:
+        pd.testing.assert_frame_equal(first.pop("thermometers"), second.pop("thermometers"))
+    np.testing.assert_equal((first, a.draws, a.weighted), (second, b.draws, b.weighted))
+    assert list(a.draws) == list(b.draws)
+    np.testing.assert_array_equal(a.predict(x).mean, b.predict(x).mean)
+
+
+def test_your_own_model(result, path):
+    loaded = bnnz.load(path, model=PROBLEM.model)
+    assert_same(result, loaded, PROBLEM.test_x)
+    assert loaded.retemper(1).log_evidence == result.retemper(1).log_evidence
+    assert list(path.parent.iterdir()) == [path]
+    with pytest.raises(TypeError, match="model=my_model"):
+        bnnz.load(path)
+    for other, fault in [({"prior_sd": 3.0}, "prior"), ({"noise_sd": 0.6}, "likelihood")]:
+        with pytest.raises(ValueError, match=f"its {fault} differs"):
+            bnnz.load(path, model=Conjugate(**other).model)
+    with pytest.raises(ValueError, match="its latent sites are"):
+        bnnz.load(path, model=bnnz.MLP(()))
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_a_network_with_labels_thermometers_and_a_warning(tmp_path):
+    x = pd.DataFrame(PROBLEM.x, columns=["a", 7, pd.Timestamp("2020-01-01")])
+    network = bnnz.MLP((), prior=bnnz.NormalPrior(), likelihood=bnnz.Classification())
+    backend = bnnz.SGHMC(num_cycles=np.int64(4), cycle_length=20)
+    result = fit(network, x, np.where(PROBLEM.y > 0, "oui", "non"), backend=backend)
+    assert not result.diagnose().ok
+    result.save(str(tmp_path / "run"))
+    loaded = bnnz.load(tmp_path / "run", model=network)
+    assert_same(result, loaded, x.iloc[:, ::-1])
+    assert loaded.predict(x).classes.tolist() == ["non", "oui"]
+    with pytest.raises(ValueError, match="Leave out model"):
+        bnnz.load(tmp_path / "run", model=bnnz.MLP((3,)))
+
+
+def test_format_version_1(tmp_path):
+    """The figures are those of the fits that wrote the files."""
+    expected = json.loads((DATA / "format_1.json").read_text())
+    for name, figures in expected.items():
+        model = PROBLEM.model if name == "own" else None
+        loaded = bnnz.load(DATA / f"format_1_{name}.bnnz", model=model)
+        x = pd.DataFrame(PROBLEM.test_x[:2], columns=["a", "b", "c"])
+        assert loaded.log_evidence == pytest.approx(figures["log_evidence"], abs=1e-9)
+        assert loaded.diagnose().failures == figures["failures"]
+        assert list(loaded.draws) == figures["sites"]
+        np.testing.assert_allclose(loaded.predict(x).mean, figures["mean"], rtol=1e-4)
+        with jax.enable_x64(True):
+            bnnz.load(DATA / f"format_1_{name}.bnnz", model=model).save(tmp_path / name)
+        assert_same(loaded, bnnz.load(tmp_path / name, model=model), x)
+
+
+def test_a_failed_save_keeps_the_old_file(result, path, monkeypatch):
+    before = path.read_bytes()
+
+    def full(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        result.save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+    with pytest.raises(IsADirectoryError):
+        result.save(path.parent)
+
+
+def rewritten(path, change):
+    with zipfile.ZipFile(path) as old:
+        members = {name: old.read(name) for name in old.namelist()}
+    change(members)
+    with zipfile.ZipFile(path, "w") as new:
+        for name, content in members.items():
+            new.writestr(name, content)
+    return path
+
+
+def test_damaged_and_foreign_files(path, tmp_path):
+    whole = path.read_bytes()
+    flipped = bytearray(whole)
+    flipped[len(whole) // 2] ^= 1
+    np.savez(tmp_path / "other.npz", a=[1])
+    foreign = [pickle.dumps({}), b"a,b\n1,2\n", (tmp_path / "other.npz").read_bytes()]
+    for content in [b"", whole[:100], whole[:-30], flipped, *foreign]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="not a bnnz result file, or is damaged"):
+            bnnz.load(path, model=PROBLEM.model)
+    with pytest.raises(FileNotFoundError):
+        bnnz.load(tmp_path / "absent")
+
+
+def test_a_newer_format(path):
+    def change(members):
+        members["manifest.json"] = json.dumps({"format": "bnnz result", "version": 99})
+
+    with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
+        bnnz.load(rewritten(path, change))
+
+
+def test_a_pickled_array_is_not_unpickled(path, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    np.save(tmp_path / "array.npy", np.array([Marker()]))
+    content = {"arrays/0.npy": (tmp_path / "array.npy").read_bytes()}
+    with pytest.raises(ValueError, match="damaged"):
+        bnnz.load(rewritten(path, lambda members: members.update(content)))
+    assert not (tmp_path / "ran").exists()
+
+
+PLAIN = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: (
+        st.lists(inner).map(tuple) | st.dictionaries(st.sampled_from(["array", "é"]), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@given(PLAIN)
+def test_any_plain_value_survives(tmp_path_factory, value):
+    path = tmp_path_factory.getbasetemp() / "value"
+    archive.write(path, "test", 1, value)
+    assert repr(archive.read(path, "test", 1)) == repr(value)
