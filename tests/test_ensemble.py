@@ -82,6 +82,7 @@ def test_other_data_or_temperatures_are_refused(members):
     others = {
         r"different data \(y\)": fit(PROBLEM.model, PROBLEM.x, PROBLEM.y + 1e-3, backend="smc"),
         r"different data \(x\)": fit(PROBLEM.model, -PROBLEM.x, PROBLEM.y, backend="smc"),
+        "different names": fit(PROBLEM.model, pd.DataFrame(PROBLEM.x), PROBLEM.y, backend="smc"),
         "different temperatures": PROBLEM.fit("smc", temperature=0.5),
     }
     for message, other in others.items():

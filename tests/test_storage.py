@@ -63,12 +63,12 @@ def test_a_network_with_labels_thermometers_and_a_warning(tmp_path):
     x = pd.DataFrame(PROBLEM.x, columns=["a", 7, pd.Timestamp("2020-01-01")])
     network = bnnz.MLP((), prior=bnnz.NormalPrior(), likelihood=bnnz.Classification())
     backend = bnnz.SGHMC(num_cycles=np.int64(4), cycle_length=20)
-    result = fit(network, x, np.where(PROBLEM.y > 0, "oui", "non"), backend=backend)
+    result = fit(network, x, pd.cut(PROBLEM.y, 2), backend=backend)
     assert not result.diagnose().ok
     result.save(str(tmp_path / "run"))
     loaded = bnnz.load(tmp_path / "run", model=network)
     assert_same(result, loaded, x.iloc[:, ::-1])
-    assert loaded.predict(x).classes.tolist() == ["non", "oui"]
+    assert loaded.predict(x).classes.tolist() == pd.cut(PROBLEM.y, 2).categories.tolist()
     with pytest.raises(ValueError, match="Leave out model"):
         bnnz.load(tmp_path / "run", model=bnnz.MLP((3,)))
 
@@ -102,6 +102,37 @@ def test_a_failed_save_keeps_the_old_file(result, path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
     with pytest.raises(IsADirectoryError):
         result.save(path.parent)
+
+
+def test_saving_again_keeps_links_and_permissions(result, path):
+    path.write_text("old")
+    path.chmod(0o600)
+    (link := path.with_name("link")).symlink_to(path)
+    result.save(link)
+    assert link.is_symlink()
+    assert zipfile.is_zipfile(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(IsADirectoryError):
+        result.save(f"{path.parent}/absent/")
+
+
+def test_a_subclassed_part_counts_as_your_own_model(tmp_path):
+    class Wider(bnnz.NormalPrior):
+        def _scales(self, fan_ins):
+            return bnnz.NormalPrior(weight_scale=3.0)._scales(fan_ins)
+
+    network = bnnz.MLP((), prior=Wider())
+    fit(network, PROBLEM.x, PROBLEM.y, backend="map").save(tmp_path / "run")
+    assert bnnz.load(tmp_path / "run", model=network).dimension == 5
+    with pytest.raises(TypeError, match="your own model"):
+        bnnz.load(tmp_path / "run")
+
+
+def test_a_loaded_result_is_bracketed_at_another_precision(path):
+    with jax.enable_x64(True):
+        loaded = bnnz.load(path, model=PROBLEM.model)
+        found = bnnz.bracket_evidence(loaded, PROBLEM.x, PROBLEM.y, progress=False)
+    assert found.estimate == pytest.approx(PROBLEM.log_evidence(0.5), abs=3 * found.error)
 
 
 def rewritten(path, change):

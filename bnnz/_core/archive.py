@@ -6,6 +6,7 @@ docs/format.md describes the layout. Nothing is pickled, so reading a file runs 
 import json
 import math
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -21,9 +22,11 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, Valu
 
 
 def as_path(path: Any) -> Path:
-    """A user's path, with any ~ expanded."""
+    """A user's path, with any ~ expanded. It must name a file."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a Path, not {type(path).__name__}.")
+    if os.fspath(path).endswith(("/", os.sep)) or Path(path).expanduser().is_dir():
+        raise IsADirectoryError(f"{path} is a directory. Give the name of a file.")
     return Path(path).expanduser()
 
 
@@ -31,12 +34,13 @@ def write(path: Path, kind: str, version: int, content: Any) -> None:
     """Replace the file at `path` in one step, so that it is never seen half written."""
     arrays: dict[str, np.ndarray] = {}
     manifest = {"format": kind, "version": version, "content": _encode(content, arrays)}
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a directory. Give the name of a file.")
+    path = path.resolve()  # a link is followed, not replaced
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             with zipfile.ZipFile(file, "w") as archive:
                 archive.writestr(_MANIFEST, json.dumps(manifest, indent=1, allow_nan=False))
                 for name, array in arrays.items():
@@ -92,6 +96,8 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"dict": {key: _encode(item, arrays) for key, item in value.items()}}
     if isinstance(value, pd.Timestamp):
         return {"timestamp": value.isoformat()}
+    if isinstance(value, pd.Interval):
+        return {"interval": _encode((value.left, value.right, value.closed), arrays)}
     if isinstance(value, pd.DataFrame):
         columns = {name: np.asarray(column) for name, column in value.items()}
         return {"table": _encode(columns, arrays)}
@@ -117,6 +123,7 @@ def _decode(value: Any, array: Callable[[str], np.ndarray]) -> Any:
         "float": lambda: float(payload),
         "dict": lambda: {key: _decode(item, array) for key, item in dict(payload).items()},
         "timestamp": lambda: pd.Timestamp(payload),
+        "interval": lambda: pd.Interval(*_decode(payload, array)),
         "table": lambda: pd.DataFrame(_decode(payload, array)),
         "objects": lambda: np.array(_decode(payload, array), dtype=object),
         "array": lambda: array(payload),

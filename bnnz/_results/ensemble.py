@@ -30,10 +30,9 @@ class Ensemble:
         prior: The models' prior probabilities, likewise by name or in order. By default equal.
 
     Attributes:
-        weights: A Series of the members' weights, indexed by name or position.
         log_evidence: The log of the members' mean Z under `prior`, whatever the `weights`. None if
             a member has no evidence.
-        log_evidence_error: Its standard error, from the members' own.
+        log_evidence_error: Its standard error, if the members' are independent.
 
     Warns:
         SamplingWarning: If the weights rest on the evidence of a run that failed a check.
@@ -76,12 +75,21 @@ class Ensemble:
                     "'nested', or use weights='equal'."
                 )
             shares = equal if weights == "equal" else softmax(log_terms)
-            flagged = [name for name, result in members.items() if not result.diagnose().ok]
+            flagged = {
+                name: failed
+                for name, result in members.items()
+                if (failed := [check.name for check in result._outcome.checks if not check.ok])
+            }
             if weights == "evidence" and flagged:
                 message = f"The weights rest on runs that failed a check: {flagged}."
                 warnings.warn(message, SamplingWarning, stacklevel=2)
-        index = pd.Index(names, tupleize_cols=False)
-        self._shares, self.weights = shares, pd.Series(shares, index, name="weight", copy=True)
+        self._shares = shares
+
+    @property
+    def weights(self) -> pd.Series:
+        """The members' weights, indexed by name or position."""
+        index = pd.Index(list(self._results), tupleize_cols=False)
+        return pd.Series(self._shares, index, name="weight", copy=True)
 
     def predict(self, x: Any) -> Prediction:
         """The weighted mixture of the members' predictions at x."""
@@ -121,6 +129,8 @@ def _by_name(results: Any) -> dict[Any, Result]:
 
 
 def _shares(what: str, numbers: Any, names: list[Any]) -> np.ndarray:
+    if isinstance(numbers, str) or not isinstance(numbers, Iterable):
+        raise TypeError(f"{what} must be numbers, in a dict by name or a list, not {numbers!r}.")
     if hasattr(numbers, "keys"):
         numbers = dict(numbers)
         if numbers.keys() != set(names):
@@ -138,21 +148,24 @@ def _difference(a: Result, b: Result) -> str | None:
     """Why two results cannot be compared or mixed, if they cannot."""
     if a.temperature != b.temperature:
         return f"have different temperatures, {a.temperature} and {b.temperature}"
-    kinds = [
-        (
-            r._encoding.y.classes.tolist() if isinstance(r._encoding.y, Labels) else None,
-            r._encoding.y.row_shape,
-            (response := r._target.program.response) and response.discrete,
-        )
-        for r in (a, b)
-    ]
-    if kinds[0] != kinds[1]:
-        return "treat y differently: in its classes, its shape, or whether it is discrete"
+    if (first_kind := _kind_of_y(a)) != (second_kind := _kind_of_y(b)):
+        return f"treat y differently: as {first_kind}, and as {second_kind}"
     for name in ("x", "y"):
+        columns = [getattr(getattr(r._encoding, name), "columns", None) for r in (a, b)]
+        if columns[0] != columns[1]:
+            return f"know the columns of {name} by different names, {columns[0]} and {columns[1]}"
         first, second = (_in_users_units(result, name) for result in (a, b))
         if first.shape != second.shape or (abs(first - second) > 1e-6 * abs(first).max(0)).any():
             return f"were fitted to different data ({name})"
     return None
+
+
+def _kind_of_y(result: Result) -> str:
+    encoding, response = result._encoding.y, result._target.program.response
+    if isinstance(encoding, Labels):
+        return f"the classes {encoding.classes.tolist()}"
+    kind = "counts" if response and response.discrete else "real numbers"
+    return f"{kind} in rows of shape {encoding.row_shape}"
 
 
 def _in_users_units(result: Result, name: str) -> np.ndarray:

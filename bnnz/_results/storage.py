@@ -5,6 +5,7 @@ older files in tests/data.
 """
 
 import dataclasses
+import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,10 +46,13 @@ def write(path: Path, parts: Parts) -> None:
     """Save a result's parts."""
     outcome, target, encoding, backend, seed = parts
     model = target.program.model
-    built_in = type(model) is MLP
+    # A subclass may compute anything, and so counts as the user's own model.
+    pieces = (model, model.prior, model.likelihood) if isinstance(model, MLP) else (model,)
+    built_in = all(type(piece) in _NETWORKS for piece in pieces)
     if not built_in:
         target.program.require_unchanged()
     content = {
+        "written_by": _release(),
         "network": _flatten(model) if built_in else None,
         "model_name": getattr(model, "__name__", type(model).__name__),
         "probes": None if built_in else _probes(target, outcome),
@@ -85,11 +89,22 @@ def read(path: Path, model: Callable[..., Any] | None) -> Parts:
             "in load(path, model=my_model)."
         )
     require_model(model)
+    try:
+        program = inspect_model(model, *jax.device_put((x, y)))
+    except TypeError as error:
+        raise ValueError(f"This model cannot run on the data in {path}: {error}") from error
     # The data keep their stored precision, so that saving again loses nothing.
-    target = Target(inspect_model(model, *jax.device_put((x, y))), x, y, *temperature)
+    target = Target(program, x, y, *temperature)
     if probes is not None and (fault := _difference(target, outcome, probes)):
         raise ValueError(f"This is not the model {name!r} that {path} was fitted with: {fault}.")
     return Parts(outcome, target, encoding, backend, seed)
+
+
+def _release() -> str | None:
+    try:
+        return importlib.metadata.version("bnnz")
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _flatten(value: Any) -> Any:

@@ -151,7 +151,7 @@ def _judge(result: Result, states: list[Chains]) -> Bracket:
     checks = (
         Check(
             "overlap",
-            overlap >= min(_MIN_OVERLAP, len(reverse)),
+            overlap >= min(_MIN_OVERLAP, len(reverse) / 2),
             overlap,
             f"The two directions overlap in about {overlap:.0f} chains.",
             f"The estimate needs more, though the bounds hold. {slower}",

@@ -207,7 +207,7 @@ def map_points(
 
 def positions_of(target: Target, points: dict[str, np.ndarray]) -> np.ndarray:
     """The positions at which the latent sites have these values."""
-    return map_points(_position, target, points)["position"]
+    return map_points(_position, target, points)["position"].astype(jnp.result_type(float))
 
 
 def _position(target: Target, values: Values) -> Values:
