@@ -16,7 +16,7 @@ LONGER = [("SMC", SMC | {"target_ess": 0.9998}), ("Nested", NESTED | {"num_moves
 def scaling(folder: Path) -> None:
     """Conjugate regression, as a user's model. Each run has one core, and compiles."""
     cases = [("SMC", SMC, size) for size in SIZES[::-1]]
-    cases += [("Nested", NESTED, size) for size in SIZES[-2::-1]]
+    cases += [("Nested", NESTED, size) for size in SIZES[-3::-1]]
     cases += [(backend, settings, SIZES[0]) for backend, settings in LONGER]
     jobs = [
         {"backend": backend, "settings": settings, "rows": rows, "dimension": dimension}

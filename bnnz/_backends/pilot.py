@@ -97,6 +97,11 @@ class Pilot(Round[_State]):
         log_likelihood = state.points.log_likelihood.astype(np.float64)
         flat = state.weights.ravel() / _ISLANDS
         centred = log_likelihood - flat @ log_likelihood
+        if self.target.dimension > 200:
+            # Here the islands that shape the metric sit well above the one that does not, which
+            # would pass for a long memory.
+            means = np.sum(state.weights * log_likelihood.reshape(_ISLANDS, _SIZE), axis=1)
+            centred = log_likelihood - np.repeat(means, _SIZE)
         scores = centred / (math.sqrt(flat @ centred**2) or 1.0)
         memory = max(1.0, last.memory + 0.2 * (1 + 2 * flat @ (state.trail * scores) - last.memory))
         # A long memory is the start of a longer one, which the pilot is too brief to see.
