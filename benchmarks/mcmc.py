@@ -144,7 +144,7 @@ def compare_hmc(num_seeds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2, help="runs of each HMC sampler")
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each HMC sampler")
     arguments = parser.parse_args()
     numpyro.set_host_device_count(4)  # so that NumPyro's chains run in parallel too
     print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}, {os.cpu_count()} cores")
