@@ -1,6 +1,6 @@
 """Populations of points, with which the evidence backends start at the prior.
 
-A population lives in NumPy. Only the trajectories are compiled: that halves the compilation, and
+A population lives in NumPy. Only the trajectories are compiled: that is less to compile, and
 lets one compiled move serve every sampler and check that needs it.
 """
 
