@@ -16,6 +16,7 @@ from bnnz._results.ensemble import Ensemble
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result, load
 from bnnz._running.fit import fit
+from bnnz._running.many import fit_many
 from bnnz._studies.bracket import bracket_evidence
 from bnnz._studies.sweep import sweep
 
@@ -40,6 +41,7 @@ __all__ = [
     "bracket_evidence",
     "datasets",
     "fit",
+    "fit_many",
     "load",
     "plot",
     "sweep",

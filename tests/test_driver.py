@@ -21,7 +21,7 @@ SMALL = [bnnz.Nested(num_live=101), bnnz.SMC(num_particles=256)]
 def test_the_seed_alone_fixes_the_result(backend, monkeypatch, capsys):
     first = PROBLEM.fit(backend, seed=3)
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(driver, "_num_cores", lambda: 1)
+    monkeypatch.setattr(driver, "num_cores", lambda: 1)
     second = PROBLEM.fit(backend, seed=3, progress=True)
     assert "100%" in (bar := capsys.readouterr().err)
     assert "left" in bar
@@ -53,7 +53,7 @@ def test_lanes_run_side_by_side(monkeypatch):
         return advance(self, state)
 
     monkeypatch.setattr(Replicates, "advance", meet_and_advance)
-    monkeypatch.setattr(driver, "_num_cores", lambda: 2)
+    monkeypatch.setattr(driver, "num_cores", lambda: 2)
     PROBLEM.fit(SMALL[0])
     assert not meeting.broken
 

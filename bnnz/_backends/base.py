@@ -3,7 +3,8 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Generator, Sequence
+import time
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -51,11 +52,12 @@ class Round(abc.ABC, Generic[State]):
     """Work in independent lanes, such as replicates or chains.
 
     The driver advances them on as many threads as there are cores. A lane's course depends on its
-    key alone, so the result does not depend on the number of cores.
+    key alone, so the result does not depend on the number of cores. A state is never changed in
+    place, and holds only named tuples, dicts, arrays and numbers, so that it can be checkpointed.
 
     Attributes:
         span: This round's share of the run's remaining work, for the progress bar.
-        deadline: The `time.monotonic()` at which unfinished lanes are dropped.
+        deadline: The time on the sampler's `clock` at which unfinished lanes are dropped.
     """
 
     num_lanes: int
@@ -84,10 +86,14 @@ class Sampler(abc.ABC):
 
     Attributes:
         settings: The backend, with every choice that was left to bnnz filled in.
+        clock: The seconds from some origin. A resumed run gets its earlier readings again.
+        is_checkpointed: Whether the states are being saved.
     """
 
     settings: "Backend"
     target: Target
+    clock: Callable[[], float] = time.monotonic
+    is_checkpointed = False
 
     @abc.abstractmethod
     def rounds(self) -> Rounds[Outcome]:
@@ -112,6 +118,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def _prepare(self, target: Target) -> Sampler:
         """Resolve the settings for `target`, or refuse it."""
+
+    def _require(self, target: Target) -> None:
+        """Refuse `target` if `_prepare` would, without compiling the sampler."""
+        self._prepare(target)
 
 
 def given(setting: Any, default: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import abc
 import math
-import time
 from typing import Any
 
 from bnnz._backends.base import Answer, Outcome, Round, Rounds, Sampler
@@ -37,19 +36,19 @@ class Replicated(Sampler):
 
     def rounds(self) -> Rounds[Outcome]:
         goal, limit = self.settings.target_error, self.settings.time_limit
-        deadline, count = time.monotonic() + (limit or math.inf), self.settings.num_replicates
+        deadline, count = self.clock() + (limit or math.inf), self.settings.num_replicates
         plan = yield from self.plan()
         lanes = self.replicates(plan, 0, count, 1.0)
         lanes.span = lanes.span if goal is None else 0.3
-        states, spent = yield from _timed(_run(lanes))
-        outcome, judging = yield from _timed(self.judge(plan, states, 1.0))
+        states, spent = yield from self._timed(_run(lanes))
+        outcome, judging = yield from self._timed(self.judge(plan, states, 1.0))
         if goal is None:
             return outcome
 
         # Effort counts replicates at the settings' mixing, and `each` is the seconds of one.
         mixing, each, effort = 1.0, spent / count, float(count)
         while growth := self._growth(outcome, mixing):
-            spare = (deadline - time.monotonic()) / (1 + judging / (effort * each)) - judging
+            spare = (deadline - self.clock()) / (1 + judging / (effort * each)) - judging
             slower = min(max(growth, 4.0), _MOST_MIXING / mixing, spare / (count * each * mixing))
             if self.needs_mixing(outcome) and slower >= 2:
                 mixing, states, more = mixing * slower, [], max(count, len(states))
@@ -59,13 +58,13 @@ class Replicated(Sampler):
             if not more or spare < each * mixing:
                 break
             lanes = self.replicates(plan, len(states), more, mixing)
-            lanes.span, lanes.deadline = 0.7, time.monotonic() + spare
-            fresh, spent = yield from _timed(_run(lanes))
+            lanes.span, lanes.deadline = 0.7, self.clock() + spare
+            fresh, spent = yield from self._timed(_run(lanes))
             states = states + fresh
             if len(states) * mixing <= effort or len(states) < min(count, _FEWEST):
                 break
             effort, each = len(states) * mixing, spent / (len(fresh) * mixing)
-            outcome, judging = yield from _timed(self.judge(plan, states, mixing))
+            outcome, judging = yield from self._timed(self.judge(plan, states, mixing))
         return outcome.adding([_check_target(outcome, goal)])
 
     def plan(self) -> Rounds[Any]:
@@ -84,6 +83,10 @@ class Replicated(Sampler):
     def judge(self, plan: Any, states: list[Any], mixing: float) -> Rounds[Outcome]:
         """Pool and check the replicates."""
 
+    def _timed(self, rounds: Rounds[Answer]) -> Rounds[tuple[Answer, float]]:
+        start = self.clock()
+        return (yield from rounds), self.clock() - start
+
     def _fails_to_mix(self, outcome: Outcome) -> bool:
         return any(not check.ok and check.name in self.mendable for check in outcome.checks)
 
@@ -97,11 +100,6 @@ class Replicated(Sampler):
 
 def _run(lanes: Round[Any]) -> Rounds[list[Any]]:
     return (yield lanes)
-
-
-def _timed(rounds: Rounds[Answer]) -> Rounds[tuple[Answer, float]]:
-    start = time.monotonic()
-    return (yield from rounds), time.monotonic() - start
 
 
 def _check_target(outcome: Outcome, goal: float) -> Check:

@@ -63,15 +63,18 @@ class Nested(Backend):
         if self.moves is not None:
             require_choice("moves", self.moves, ("gradient", "slice"))
 
-    def _prepare(self, target: Target) -> "_NestedSampler":
+    def _require(self, target: Target) -> None:
         requirements.require_evidence(target)
+        if self.moves == "gradient":
+            requirements.require_gradient(target)
+
+    def _prepare(self, target: Target) -> "_NestedSampler":
+        self._require(target)
         each = 4000 if on_accelerator() else 250
         num_live = given(self.num_live, each * given(self.num_replicates, 4))
         num_replicates = given(self.num_replicates, 2 * max(1, num_live // (2 * each)))
         moves = self.moves
-        if moves == "gradient":
-            requirements.require_gradient(target)
-        elif moves is None:
+        if moves is None:
             count = population.share_out(num_live, num_replicates, 0)
             moves = "gradient" if _gradients_serve(target, count) else "slice"
         num_steps = round(3 * math.sqrt(target.dimension)) + 2

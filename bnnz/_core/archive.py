@@ -33,7 +33,7 @@ def as_path(path: Any) -> Path:
 def write(path: Path, kind: str, version: int, content: Any) -> None:
     """Replace the file at `path` in one step, so that it is never seen half written."""
     arrays: dict[str, np.ndarray] = {}
-    manifest = {"format": kind, "version": version, "content": _encode(content, arrays)}
+    manifest = {"format": kind, "version": version, "content": encode(content, arrays)}
     path = path.resolve()  # a link is followed, not replaced
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
@@ -53,8 +53,12 @@ def write(path: Path, kind: str, version: int, content: Any) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(path: Path, kind: str, newest: int) -> Any:
-    """The content of a file of this kind. Raises ValueError for any other, or a newer, file."""
+def read(path: Path, kind: str, newest: int, part: str | None = None) -> Any:
+    """The content of a file of this kind, or one entry of it.
+
+    Raises:
+        ValueError: For a file of any other kind, or a newer one.
+    """
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -69,7 +73,8 @@ def read(path: Path, kind: str, newest: int) -> Any:
                 if manifest["format"] != kind:
                     raise ValueError(f"It is a {manifest['format']}")
                 if (version := manifest["version"]) <= newest:
-                    return _decode(manifest["content"], array)
+                    content = manifest["content"]
+                    return _decode(content["dict"][part] if part else content, array)
         except (*DAMAGE, OSError, NotImplementedError, RuntimeError) as error:
             raise damaged(path, kind, error) from error
     raise ValueError(
@@ -82,7 +87,7 @@ def damaged(path: Path, kind: str, cause: Exception) -> ValueError:
     return ValueError(f"{path} is not a {kind} file, or is damaged or cut short ({cause}).")
 
 
-def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     """JSON in which every object is {tag: payload}, so that no key of a dict can pass for a tag."""
     if isinstance(value, np.number | np.bool_ | np.str_):
         value = value.item()
@@ -91,16 +96,16 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, tuple | list):
-        return [_encode(item, arrays) for item in value]
+        return [encode(item, arrays) for item in value]
     if isinstance(value, dict):
-        return {"dict": {key: _encode(item, arrays) for key, item in value.items()}}
+        return {"dict": {key: encode(item, arrays) for key, item in value.items()}}
     if isinstance(value, pd.Timestamp):
         return {"timestamp": value.isoformat()}
     if isinstance(value, pd.Interval):
-        return {"interval": _encode((value.left, value.right, value.closed), arrays)}
+        return {"interval": encode((value.left, value.right, value.closed), arrays)}
     if isinstance(value, pd.DataFrame):
         columns = {name: np.asarray(column) for name, column in value.items()}
-        return {"table": _encode(columns, arrays)}
+        return {"table": encode(columns, arrays)}
     if not isinstance(value, np.ndarray):
         raise TypeError(
             f"{value!r}, of type {type(value).__name__}, cannot be saved. Use text or numbers for "
@@ -108,7 +113,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         )
     if value.dtype == object:
         text = value.size and all(isinstance(item, str) for item in value.flat)
-        return {"objects": _encode(value.astype(str) if text else value.tolist(), arrays)}
+        return {"objects": encode(value.astype(str) if text else value.tolist(), arrays)}
     arrays[name := f"arrays/{len(arrays)}.npy"] = value
     return {"array": name}
 

@@ -66,6 +66,11 @@ class MLP:
                 f"not {self.likelihood!r}."
             )
 
+    @property
+    def _is_constant(self) -> bool:
+        """Whether its fields say all that it computes. A subclass may compute anything."""
+        return all(type(part) in PARTS for part in (self, self.prior, self.likelihood))
+
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
         # Rows go on the last axis, where they fill the processor's vector lanes.
         units = jnp.asarray(x).reshape(len(x), -1).T
@@ -85,3 +90,11 @@ class MLP:
             if is_hidden:
                 units = _ACTIVATIONS[self.activation](units)
         self.likelihood._observe(units, y)
+
+
+PARTS = (MLP, NormalPrior, HierarchicalPrior, Regression, Classification)
+
+
+def is_built_in(model: object) -> bool:
+    """Whether a model can be rebuilt from its fields. Any other counts as the user's own."""
+    return isinstance(model, MLP) and model._is_constant

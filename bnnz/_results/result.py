@@ -165,8 +165,7 @@ class Result:
 
         A file already at `path` is replaced in one step, and survives if the writing fails.
         """
-        parts = storage.Parts(self._outcome, self._target, self._encoding, self.backend, self.seed)
-        storage.write(archive.as_path(path), parts)
+        storage.write(archive.as_path(path), self._parts)
 
     def __repr__(self) -> str:
         lines = [f"Result of {self.backend!r}", f"  dimension     {self.dimension}"]
@@ -203,6 +202,10 @@ class Result:
                 "'polychord'."
             )
         return self._outcome.contours
+
+    @property
+    def _parts(self) -> storage.Parts:
+        return storage.Parts(self._outcome, self._target, self._encoding, self.backend, self.seed)
 
     @property
     def _log_jacobian(self) -> float:

@@ -19,16 +19,14 @@ from bnnz._core import archive
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
-from bnnz._networks.likelihoods import Classification, Regression
-from bnnz._networks.mlp import MLP
-from bnnz._networks.priors import HierarchicalPrior, NormalPrior
+from bnnz._networks.likelihoods import Classification
+from bnnz._networks.mlp import MLP, PARTS, is_built_in
 from bnnz._target.inspection import inspect_model, require_model
 from bnnz._target.target import Target, densities_at
 
 KIND, VERSION = "bnnz result", 1
-_NETWORKS = (MLP, NormalPrior, HierarchicalPrior, Regression, Classification)
 _RECORDS = (Outcome, Check, Contours, Encoding, Numbers, Labels)
-_CLASSES: dict[str, Any] = {c.__name__: c for c in (*_NETWORKS, *_RECORDS, *BACKENDS.values())}
+_CLASSES: dict[str, Any] = {c.__name__: c for c in (*PARTS, *_RECORDS, *BACKENDS.values())}
 _NUM_PROBES = 4
 
 
@@ -42,13 +40,11 @@ class Parts(NamedTuple):
     seed: int
 
 
-def write(path: Path, parts: Parts) -> None:
-    """Save a result's parts."""
+def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
+    """Save a result's parts, and what `fit_many` needs to know of its job."""
     outcome, target, encoding, backend, seed = parts
     model = target.program.model
-    # A subclass may compute anything, and so counts as the user's own model.
-    pieces = (model, model.prior, model.likelihood) if isinstance(model, MLP) else (model,)
-    built_in = all(type(piece) in _NETWORKS for piece in pieces)
+    built_in = is_built_in(model)
     if not built_in:
         target.program.require_unchanged()
     content = {
@@ -64,7 +60,17 @@ def write(path: Path, parts: Parts) -> None:
         "seed": seed,
         "outcome": _flatten(dataclasses.replace(outcome, tuned={})),
     }
-    archive.write(path, KIND, VERSION, content)
+    archive.write(path, KIND, VERSION, content if job is None else content | {"job": job})
+
+
+def require_savable(encoding: Encoding) -> None:
+    """Raise TypeError if a result with these columns and labels could not be saved."""
+    archive.encode(_flatten(encoding), {})
+
+
+def read_job(path: Path) -> Any:
+    """The `job` that was written with a result, without reading its arrays."""
+    return archive.read(path, KIND, VERSION, part="job")
 
 
 def read(path: Path, model: Callable[..., Any] | None) -> Parts:

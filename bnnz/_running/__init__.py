@@ -1,1 +1,1 @@
-"""The driver loop and `fit`."""
+"""The driver loop, checkpoints, `fit` and `fit_many`."""

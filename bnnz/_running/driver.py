@@ -1,4 +1,4 @@
-"""The one loop that runs every backend: threads, progress and interrupts."""
+"""The one loop that runs every backend: threads, progress, checkpoints and interrupts."""
 
 import contextlib
 import math
@@ -16,19 +16,30 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from bnnz._backends.base import Answer, Round, Rounds
+from bnnz._core import jax_settings
+from bnnz._running.checkpoint import Record
 from bnnz._target.target import Target
 
 _TURN_SECONDS = 0.25  # a lane then yields its thread, so that all lanes advance together
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 
 
-def drive(rounds: Rounds[Answer], target: Target, seed: int, name: str, progress: bool) -> Answer:
+def drive(
+    rounds: Rounds[Answer],
+    target: Target,
+    seed: int,
+    name: str,
+    progress: bool,
+    record: Record | None = None,
+    num_threads: int | None = None,
+) -> Answer:
     """Run each round's lanes to their end, and return the run's answer.
 
     Compiled code releases the interpreter lock, so threads keep every core busy. The calling
     thread only waits, and so sees Ctrl-C at once.
     """
-    num_threads = _num_cores() if target.program.thread_safe else 1
+    num_threads = (num_threads or num_cores()) if target.program.thread_safe else 1
+    record = record or Record()
     states: Any = None
     num_started = 0
     # The BLAS library's own threads would spin on the cores that the lanes need.
@@ -45,19 +56,25 @@ def drive(rounds: Rounds[Answer], target: Target, seed: int, name: str, progress
                 return end.value
             numbers = range(num_started, num_started := num_started + current.num_lanes)
             keys = [jax.random.fold_in(jax.random.key(seed), number) for number in numbers]
-            states = _run_lanes(current, keys, num_threads, bar)
+            if (states := record.finished_round()) is None:
+                states = _run_lanes(current, keys, num_threads, bar, record)
+                record.end_round(states)
+            else:
+                bar.update((1 - bar.n) * current.span)
 
 
-def _run_lanes(lanes: Round[Any], keys: list[jax.Array], num_threads: int, bar: tqdm) -> list[Any]:
+def _run_lanes(
+    lanes: Round[Any], keys: list[jax.Array], num_threads: int, bar: tqdm, record: Record
+) -> list[Any]:
     """The last states of the lanes that finish by the round's deadline."""
-    states: list[Any] = [None] * len(keys)
-    shares = [0.0] * len(keys)
-    x64 = jax.enable_x64.value  # as a context, it does not reach other threads
+    states = record.unfinished_round(len(keys))
+    shares = [0.0 if state is None else lanes.progress(state) for state in states]
+    settings = jax_settings.current()  # as contexts, they do not reach other threads
     stopping = threading.Event()
 
     def take_turn(lane: int, seconds: float) -> int:
         end = time.monotonic() + seconds
-        with jax.enable_x64(x64):
+        with jax_settings.applied(settings):
             if states[lane] is None:
                 states[lane] = lanes.start(lane, keys[lane])
             shares[lane] = lanes.progress(states[lane])
@@ -72,10 +89,10 @@ def _run_lanes(lanes: Round[Any], keys: list[jax.Array], num_threads: int, bar: 
     turn = _TURN_SECONDS if lanes.deadline == math.inf else math.inf
     pool = ThreadPoolExecutor(num_threads, thread_name_prefix="bnnz")
     # The first turn runs alone, or every thread would compile the same code.
-    running: set[Future[int]] = {pool.submit(take_turn, 0, 0.0)}
-    waiting, before = deque(range(1, len(keys))), bar.n
+    waiting, before = deque(sorted(range(len(keys)), key=lambda lane: shares[lane] >= 1)), bar.n
+    running: set[Future[int]] = {pool.submit(take_turn, waiting.popleft(), 0.0)}
     try:
-        while running and time.monotonic() < lanes.deadline:
+        while running and record.now() < lanes.deadline:
             done, running = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
             if done:
                 waiting.extend(lane for future in done if shares[lane := future.result()] < 1)
@@ -83,6 +100,11 @@ def _run_lanes(lanes: Round[Any], keys: list[jax.Array], num_threads: int, bar: 
                 waiting.clear()
             reached = before + (1 - before) * lanes.span * sum(shares) / len(shares)
             bar.update(max(0.0, reached - bar.n))
+            record.note(states)
+    except KeyboardInterrupt:
+        stopping.set()
+        record.note(states, urgent=True)
+        raise
     finally:
         stopping.set()
         pool.shutdown(wait=False, cancel_futures=True)
@@ -92,7 +114,8 @@ def _run_lanes(lanes: Round[Any], keys: list[jax.Array], num_threads: int, bar: 
     return [states[lane] for lane, share in enumerate(shares) if share >= 1]
 
 
-def _num_cores() -> int:
+def num_cores() -> int:
+    """The cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

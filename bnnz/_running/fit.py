@@ -1,17 +1,17 @@
 """The one verb."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any
 
-from bnnz._backends import as_backend
-from bnnz._backends.base import Backend, Sampler
-from bnnz._core.encoding import Encoding
-from bnnz._core.errors import require_flag, require_seed
-from bnnz._core.temperature import Temperature, as_temperature
+from bnnz._backends.base import Backend
+from bnnz._core.errors import require_flag
+from bnnz._core.temperature import Temperature
 from bnnz._results.result import Result, warn_if_failed
+from bnnz._running.checkpoint import Checkpoint, Record
 from bnnz._running.driver import drive
-from bnnz._running.preparation import prepare
+from bnnz._running.job import Job, make_job
 
 
 def fit(
@@ -23,6 +23,7 @@ def fit(
     temperature: Temperature | float = 1.0,
     seed: int = 0,
     standardize: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Result:
     """Sample a model's posterior, and compute its evidence where the backend can.
@@ -36,10 +37,13 @@ def fit(
         seed: The same seed gives the same result, on any number of cores.
         standardize: Whiten x, and y where it is real-valued. None does so for `MLP` and not for
             your own model. Priors then refer to whitened units; results are in yours.
+        checkpoint: A file to which the run is saved every few seconds. Make the same call again
+            to resume it.
         progress: Show a progress bar.
 
     Raises:
-        ValueError, TypeError: For bad input, before anything is compiled.
+        ValueError, TypeError: For bad input, before anything is compiled. Also if the checkpoint
+            is of another run.
         SamplingError: If the run can give no result.
 
     Warns:
@@ -52,17 +56,26 @@ def fit(
         >>> round(posterior.score(*test)["mse"], 1)
         0.4
     """
-    settings, temperature = as_backend(backend), as_temperature(temperature)
-    require_seed(seed)
     require_flag("progress", progress)
-    target, encoding = prepare(model, x, y, standardize)
-    return warn_if_failed(run(settings._prepare(target.at(temperature)), encoding, seed, progress))
-
-
-def run(sampler: Sampler, encoding: Encoding, seed: int, progress: bool) -> Result:
-    """Drive a prepared sampler to its result."""
-    outcome = drive(
-        sampler.rounds(), sampler.target, seed, type(sampler.settings).__name__, progress
+    job = make_job(
+        model,
+        x,
+        y,
+        backend=backend,
+        temperature=temperature,
+        seed=seed,
+        standardize=standardize,
+        checkpoint=checkpoint,
     )
+    return warn_if_failed(run(job, progress))
+
+
+def run(job: Job, progress: bool, num_threads: int | None = None) -> Result:
+    """Drive a job to its result."""
+    sampler = job.backend._prepare(job.target)
+    record = Record() if job.checkpoint is None else Checkpoint(job)
+    sampler.clock, sampler.is_checkpointed = record.read_clock, job.checkpoint is not None
+    name = type(sampler.settings).__name__
+    outcome = drive(sampler.rounds(), job.target, job.seed, name, progress, record, num_threads)
     settings = dataclasses.replace(sampler.settings, **outcome.tuned)
-    return Result(outcome, sampler.target, encoding, settings, seed)
+    return Result(outcome, job.target, job.encoding, settings, job.seed)

@@ -1,6 +1,7 @@
 """Test scores against temperature."""
 
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,26 +10,22 @@ from typing import Any
 import pandas as pd
 
 from bnnz._backends import as_backend
-from bnnz._backends.base import Backend, Sampler
+from bnnz._backends.base import Backend
 from bnnz._backends.map import MAP
 from bnnz._backends.nested import Nested
 from bnnz._backends.polychord import PolyChord
-from bnnz._core import tables
-from bnnz._core.encoding import Encoding
 from bnnz._core.errors import (
-    SamplingError,
     SamplingWarning,
     require_choice,
-    require_flag,
     require_positive,
     require_seed,
 )
 from bnnz._core.temperature import Temperature
-from bnnz._results.mixture import require_response
 from bnnz._results.result import Result
-from bnnz._running.driver import progress_bar
-from bnnz._running.fit import run
-from bnnz._running.preparation import prepare
+from bnnz._running.directory import Directory
+from bnnz._running.job import Job, make_job
+from bnnz._running.scheduler import Ended, run_jobs
+from bnnz._studies.held_out import require_test
 from bnnz._target.target import Target
 
 _PARTS = {"full": ("likelihood", "prior"), "likelihood": ("likelihood",), "prior": ("prior",)}
@@ -52,16 +49,19 @@ def sweep(
     backends: Iterable[Backend | str] | Mapping[str, Backend | str] = ("sghmc",),
     seeds: Iterable[int] = (0,),
     standardize: bool | None = None,
+    directory: str | os.PathLike[str] | None = None,
+    executor: Any = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Fit a model at each temperature, with each backend and seed, and score every fit.
 
-    Each backend compiles once. Under likelihood tempering a nested sampler runs once per seed, at
-    the coldest temperature, and is reweighted to the others. `MAP` is the baseline: it runs once
-    per seed, untempered, and its `temperature` is NaN.
+    A worker compiles each backend once. Under likelihood tempering a nested sampler runs once per
+    seed, at the coldest temperature, and is reweighted to the others. `MAP` is the baseline: it
+    runs once per seed, untempered, and its `temperature` is NaN.
 
     Args:
         model, x, y, standardize, progress: As for `fit`.
+        directory, executor: As for `fit_many`.
         temperatures: Positive numbers.
         test: The held-out `(x, y)`.
         tempering: What a temperature applies to: "full", "likelihood" or "prior".
@@ -73,38 +73,36 @@ def sweep(
         `Result.score`; `log_evidence` and `log_evidence_error`; `kinetic_temperature`,
         `configurational_temperature`, `fraction_in_interval`, `r_hat` and `effective_sample_size`;
         the verdict `ok`, with the failed checks in `warning`; and the `seconds` that the fit took.
-        What a backend does not measure is NaN. A run that raises `SamplingError` keeps its row,
-        with the message and no scores.
+        What a backend does not measure is NaN. A run that ends in an error keeps its row, with the
+        message and no scores.
 
     Warns:
         SamplingWarning: Once, if any run failed a check.
     """
     require_choice("tempering", tempering, _PARTS)
-    require_flag("progress", progress)
     levels = _distinct("temperatures", temperatures, lambda t: require_positive("temperature", t))
     seeds, labelled = _distinct("seeds", seeds, require_seed), _labelled(backends)
-    target, encoding = prepare(model, x, y, standardize)
-    _check_test(test, target, encoding)
+    base = make_job(model, x, y, standardize=standardize)
+    require_test(test, base)
 
-    # Every sampler is prepared first, so that a refusal cannot come after hours of other runs.
-    jobs = [
-        (label, sampler, served)
-        for label, backend in labelled.items()
-        for sampler, served in _runs(backend, target, sorted(map(float, levels)), tempering)
+    jobs, served = {}, {}
+    for label, backend in labelled.items():
+        for target, covered in _runs(backend, base.target, sorted(map(float, levels)), tempering):
+            for seed in map(int, seeds):
+                name = (label, target.likelihood_temperature, target.prior_temperature, seed)
+                jobs[name], served[name] = Job(target, base.encoding, backend, seed), covered
+
+    # Each result is scored as it comes and then let go, so memory does not grow with the sweep.
+    folder, figures = None if directory is None else Directory(directory), {}
+    for ended in run_jobs(jobs, folder, executor, "Sweep", progress):
+        if folder and ended.error is None:
+            ended = ended._replace(result=folder.load(ended.name, jobs[ended.name]))
+        figures[ended.name] = list(_measure(ended, served[ended.name], test))
+    rows = [
+        {"backend": name[0], "tempering": tempering, "temperature": level, "seed": name[-1], **row}
+        for name in jobs
+        for level, row in zip(served[name], figures[name], strict=True)
     ]
-    rows = []
-    with progress_bar("Sweep", progress) as bar:
-        for label, sampler, served in jobs:
-            for seed in seeds:
-                for level, figures in _measure(sampler, encoding, seed, served, test):
-                    keys = {
-                        "backend": label,
-                        "tempering": tempering,
-                        "temperature": level,
-                        "seed": seed,
-                    }
-                    rows.append(keys | figures)
-                bar.update(min(1 / (len(jobs) * len(seeds)), 1 - bar.n))
 
     table = pd.DataFrame(rows)
     last = ["log_evidence", "log_evidence_error", *_FIGURES, "ok", "warning", "seconds"]
@@ -123,36 +121,28 @@ def sweep(
 
 def _runs(
     backend: Backend, target: Target, levels: list[float], tempering: str
-) -> list[tuple[Sampler, list[float]]]:
-    """A backend's samplers, each with the temperatures that it serves, its own first."""
+) -> list[tuple[Target, list[float]]]:
+    """A backend's targets, each with the temperatures that it serves, its own first."""
     if isinstance(backend, MAP):
-        return [(backend._prepare(target), [math.nan])]
+        return [(target, [math.nan])]
     reweighs = tempering == "likelihood" and isinstance(backend, Nested | PolyChord)
     return [
-        (
-            backend._prepare(target.at(Temperature(**dict.fromkeys(_PARTS[tempering], served[0])))),
-            served,
-        )
+        (target.at(Temperature(**dict.fromkeys(_PARTS[tempering], served[0]))), served)
         for served in ([levels] if reweighs else [[level] for level in levels])
     ]
 
 
-def _measure(
-    sampler: Sampler, encoding: Encoding, seed: int, served: list[float], test: tuple[Any, Any]
-) -> Iterator[tuple[float, dict[str, Any]]]:
-    start = time.perf_counter()
-    try:
-        first = run(sampler, encoding, seed, progress=False)
-    except SamplingError as error:
-        failure = {"ok": False, "warning": str(error), "seconds": time.perf_counter() - start}
-        yield from ((level, failure) for level in served)
+def _measure(ended: Ended, served: list[float], test: tuple[Any, Any]) -> Iterator[dict[str, Any]]:
+    seconds, warning = ended.receipt
+    if ended.result is None:
+        yield from ({"ok": False, "warning": warning, "seconds": seconds} for _ in served)
         return
-    for index, level in enumerate(served):
-        with warnings.catch_warnings(action="ignore", category=SamplingWarning):
-            result = first.retemper(level) if index else first
-        seconds = time.perf_counter() - start
-        yield level, {**_describe(result, test), "seconds": seconds}
+    yield {**_describe(ended.result, test), "seconds": seconds}
+    for level in served[1:]:
         start = time.perf_counter()
+        with warnings.catch_warnings(action="ignore", category=SamplingWarning):
+            result = ended.result.retemper(level)
+        yield {"seconds": time.perf_counter() - start, **_describe(result, test)}
 
 
 def _describe(result: Result, test: tuple[Any, Any]) -> dict[str, Any]:
@@ -185,11 +175,3 @@ def _labelled(backends: Any) -> dict[str, Backend]:
     if len(labelled) < len(chosen):
         raise ValueError("Two backends are of one kind. Name them in a dict: {'label': backend}.")
     return labelled
-
-
-def _check_test(test: Any, target: Target, encoding: Encoding) -> None:
-    if not isinstance(test, tuple | list) or len(test) != 2:
-        raise TypeError("test must be the pair (x, y) of held-out data.")
-    require_response(target.program)
-    tables.require_same_order(*test)
-    tables.require_equal_rows(len(encoding.x.encode(test[0])), len(encoding.y.encode(test[1])))

@@ -1,6 +1,7 @@
 """Read a model's structure, and refuse a faulty one, without compiling anything."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import math
@@ -67,6 +68,7 @@ class Program:
     latents: tuple[Latent, ...]
     response: Response | None
     fingerprint: str
+    calls_back: bool
     thread_safe: bool
     data: tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]
     x64: bool
@@ -98,6 +100,12 @@ def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
         ValueError: Naming the site, if the model is one that bnnz cannot honour.
     """
     x, y = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, y))
+    if getattr(model, "_is_constant", False):  # it captures nothing that could change
+        return _inspect_once(model, x, y, jax.enable_x64.value)
+    return _inspect(model, x, y, jax.enable_x64.value)
+
+
+def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
     latents: list[Latent] = []
     observed: dict[str, dist.Distribution] = {}
 
@@ -148,8 +156,11 @@ def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
     modes = tempering.plan(model, x, y, values)
     planned = tuple(dataclasses.replace(latent, tempering=modes[latent.name]) for latent in latents)
     return Program(
-        model, planned, response, digest.hexdigest(), thread_safe, (x, y), jax.enable_x64.value
+        model, planned, response, digest.hexdigest(), calls_back, thread_safe, (x, y), x64
     )
+
+
+_inspect_once = functools.lru_cache(maxsize=1024)(_inspect)
 
 
 def require_model(model: Any) -> None:

@@ -1,0 +1,135 @@
+"""The record of a run so far, from which it can go on.
+
+A run is a sequence of rounds, decided by the last states of the earlier ones and by the clock.
+So it resumes by being started again, and handed those states and readings in place of new ones.
+"""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from bnnz._core import archive
+from bnnz._running.job import Job, describe, differences, environment
+from bnnz._running.packing import Packed, pack, unpack
+
+_KIND, _VERSION = "bnnz checkpoint", 1
+_INTERVAL = 2.0  # seconds between writes
+_PATIENCE = 30  # or this many times what a write takes, if that is longer
+
+
+class Record:
+    """The record of a run that has no checkpoint: it keeps only the time."""
+
+    def now(self) -> float:
+        """The run's clock, in seconds. It stands still while the run is interrupted."""
+        return time.monotonic()
+
+    def read_clock(self) -> float:
+        """The time, for a decision that a resumed run must make in the same way."""
+        return self.now()
+
+    def finished_round(self) -> list[Any] | None:
+        """The last states of the next round, if it has been run."""
+        return None
+
+    def unfinished_round(self, num_lanes: int) -> list[Any]:
+        """The states from which the next round goes on: None for a lane that has not begun."""
+        return [None] * num_lanes
+
+    def note(self, states: Sequence[Any], *, urgent: bool = False) -> None:
+        """Take note of the current round's states."""
+
+    def end_round(self, states: Sequence[Any]) -> None:
+        """Take note of a round's last states."""
+
+
+class Checkpoint(Record):
+    """A record in the job's checkpoint file.
+
+    Raises:
+        ValueError: If the file is there, and is not this job's.
+    """
+
+    def __init__(self, job: Job) -> None:
+        assert job.checkpoint is not None
+        self._path, self._key = job.checkpoint, describe(job) | environment()
+        self._rounds: list[Packed] = []
+        self._readings: list[float] = []
+        self._resumed: list[list[Any] | None] = [None]
+        self._num_read, self._has_warned, self._start = 0, False, time.monotonic()
+        if self._path.exists() and self._path.stat().st_size:
+            self._read()
+        else:
+            self._write(None)  # a bad path is an error now, and not after hours
+        self._due = self.now() + _INTERVAL
+
+    def now(self) -> float:
+        return time.monotonic() - self._start
+
+    def read_clock(self) -> float:
+        if self._num_read == len(self._readings):
+            self._readings.append(self.now())
+        self._num_read += 1
+        return self._readings[self._num_read - 1]
+
+    def finished_round(self) -> list[Any] | None:
+        return self._resumed.pop(0) if len(self._resumed) > 1 else None
+
+    def unfinished_round(self, num_lanes: int) -> list[Any]:
+        states, self._resumed = self._resumed[0], [None]
+        return states or super().unfinished_round(num_lanes)
+
+    def note(self, states: Sequence[Any], *, urgent: bool = False) -> None:
+        if urgent or self.now() >= self._due:
+            self._try_write(tuple(states))
+
+    def end_round(self, states: Sequence[Any]) -> None:
+        self._rounds.append(pack(tuple(states)))
+        self._try_write(None)
+
+    def _try_write(self, states: tuple[Any, ...] | None) -> None:
+        start = self.now()
+        try:
+            self._write(states)
+        except OSError as error:
+            if not self._has_warned:
+                warnings.warn(
+                    f"The checkpoint {self._path} could not be renewed ({error}). The run goes on, "
+                    "and the last good checkpoint is intact.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            self._has_warned = True
+        self._due = start + max(_INTERVAL, _PATIENCE * (self.now() - start))
+
+    def _write(self, states: tuple[Any, ...] | None) -> None:
+        content = {
+            "key": self._key,
+            "seconds": self.now(),
+            "readings": self._readings,
+            "rounds": [*self._rounds, pack(states)],
+        }
+        archive.write(self._path, _KIND, _VERSION, content)
+
+    def _read(self) -> None:
+        content = archive.read(self._path, _KIND, _VERSION)
+        with self._reading():
+            fault = differences(content["key"], self._key)
+        if fault:
+            raise ValueError(
+                f"The checkpoint {self._path} is of another run: {fault}. Restore what has "
+                "changed, give another path, or delete the file to start again."
+            )
+        with self._reading():
+            self._start -= content["seconds"]
+            self._readings, self._rounds = list(content["readings"]), list(content["rounds"][:-1])
+            self._resumed = [list(unpack(packed) or ()) for packed in content["rounds"]]
+
+    @contextlib.contextmanager
+    def _reading(self) -> Any:
+        try:
+            yield
+        except archive.DAMAGE as error:
+            raise archive.damaged(self._path, _KIND, error) from error

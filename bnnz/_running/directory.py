@@ -1,0 +1,123 @@
+"""A folder of finished jobs, which several processes may fill at once.
+
+Each job has one result file, which appears whole. `.unfinished` holds the checkpoints, and the
+locks by which processes share out the jobs. The system frees the locks of a process that dies.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import unicodedata
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+
+from bnnz._core import archive
+from bnnz._results import storage
+from bnnz._results.result import Result, load
+from bnnz._running.job import Job, describe, differences, environment
+
+
+class Receipt(NamedTuple):
+    """What is known of a finished job without its result: its time, and the checks it failed."""
+
+    seconds: float
+    warning: str
+
+
+class Directory:
+    """The files of the jobs in one folder."""
+
+    def __init__(self, path: Any) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"directory must be a string or a Path, not {type(path).__name__}.")
+        self.path = Path(path).expanduser().absolute()
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"directory must be a folder, but {path} is a file.")
+        self._unfinished = self.path / ".unfinished"
+        self._locks: dict[Hashable, filelock.BaseFileLock] = {}
+
+    def receipt(self, name: Hashable, job: Job) -> Receipt | None:
+        """The job's receipt, if it is finished. Raises ValueError if another job has its name."""
+        if not (path := self._file(name)).exists():
+            return None
+        stored = storage.read_job(path)
+        try:
+            then, now = dict(stored["key"]), describe(job)
+            if stored["environment"] != environment() and "code" in then and "code" in now:
+                then["code"] = now["code"]  # digests no longer compare, so the values must
+                if then == now:
+                    self.load(name, job)
+            fault, receipt = differences(then, now), Receipt(stored["seconds"], stored["warning"])
+        except (LookupError, TypeError) as error:
+            raise archive.damaged(path, "bnnz job", error) from error
+        if fault:
+            raise ValueError(
+                f"{path} holds another job of this name: {fault}. Give another name or directory, "
+                "or delete the file to fit it again."
+            )
+        return receipt
+
+    def load(self, name: Hashable, job: Job) -> Result:
+        """A finished job's result."""
+        return load(self._file(name), model=job.target.program.model)
+
+    def claim(self, name: Hashable) -> Path | None:
+        """Take a job, and return its lock file. None if another process has it."""
+        self._unfinished.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self._unfinished / f"{_stem(name)}.lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            return None
+        self._locks[name] = lock
+        return Path(lock.lock_file)
+
+    def checkpoint(self, name: Hashable, job: Job) -> Path:
+        """Where to keep a job's checkpoint. If the job changes, it starts again in another file."""
+        key = repr(describe(job) | environment())
+        return self._unfinished / f"{_stem(name)}.{_digest(key)}.checkpoint"
+
+    def store(self, name: Hashable, job: Job, result: Result, receipt: Receipt) -> None:
+        """Save a finished job, and delete its checkpoints."""
+        about = {"key": describe(job), "environment": environment(), **receipt._asdict()}
+        storage.write(self._file(name), result._parts, about)
+        for path in self._unfinished.glob(f"{_stem(name)}.*.checkpoint"):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def release(self, name: Hashable) -> None:
+        """Give up any claim to a job."""
+        if lock := self._locks.pop(name, None):
+            lock.release()
+
+    def _file(self, name: Hashable) -> Path:
+        return self.path / f"{_stem(name)}.bnnz"
+
+
+def _stem(name: Hashable) -> str:
+    """A readable part that is safe on any system, and a digest that keeps all names apart."""
+    plain = _plain(name)
+    letters = unicodedata.normalize("NFKD", str(plain)).encode("ascii", "ignore").decode()
+    readable = "-".join(re.findall("[a-z0-9]+", letters.lower()))[:60]
+    return f"{readable or 'job'}_{_digest(ascii(plain))}"
+
+
+def _plain(name: Any) -> Any:
+    if isinstance(name, tuple):
+        return tuple(map(_plain, name))
+    if isinstance(name, np.generic):
+        return name.item()
+    if name is None or isinstance(name, str | int | float):
+        return name
+    raise TypeError(
+        f"In a directory a job's name must be text, a number or a tuple of those, not {name!r}."
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

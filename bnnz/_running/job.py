@@ -1,0 +1,145 @@
+"""One fit, checked and ready to run, and what tells it from any other."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bnnz._backends import as_backend
+from bnnz._backends.base import Backend
+from bnnz._core import archive, jax_settings
+from bnnz._core.encoding import Encoding, Labels, Numbers
+from bnnz._core.errors import require_seed
+from bnnz._core.temperature import Temperature, as_temperature
+from bnnz._networks.mlp import is_built_in
+from bnnz._running.preparation import prepare
+from bnnz._target.target import Target
+
+_LIBRARIES = ("blackjax", "jax", "jaxlib", "numpy", "numpyro", "optax")
+_DIGESTS = {
+    "x": "x differs",
+    "y": "y differs",
+    "code": "the model's code or captured values differ",
+}
+
+
+class Job(NamedTuple):
+    """The arguments of `fit`, as the backends need them."""
+
+    target: Target
+    encoding: Encoding
+    backend: Backend
+    seed: int
+    checkpoint: Path | None = None
+
+
+def make_job(
+    model: Callable[..., Any],
+    x: Any,
+    y: Any,
+    *,
+    backend: Backend | str = "nested",
+    temperature: Temperature | float = 1.0,
+    seed: int = 0,
+    standardize: bool | None = None,
+    checkpoint: Any = None,
+) -> Job:
+    """Check the arguments of `fit`."""
+    settings, temperature = as_backend(backend), as_temperature(temperature)
+    require_seed(seed)
+    path = None if checkpoint is None else archive.as_path(checkpoint).absolute()
+    target, encoding = prepare(model, x, y, standardize)
+    return Job(target.at(temperature), encoding, settings, int(seed), path)
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """Everything that decides a job's result, as plain values by name.
+
+    A setting at its default is left out, so that a new setting leaves older descriptions valid.
+    Only "code", the digest of a user's model, depends on the `environment`.
+    """
+    target, model = job.target, job.target.program.model
+    built_in = is_built_in(model)
+    return {
+        "x": _digest(target.x, job.encoding.x),
+        "y": _digest(target.y, job.encoding.y),
+        "standardize": job.encoding.x.scale is not None,
+        "jax_enable_x64": target.program.x64,
+        **(_fields("model", model) if built_in else {"model": "your own"}),
+        **({} if built_in else {"code": code_digest(target)}),
+        **_fields("backend", job.backend),
+        "the likelihood temperature": target.temperature.likelihood,
+        "the prior temperature": target.temperature.prior,
+        "seed": job.seed,
+    }
+
+
+def environment() -> dict[str, Any]:
+    """The software and the settings on which a run's exact numbers depend."""
+    return {**_versions(), "device": jax.default_backend(), **jax_settings.current()}
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
+    """How two descriptions differ, in words. Empty if they do not."""
+    changed = [name for name in then | now if then.get(name) != now.get(name)]
+    if {"model", "standardize", "jax_enable_x64"} & set(changed):  # these change the digests too
+        changed = [name for name in changed if name not in _DIGESTS]
+    elif {"x", "y"} & set(changed):
+        changed = [name for name in changed if name != "code"]
+
+    def in_words(name: str) -> str:
+        old, new = (repr(side[name]) if name in side else "the default" for side in (then, now))
+        return _DIGESTS.get(name) or f"{name} was {old}, and is now {new}"
+
+    return "; ".join(in_words(name) for name in changed if name.rpartition(".")[0] not in changed)
+
+
+def code_digest(target: Target) -> str:
+    """A digest of what the model computes, which is the same in every process."""
+    if not target.program.calls_back:
+        return target.program.fingerprint
+    # The trace does not show the Python code that is called, so its values must stand for it.
+    positions = np.random.default_rng(0).normal(size=(4, target.dimension))
+    untempered = target.at(Temperature())
+    values = np.array([untempered.densities(position) for position in positions])
+    return hashlib.sha256(values.tobytes()).hexdigest()
+
+
+def _fields(name: str, value: Any) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(value):
+        return {name: value.item() if isinstance(value, np.generic) else value}
+    found = {name: type(value).__name__}
+    for field in dataclasses.fields(value):
+        part = getattr(value, field.name)
+        if dataclasses.is_dataclass(part) or part != field.default:
+            found |= _fields(f"{name}.{field.name}", part)
+    return found
+
+
+def _digest(array: Any, encoding: Numbers | Labels) -> str:
+    """Shifts and scales are rounded, since their last bits vary with the order of a sum."""
+    if isinstance(encoding, Labels):
+        units: Any = encoding.classes.tolist()
+    elif encoding.shift is None or encoding.scale is None:
+        units = encoding.columns
+    else:
+        whitening = np.round([encoding.shift / encoding.scale, np.log(encoding.scale)], 7) + 0.0
+        units = encoding.columns, whitening.tolist()
+    return hashlib.sha256(
+        np.asarray(array).tobytes() + repr((array.shape, units)).encode()
+    ).hexdigest()
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """bnnz goes by its source, which can change between releases."""
+    files = sorted(Path(__file__).parents[1].glob("_*/**/*.py"))
+    source = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {f"the version of {name}": value for name, value in {"bnnz": source, **versions}.items()}

@@ -1,0 +1,134 @@
+"""Many fits at once."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+from bnnz._core.errors import SamplingWarning
+from bnnz._results.result import Result
+from bnnz._running.directory import Directory
+from bnnz._running.job import Job, make_job
+from bnnz._running.scheduler import Ended, about_job, run_jobs
+
+_MOST_NAMED = 5
+
+
+class Results(Mapping[Any, Result]):
+    """The finished jobs' results by name, in the jobs' order. Made by `fit_many`.
+
+    A result in a directory is read when you ask for it, and stays in memory only while you keep it.
+
+    Attributes:
+        failures: The error of each job that gave no result.
+        seconds: The time that each finished job took, with any compilation.
+    """
+
+    def __init__(
+        self, jobs: Mapping[Any, Job], ends: Mapping[Any, Ended], directory: Directory | None
+    ) -> None:
+        self._jobs, self._directory = jobs, directory
+        self._ends = {name: ends[name] for name in jobs if ends[name].error is None}
+        self._loaded: WeakValueDictionary[Hashable, Result] = WeakValueDictionary()
+        self.failures = {name: error for name in jobs if (error := ends[name].error) is not None}
+        self.seconds = {name: ended.receipt.seconds for name, ended in self._ends.items()}
+
+    def __getitem__(self, name: Any) -> Result:
+        if name in self.failures:
+            raise KeyError(f"Job {name!r} failed: {self.failures[name]}") from self.failures[name]
+        result = self._ends[name].result or self._loaded.get(name)
+        if result is None:
+            assert self._directory is not None
+            result = self._loaded[name] = self._directory.load(name, self._jobs[name])
+        return result
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._ends
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._ends)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __repr__(self) -> str:
+        failed = f", and {len(self.failures)} failed: {_some(self.failures)}" * bool(self.failures)
+        return f"<Results of {len(self)} jobs: {_some(self)}{failed}>"
+
+
+def fit_many(
+    jobs: Mapping[Any, Mapping[str, Any]],
+    *,
+    directory: str | os.PathLike[str] | None = None,
+    executor: Any = None,
+    progress: bool = True,
+) -> Results:
+    """Run many fits side by side. Each gives the result that `fit` would.
+
+    Args:
+        jobs: For each name, the keywords of `fit`, as in `dict(model=net, x=x, y=y, seed=1)`.
+        directory: A folder for the results. Call again to resume: finished jobs are never redone,
+            and the others go on from their checkpoints. Several processes may share it.
+        executor: A `concurrent.futures` executor or a `dask.distributed.Client`. By default each
+            core gets a process, which works from a notebook and needs no main guard.
+        progress: Show a progress bar.
+
+    Returns:
+        The results by name. A job that fails is left out, with its error in `.failures`.
+
+    Raises:
+        ValueError, TypeError: Before anything runs, for a job's bad input, or if the directory
+            holds another job of its name.
+
+    Warns:
+        SamplingWarning: If any job failed, and if any failed a check.
+    """
+    if not isinstance(jobs, Mapping):
+        raise TypeError(
+            f"jobs must be a dict of fit's keywords by name, not {type(jobs).__name__}."
+        )
+    checked = {}
+    for name, keywords in jobs.items():
+        with about_job(name):
+            checked[name] = _from_keywords(keywords)
+    return run_many(checked, directory, executor, "Fits", progress)
+
+
+def run_many(
+    jobs: Mapping[Any, Job], directory: Any, executor: Any, title: str, progress: bool
+) -> Results:
+    """Run checked jobs, and warn the caller's caller of those that went wrong."""
+    folder = None if directory is None else Directory(directory)
+    ends = {ended.name: ended for ended in run_jobs(jobs, folder, executor, title, progress)}
+    results = Results(jobs, ends, folder)
+    flagged = [name for name in results if ends[name].receipt.warning]
+    for names, fate in ((results.failures, "gave no result"), (flagged, "failed a check")):
+        if names:
+            first = next(iter(names))
+            warnings.warn(
+                f"{len(names)} of {len(jobs)} fits {fate}: {_some(names)}. In {first!r}: "
+                f"{ends[first].receipt.warning}",
+                SamplingWarning,
+                stacklevel=3,
+            )
+    return results
+
+
+def _from_keywords(keywords: Any) -> Job:
+    if not isinstance(keywords, Mapping):
+        raise TypeError(
+            f"A job must be a dict of fit's keywords, with model, x and y, not {keywords!r}."
+        )
+    keywords = {name: value for name, value in keywords.items() if name != "progress"}
+    try:
+        (signature := inspect.signature(make_job)).bind(**keywords)
+    except TypeError as error:
+        raise TypeError(f"{error}. The keywords are {', '.join(signature.parameters)}.") from None
+    return make_job(**keywords)
+
+
+def _some(names: Any) -> str:
+    names = list(names)
+    return ", ".join(map(repr, names[:_MOST_NAMED])) + ", ..." * (len(names) > _MOST_NAMED)

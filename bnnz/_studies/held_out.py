@@ -1,0 +1,17 @@
+"""The check of test data, which must come before the fits that they will score."""
+
+from typing import Any
+
+from bnnz._core import tables
+from bnnz._results.mixture import require_response
+from bnnz._running.job import Job
+
+
+def require_test(test: Any, job: Job) -> None:
+    """Raise unless the job's result could be scored on `test`."""
+    if not isinstance(test, tuple | list) or len(test) != 2:
+        raise TypeError("test must be the pair (x, y) of held-out data.")
+    require_response(job.target.program)
+    tables.require_same_order(*test)
+    x, y = job.encoding.x.encode(test[0]), job.encoding.y.encode(test[1])
+    tables.require_equal_rows(len(x), len(y))

@@ -1,0 +1,1 @@
+"""The parts of the Boston study."""
