@@ -18,6 +18,7 @@ from bnnz._results.result import Result, load
 from bnnz._running.fit import fit
 from bnnz._running.many import fit_many
 from bnnz._studies.bracket import bracket_evidence
+from bnnz._studies.compare import compare
 from bnnz._studies.sweep import sweep
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "SamplingWarning",
     "Temperature",
     "bracket_evidence",
+    "compare",
     "datasets",
     "fit",
     "fit_many",

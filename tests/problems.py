@@ -16,6 +16,7 @@ from scipy import special, stats
 import bnnz
 
 fit = partial(bnnz.fit, progress=False)
+fit_many = partial(bnnz.fit_many, progress=False)
 needs_polychord = pytest.mark.skipif(
     not importlib.util.find_spec("pypolychord"), reason="pypolychord is not installed"
 )
@@ -39,6 +40,14 @@ def assert_evidence(result, exact, error=0.0):
     """Within three quoted errors. Flat likelihoods have none, so rounding is allowed for."""
     allowed = 3 * np.hypot(result.log_evidence_error, error) + 1e-5
     assert result.log_evidence == pytest.approx(exact, abs=allowed)
+
+
+def assert_identical(result, other):
+    """Bit for bit."""
+    assert (result.backend, result.log_evidence) == (other.backend, other.log_evidence)
+    assert repr(result.diagnose()) == repr(other.diagnose())
+    np.testing.assert_equal(result.draws, other.draws)
+    np.testing.assert_equal(result.weighted, other.weighted)
 
 
 def assert_anesthetic_agrees(result):
@@ -80,6 +89,9 @@ class Conjugate:
 
     def fit(self, backend, **options):
         return fit(self.model, self.x, self.y, backend=backend, **options)
+
+    def job(self, backend, **options):
+        return {"model": self.model, "x": self.x, "y": self.y, "backend": backend, **options}
 
     def posterior(self, likelihood=1.0, prior=1.0):
         """The mean and covariance at these temperatures."""

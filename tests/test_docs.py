@@ -9,6 +9,7 @@ MODULES = [
     "bnnz._networks.mlp",
     "bnnz._running.fit",
     "bnnz._studies.bracket",
+    "bnnz._studies.compare",
     "bnnz.datasets._boston",
 ]
 

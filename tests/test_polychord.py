@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import bnnz
-from bnnz._backends.polychord import export_likelihood, read_run
+from bnnz._backends.polychord import _PolyChordSampler, export_likelihood, read_run
 from bnnz._running.preparation import prepare
 from tests.problems import (
     Conjugate,
@@ -114,6 +114,29 @@ def test_conjugate_regression():
 )
 def test_plateaus(function, exact):
     assert_evidence(fit_function(function, bnnz.PolyChord(num_live=400)), exact)
+
+
+@needs_polychord
+def test_an_interrupted_run_goes_on_from_its_dead_points(tmp_path, monkeypatch):
+    backend, advance, saved = bnnz.PolyChord(num_live=400), _PolyChordSampler.advance, []
+
+    def interrupt(self, state):
+        if state.resume is not None and 0.3 < state.share < 1:
+            saved.append(state)
+            raise KeyboardInterrupt
+        return advance(self, state)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_PolyChordSampler, "advance", interrupt)
+        PROBLEM.fit(backend, checkpoint=tmp_path / "run")
+    resumed, whole = PROBLEM.fit(backend, checkpoint=tmp_path / "run"), PROBLEM.fit(backend)
+    assert_evidence(resumed, PROBLEM.log_evidence())
+    assert resumed.log_evidence != whole.log_evidence
+    assert resumed.diagnostics["num_evaluations"] > saved[0].figures["num_evaluations"] > 0
+    early = [result.weighted.log_likelihood[:800] for result in (resumed, whole)]
+    np.testing.assert_allclose(*early, rtol=1e-12)
+    monkeypatch.setattr(_PolyChordSampler, "_launch", None)
+    assert PROBLEM.fit(backend, checkpoint=tmp_path / "run").log_evidence == resumed.log_evidence
 
 
 @pytest.mark.slow

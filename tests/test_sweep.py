@@ -2,10 +2,10 @@
 
 import matplotlib.figure
 import numpy as np
+import pandas as pd
 import pytest
 
 import bnnz
-from bnnz._studies import sweep as sweep_module
 from tests.problems import Conjugate
 
 PROBLEM = Conjugate()
@@ -21,21 +21,12 @@ def new_axes():
     return matplotlib.figure.Figure().subplots()
 
 
-@pytest.fixture
-def runs(monkeypatch):
-    """The samplers that the sweep runs."""
-    seen, run = [], sweep_module.run
-
-    def record(sampler, *args, **kwargs):
-        seen.append(sampler)
-        return run(sampler, *args, **kwargs)
-
-    monkeypatch.setattr(sweep_module, "run", record)
-    return seen
+pytestmark = pytest.mark.usefixtures("runs")
 
 
 @pytest.fixture(scope="module")
 def table():
+    """Made by worker processes, unlike the other tests' tables."""
     return sweep(tempering="likelihood", backends=["nested", "hmc", "sghmc", "map"], seeds=[0, 1])
 
 
@@ -120,6 +111,16 @@ def test_bad_input_is_refused_before_any_run(options, message, runs):
     with pytest.raises((ValueError, TypeError), match=message):
         sweep(**options)
     assert not runs
+
+
+def test_a_directory_resumes_and_grows(runs, tmp_path):
+    options = {"backends": [bnnz.Nested(num_live=400)], "directory": tmp_path}
+    first = sweep(**options)
+    more = sweep(temperatures=[0.1, 0.5, 1], **options)
+    assert [job.target.prior_temperature for job in runs] == [0.1, 1, 0.5]
+    pd.testing.assert_frame_equal(more.drop(1).reset_index(drop=True), first)
+    with pytest.raises(ValueError, match="num_live was 400, and is now the default"):
+        sweep(backends=["nested"], directory=tmp_path)
 
 
 def test_sweep_plot(table):

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -114,6 +114,8 @@ class OneRound(Sampler, Round[State]):
 @dataclasses.dataclass(frozen=True)
 class Backend(abc.ABC):
     """The base of the frozen dataclasses that hold a backend's settings."""
+
+    _gives_evidence: ClassVar[bool] = False
 
     @abc.abstractmethod
     def _prepare(self, target: Target) -> Sampler:

@@ -52,6 +52,8 @@ class Nested(Backend):
     target_error: float | None = None
     time_limit: float | None = None
 
+    _gives_evidence = True
+
     def __post_init__(self) -> None:
         require_precision(self.target_error, self.time_limit)
         require_count("num_replicates", self.num_replicates, 2, optional=True)

@@ -1,7 +1,8 @@
 """PolyChord, run in a child process.
 
 The library ends its process on an error, cannot be interrupted, and resumes whatever it finds in
-its output directory. So it gets a process and a directory of its own.
+its output directory. So it gets a process and a directory of its own. For a checkpoint, its resume
+file is copied from there into the state, and back.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +28,7 @@ from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
 from bnnz._target.target import Target, Values, map_points, positions_of
 
+_RESUME = "run.resume"
 _REMEDY = "Raise num_repeats, and compare with backend='nested'."
 _INSTALL = (
     "It is not on PyPI, and its licence is non-commercial: see "
@@ -50,6 +53,8 @@ class PolyChord(Backend):
     num_live: int | None = None
     num_repeats: int | None = None
     clustering: bool = False
+
+    _gives_evidence = True
 
     def __post_init__(self) -> None:
         require_count("num_live", self.num_live, 2, optional=True)
@@ -98,35 +103,78 @@ def read_run(path: Path) -> tuple[np.ndarray, Contours]:
     return table[:, :-2], Contours(levels[:, 0], birth)
 
 
-class _PolyChordSampler(Sampler, Round[float]):
-    """The state is just the progress: the run itself lives in the child."""
+class _Run(NamedTuple):
+    """What is known of the run, which itself lives in the child."""
 
+    seed: int
+    figures: dict[str, Any]
+    share: float = 0.0
+    resume: np.ndarray | None = None  # the bytes of the file
+    dead: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None  # scores, deaths and births
+
+
+class _PolyChordSampler(Sampler, Round[_Run]):
     settings: PolyChord
     num_lanes, span = 1, 0.99
 
     def __init__(self, settings: PolyChord, target: Target, likelihood: bytes) -> None:
         self.settings, self.target, self.likelihood = settings, target, likelihood
-        self.resources = contextlib.ExitStack()
+        self.resources, self.is_launched, self.resume_stamp = contextlib.ExitStack(), False, 0
 
     def rounds(self) -> Rounds[Outcome]:
         with self.resources:
-            yield self
-            outcome = self._read()
+            (state,) = yield self
+        outcome = self._outcome(state)
         position = positions_of(self.target, outcome.points)
         num_live = given(self.settings.num_live, 0)
         return (yield from with_drift(self.target, outcome, position, num_live, _REMEDY))
 
-    def start(self, lane: int, key: jax.Array) -> float:
+    def start(self, lane: int, key: jax.Array) -> _Run:
+        seed = int(jax.random.randint(key, (), 1, 2**30))
+        return _Run(seed, {"num_evaluations": 0, "num_nans": 0})
+
+    def advance(self, state: _Run) -> _Run:
+        if not self.is_launched:
+            self._launch(state)
+            return state._replace(seed=state.seed + 1)  # a resumed run must not repeat the stream
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.child.wait(0.2)
+            if not (self.folder / "summary").exists():  # a Fortran stop may exit with status 0
+                raise self._failure()
+            scores, contours = read_run(self.folder / "run_dead-birth.txt")
+            summary = json.loads((self.folder / "summary").read_text())
+            return _Run(state.seed, summary, 1.0, dead=(scores, contours.death, contours.birth))
+        with contextlib.suppress(FileNotFoundError):
+            status = json.loads((self.folder / "status").read_text())
+            live, depth = np.array(status["live"]), status["depth"]
+            log_share = live.max() - depth - status["log_evidence"]
+            share = nested_run.estimate_progress(live, depth, log_share, self.target.dimension)
+            state = state._replace(share=share, figures=status["counts"])
+        with contextlib.suppress(FileNotFoundError):  # PolyChord replaces this file in one step
+            if (stamp := (self.folder / _RESUME).stat().st_mtime_ns) != self.resume_stamp:
+                resume = np.frombuffer((self.folder / _RESUME).read_bytes(), np.uint8)
+                self.resume_stamp, state = stamp, state._replace(resume=resume)
+        return state
+
+    def progress(self, state: _Run) -> float:
+        return state.share
+
+    def _launch(self, state: _Run) -> None:
+        self.is_launched = True
         self.folder = Path(
             self.resources.enter_context(tempfile.TemporaryDirectory(prefix="bnnz-"))
         )
         (self.folder / "likelihood").write_bytes(self.likelihood)
+        if state.resume is not None:
+            (self.folder / _RESUME).write_bytes(state.resume.tobytes())
         options = {
             "nlive": int(given(self.settings.num_live, 0)),
             "num_repeats": int(given(self.settings.num_repeats, 0)),
             "do_clustering": self.settings.clustering,
             "precision_criterion": nested_run.TOLERANCE,
-            "seed": int(jax.random.randint(key, (), 1, 2**30)),
+            "seed": state.seed,
+            "read_resume": state.resume is not None,
+            "write_resume": self.is_checkpointed,
         }
         environment = {
             **os.environ,
@@ -134,9 +182,10 @@ class _PolyChordSampler(Sampler, Round[float]):
             "JAX_PLATFORMS": "cpu",
             "JAX_ENABLE_X64": str(jax.enable_x64.value),
         }
+        arguments = json.dumps(options), json.dumps(state.figures)
         with (self.folder / "log").open("w") as log:
             self.child = subprocess.Popen(
-                [sys.executable, "-P", polychord_child.__file__, json.dumps(options)],
+                [sys.executable, "-P", polychord_child.__file__, *arguments],
                 cwd=self.folder,
                 env=environment,
                 stdin=subprocess.PIPE,
@@ -145,34 +194,17 @@ class _PolyChordSampler(Sampler, Round[float]):
             )
         self.resources.enter_context(self.child)
         self.resources.callback(self.child.kill)
-        return 0.0
 
-    def advance(self, state: float) -> float:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.child.wait(0.2)
-            return 1.0
-        with contextlib.suppress(FileNotFoundError):
-            status = json.loads((self.folder / "status").read_text())
-            live, depth = np.array(status["live"]), status["depth"]
-            log_share = live.max() - depth - status["log_evidence"]
-            return nested_run.estimate_progress(live, depth, log_share, self.target.dimension)
-        return state
-
-    def progress(self, state: float) -> float:
-        return state
-
-    def _read(self) -> Outcome:
-        if not (self.folder / "summary").exists():  # a Fortran stop may well exit with status 0
-            raise self._failure()
-        summary = json.loads((self.folder / "summary").read_text())
-        scores, contours = read_run(self.folder / "run_dead-birth.txt")
-        if not np.isfinite(contours.death).any():
-            raise population.nothing_found(given(self.settings.num_live, 0), summary["num_nans"])
+    def _outcome(self, state: _Run) -> Outcome:
+        assert state.dead is not None
+        (scores, death, birth), num_nans = state.dead, state.figures["num_nans"]
+        if not np.isfinite(death).any():
+            raise population.nothing_found(given(self.settings.num_live, 0), num_nans)
         return nested_run.nested_outcome(
             map_points(_values, self.target, scores.astype(jnp.result_type(float))),
-            contours,
-            diagnostics=summary,
-            checks=(evidence.check_nans(summary["num_nans"]),),
+            Contours(death, birth),
+            diagnostics=state.figures,
+            checks=(evidence.check_nans(num_nans),),
             remedy=_REMEDY,
         )
 

@@ -33,7 +33,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _main(options: dict[str, Any]) -> None:
+def _main(options: dict[str, Any], counts: dict[str, int]) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         import pypolychord
@@ -45,7 +45,6 @@ def _main(options: dict[str, Any]) -> None:
     exported = jax.export.deserialize(bytearray(Path("likelihood").read_bytes()))
     (dimension,), dtype = exported.in_avals[0].shape, exported.in_avals[0].dtype
     function = jax.jit(exported.call)
-    counts = {"num_evaluations": 0, "num_nans": 0}
 
     def log_likelihood(scores: np.ndarray) -> tuple[float, list[float]]:
         value = float(np.asarray(function(scores.astype(dtype))))
@@ -56,13 +55,10 @@ def _main(options: dict[str, Any]) -> None:
 
     def report(live: np.ndarray, dead: np.ndarray, _: Any, log_evidence: float, __: float) -> None:
         if len(live):
-            depth = len(dead) / options["nlive"]
-            _write(
-                "status",
-                {"live": live[:, -1].tolist(), "depth": depth, "log_evidence": log_evidence},
-            )
+            status = {"live": live[:, -1].tolist(), "depth": len(dead) / options["nlive"]}
+            _write("status", {**status, "log_evidence": log_evidence, "counts": counts})
 
-    unwanted = ("posteriors", "equals", "cluster_posteriors", "read_resume", "write_resume")
+    unwanted = ("posteriors", "equals", "cluster_posteriors", "write_live", "write_prior")
     settings = pypolychord.settings.PolyChordSettings(
         dimension,
         0,
@@ -70,7 +66,7 @@ def _main(options: dict[str, Any]) -> None:
         file_root="run",
         logzero=LOGZERO,
         feedback=0,
-        **dict.fromkeys((*unwanted, "write_live", "write_prior"), False),
+        **dict.fromkeys(unwanted, False),
         **options,
     )
     output = pypolychord.run_polychord(log_likelihood, dimension, 0, settings, ndtri, report)
@@ -78,4 +74,4 @@ def _main(options: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    _main(json.loads(sys.argv[1]))
+    _main(*map(json.loads, sys.argv[1:]))

@@ -10,10 +10,10 @@ import pandas as pd
 from scipy.special import logsumexp, softmax
 
 from bnnz._core import tables
-from bnnz._core.encoding import Labels
 from bnnz._core.errors import SamplingWarning, require_choice
 from bnnz._results import scores
 from bnnz._results.blend import Blend
+from bnnz._results.comparable import require_comparable
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result
 
@@ -46,10 +46,7 @@ class Ensemble:
         prior: Any = None,
     ) -> None:
         self._results = members = _by_name(results)
-        (first_name, first), *others = members.items()
-        for name, other in others:
-            if fault := _difference(first, other):
-                raise ValueError(f"Results {first_name!r} and {name!r} {fault}.")
+        require_comparable("Results", {name: result._parts for name, result in members.items()})
         names, equal = list(members), np.full(len(members), 1 / len(members))
         prior = equal if prior is None else _shares("prior", prior, names)
 
@@ -142,37 +139,3 @@ def _shares(what: str, numbers: Any, names: list[Any]) -> np.ndarray:
             f"{what} must be {len(names)} numbers, none negative and not all zero, not {numbers}."
         )
     return values / values.sum()
-
-
-def _difference(a: Result, b: Result) -> str | None:
-    """Why two results cannot be compared or mixed, if they cannot."""
-    if a.temperature != b.temperature:
-        return f"have different temperatures, {a.temperature} and {b.temperature}"
-    if (first_kind := _kind_of_y(a)) != (second_kind := _kind_of_y(b)):
-        return f"treat y differently: as {first_kind}, and as {second_kind}"
-    for name in ("x", "y"):
-        columns = [getattr(getattr(r._encoding, name), "columns", None) for r in (a, b)]
-        if columns[0] != columns[1]:
-            return f"know the columns of {name} by different names, {columns[0]} and {columns[1]}"
-        first, second = (_in_users_units(result, name) for result in (a, b))
-        if first.shape != second.shape or (abs(first - second) > 1e-6 * abs(first).max(0)).any():
-            return f"were fitted to different data ({name})"
-    return None
-
-
-def _kind_of_y(result: Result) -> str:
-    encoding, response = result._encoding.y, result._target.program.response
-    if isinstance(encoding, Labels):
-        return f"the classes {encoding.classes.tolist()}"
-    kind = "counts" if response and response.discrete else "real numbers"
-    return f"{kind} in rows of shape {encoding.row_shape}"
-
-
-def _in_users_units(result: Result, name: str) -> np.ndarray:
-    table, encoding = (
-        np.asarray(getattr(result._target, name), float),
-        getattr(result._encoding, name),
-    )
-    return (table if isinstance(encoding, Labels) else encoding.decode(table)).reshape(
-        len(table), -1
-    )

@@ -6,7 +6,7 @@ time. Rows are never split, since a user's model may mix them.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ import numpy as np
 from bnnz._target.component import Component
 from bnnz._target.execution import Prior, execute
 from bnnz._target.inspection import Program, Response
+from bnnz._target.target import Target
 
 _BLOCK_ELEMENTS = 2**21
 _NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
@@ -34,6 +35,15 @@ def require_response(program: Program) -> Response:
     return program.response
 
 
+def require_predictions(target: Target, x: np.ndarray, row_shape: tuple[int, ...]) -> None:
+    """Raise what predicting at `x` would raise, without a posterior and without compiling."""
+    program, shape = target.program, (len(x), *row_shape)
+    require_response(program)
+    _refuse_row_latents(program, jax.ShapeDtypeStruct(x.shape, x.dtype))
+    points = jax.eval_shape(jax.vmap(target.values), np.zeros((1, target.dimension)))
+    _evaluate.eval_shape(lambda component, _: None, program, shape, False, points, x, None)
+
+
 class Mixture:
     """A model's predictions at the inputs `x`, over weighted points."""
 
@@ -46,7 +56,7 @@ class Mixture:
         row_shape: tuple[int, ...],
     ) -> None:
         self.discrete = require_response(program).discrete
-        _refuse_row_latents(program, points, x)
+        _refuse_row_latents(program, jax.ShapeDtypeStruct(x.shape, x.dtype))
         lightest = np.argsort(weights, kind="stable")
         kept = lightest[np.cumsum(weights[lightest]) > _NEGLIGIBLE]
         self.program, self.x, self.shape = program, jnp.asarray(x), (len(x), *row_shape)
@@ -131,7 +141,8 @@ def _evaluate(
         raise
 
 
-def _refuse_row_latents(program: Program, points: dict[str, np.ndarray], x: np.ndarray) -> None:
+@lru_cache(maxsize=256)
+def _refuse_row_latents(program: Program, x: jax.ShapeDtypeStruct) -> None:
     """A latent with one value per training row says nothing about other rows."""
 
     def shapes(num_rows: int) -> dict[str, tuple[int, ...]]:
@@ -146,8 +157,8 @@ def _refuse_row_latents(program: Program, points: dict[str, np.ndarray], x: np.n
             jax.eval_shape(lambda x: execute(program.model, x, None, choose) and None, rows)
         return found
 
-    these, more = shapes(len(x)), shapes(len(x) + 1)
-    for name in points.keys() & these.keys() & more.keys():
+    these, more = shapes(x.shape[0]), shapes(x.shape[0] + 1)
+    for name in {latent.name for latent in program.latents} & these.keys() & more.keys():
         if these[name] != more[name]:
             raise ValueError(
                 f"Site {name!r} has one value per training row, so the model cannot predict new "

@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import unicodedata
+import warnings
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,13 +83,19 @@ class Directory:
         key = repr(describe(job) | environment())
         return self._unfinished / f"{_stem(name)}.{_digest(key)}.checkpoint"
 
-    def store(self, name: Hashable, job: Job, result: Result, receipt: Receipt) -> None:
-        """Save a finished job, and delete its checkpoints."""
+    def store(self, name: Hashable, job: Job, result: Result, receipt: Receipt) -> bool:
+        """Save a finished job and delete its checkpoints, or else warn and return False."""
         about = {"key": describe(job), "environment": environment(), **receipt._asdict()}
-        storage.write(self._file(name), result._parts, about)
+        try:
+            storage.write(self._file(name), result._parts, about)
+        except OSError as error:
+            message = f"Job {name!r} could not be stored ({error}). Its result is in memory only."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return False
         for path in self._unfinished.glob(f"{_stem(name)}.*.checkpoint"):
             with contextlib.suppress(OSError):
                 path.unlink()
+        return True
 
     def release(self, name: Hashable) -> None:
         """Give up any claim to a job."""

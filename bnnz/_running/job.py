@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bnnz._backends import as_backend
+from bnnz._backends import BACKENDS, as_backend
 from bnnz._backends.base import Backend
 from bnnz._core import archive, jax_settings
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import require_seed
 from bnnz._core.temperature import Temperature, as_temperature
-from bnnz._networks.mlp import is_built_in
+from bnnz._networks.mlp import PARTS, is_built_in
 from bnnz._running.preparation import prepare
 from bnnz._target.target import Target
 
+_CLASSES = {kind.__name__: kind for kind in (*PARTS, *BACKENDS.values())}
 _LIBRARIES = ("blackjax", "jax", "jaxlib", "numpy", "numpyro", "optax")
 _DIGESTS = {
     "x": "x differs",
@@ -93,9 +94,15 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
     elif {"x", "y"} & set(changed):
         changed = [name for name in changed if name != "code"]
 
+    def shown(description: dict[str, Any], name: str) -> str:
+        owner, _, field = name.rpartition(".")
+        default = getattr(_CLASSES.get(description.get(owner, "")), field, None)
+        return "the default" if (value := description.get(name, default)) is None else repr(value)
+
     def in_words(name: str) -> str:
-        old, new = (repr(side[name]) if name in side else "the default" for side in (then, now))
-        return _DIGESTS.get(name) or f"{name} was {old}, and is now {new}"
+        return (
+            _DIGESTS.get(name) or f"{name} was {shown(then, name)}, and is now {shown(now, name)}"
+        )
 
     return "; ".join(in_words(name) for name in changed if name.rpartition(".")[0] not in changed)
 

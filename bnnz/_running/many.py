@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from bnnz._core.errors import SamplingWarning
+from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result
 from bnnz._running.directory import Directory
 from bnnz._running.job import Job, make_job
@@ -31,6 +32,7 @@ class Results(Mapping[Any, Result]):
     ) -> None:
         self._jobs, self._directory = jobs, directory
         self._ends = {name: ends[name] for name in jobs if ends[name].error is None}
+        self._receipts = {name: ends[name].receipt for name in jobs}
         self._loaded: WeakValueDictionary[Hashable, Result] = WeakValueDictionary()
         self.failures = {name: error for name in jobs if (error := ends[name].error) is not None}
         self.seconds = {name: ended.receipt.seconds for name, ended in self._ends.items()}
@@ -56,6 +58,23 @@ class Results(Mapping[Any, Result]):
     def __repr__(self) -> str:
         failed = f", and {len(self.failures)} failed: {_some(self.failures)}" * bool(self.failures)
         return f"<Results of {len(self)} jobs: {_some(self)}{failed}>"
+
+    @property
+    def _checks(self) -> tuple[Check, ...]:
+        """Whether every job gave a result, and every result passed its checks."""
+
+        def check(title: str, names: list[Any], fate: str) -> Check:
+            finding = f"{len(names)} of {len(self._jobs)} fits {fate}"
+            if not names:
+                return Check(title, True, 0, f"{finding}.", "")
+            first = f"In {names[0]!r}: {self._receipts[names[0]].warning}"
+            return Check(title, False, len(names), f"{finding}: {_some(names)}.", first)
+
+        flagged = [name for name in self if self._receipts[name].warning]
+        return (
+            check("finished", list(self.failures), "gave no result"),
+            check("runs", flagged, "failed their own checks"),
+        )
 
 
 def fit_many(
@@ -83,7 +102,7 @@ def fit_many(
             holds another job of its name.
 
     Warns:
-        SamplingWarning: If any job failed, and if any failed a check.
+        SamplingWarning: Once, if any job gave no result or failed a check.
     """
     if not isinstance(jobs, Mapping):
         raise TypeError(
@@ -93,27 +112,19 @@ def fit_many(
     for name, keywords in jobs.items():
         with about_job(name):
             checked[name] = _from_keywords(keywords)
-    return run_many(checked, directory, executor, "Fits", progress)
+    results = run_many(checked, directory, executor, "Fits", progress)
+    if failures := Report(results._checks).failures:
+        warnings.warn(failures, SamplingWarning, stacklevel=2)
+    return results
 
 
 def run_many(
     jobs: Mapping[Any, Job], directory: Any, executor: Any, title: str, progress: bool
 ) -> Results:
-    """Run checked jobs, and warn the caller's caller of those that went wrong."""
+    """Run checked jobs to their end."""
     folder = None if directory is None else Directory(directory)
     ends = {ended.name: ended for ended in run_jobs(jobs, folder, executor, title, progress)}
-    results = Results(jobs, ends, folder)
-    flagged = [name for name in results if ends[name].receipt.warning]
-    for names, fate in ((results.failures, "gave no result"), (flagged, "failed a check")):
-        if names:
-            first = next(iter(names))
-            warnings.warn(
-                f"{len(names)} of {len(jobs)} fits {fate}: {_some(names)}. In {first!r}: "
-                f"{ends[first].receipt.warning}",
-                SamplingWarning,
-                stacklevel=3,
-            )
-    return results
+    return Results(jobs, ends, folder)
 
 
 def _from_keywords(keywords: Any) -> Job:

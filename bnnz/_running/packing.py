@@ -20,7 +20,7 @@ def pack(state: Any) -> Packed:
     """The state's structure as JSON, and the bytes of its arrays."""
     data = bytearray()
 
-    def stored(array: np.ndarray) -> list[Any]:
+    def stored(array: Any) -> list[Any]:
         order = "F" if np.isfortran(array) else "C"  # a product's rounding can depend on it
         start = len(data)
         data.extend(array.tobytes(order))

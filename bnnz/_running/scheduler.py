@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
-from bnnz._core.errors import require_flag
+from bnnz._core.errors import SamplingError, require_flag
 from bnnz._results import storage
 from bnnz._results.result import Result
 from bnnz._running.directory import Directory, Receipt
@@ -22,7 +22,7 @@ _POLL = 0.5  # seconds between looks for new workers, and for jobs that other pr
 class Ended(NamedTuple):
     """A job's end. `result` is None if it failed, or if it is in the directory."""
 
-    name: Hashable
+    name: Any
     receipt: Receipt
     result: Result | None = None
     error: Exception | None = None
@@ -149,7 +149,7 @@ class _Scheduler:
                 job, witness = job._replace(checkpoint=self.directory.checkpoint(name, job)), lock
             future = self.pool.submit(slot, job, witness)
         except Exception as error:
-            self._end(Ended(name, Receipt(0.0, str(error)), error=error))
+            self._end(_failed(name, error, 0.0))
             return True
         self.running[slot] = name, future
         future.add_done_callback(lambda _: self.done.put(slot))
@@ -165,13 +165,12 @@ class _Scheduler:
         self.worker_in[slot], self.last_shape[reply.worker] = reply.worker, _shape(job)
         self.last_shape.pop(None, None)
         if isinstance(reply.answer, Exception):
-            self._end(Ended(name, Receipt(reply.seconds, str(reply.answer)), error=reply.answer))
+            self._end(_failed(name, reply.answer, reply.seconds))
             return
         result = Result(reply.answer[0], job.target, job.encoding, reply.answer[1], job.seed)
         receipt = Receipt(reply.seconds, result.diagnose().failures)
-        if self.directory:
-            self.directory.store(name, job, result, receipt)
-        self._end(Ended(name, receipt, None if self.directory else result))
+        is_stored = self.directory and self.directory.store(name, job, result, receipt)
+        self._end(Ended(name, receipt, None if is_stored else result))
 
     def _end(self, ended: Ended) -> None:
         self._release(ended.name)
@@ -180,6 +179,11 @@ class _Scheduler:
     def _release(self, name: Hashable) -> None:
         if self.directory:
             self.directory.release(name)
+
+
+def _failed(name: Hashable, error: Exception, seconds: float) -> Ended:
+    text = str(error) if isinstance(error, SamplingError) else f"{type(error).__name__}: {error}"
+    return Ended(name, Receipt(seconds, text), error=error)
 
 
 def _shape(job: Job) -> Hashable:

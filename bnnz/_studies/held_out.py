@@ -3,7 +3,7 @@
 from typing import Any
 
 from bnnz._core import tables
-from bnnz._results.mixture import require_response
+from bnnz._results.mixture import require_predictions
 from bnnz._running.job import Job
 
 
@@ -11,7 +11,7 @@ def require_test(test: Any, job: Job) -> None:
     """Raise unless the job's result could be scored on `test`."""
     if not isinstance(test, tuple | list) or len(test) != 2:
         raise TypeError("test must be the pair (x, y) of held-out data.")
-    require_response(job.target.program)
     tables.require_same_order(*test)
     x, y = job.encoding.x.encode(test[0]), job.encoding.y.encode(test[1])
     tables.require_equal_rows(len(x), len(y))
+    require_predictions(job.target, x, job.encoding.y.row_shape)

@@ -95,7 +95,7 @@ def sweep(
     # Each result is scored as it comes and then let go, so memory does not grow with the sweep.
     folder, figures = None if directory is None else Directory(directory), {}
     for ended in run_jobs(jobs, folder, executor, "Sweep", progress):
-        if folder and ended.error is None:
+        if folder and ended.error is None and ended.result is None:
             ended = ended._replace(result=folder.load(ended.name, jobs[ended.name]))
         figures[ended.name] = list(_measure(ended, served[ended.name], test))
     rows = [

@@ -8,26 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from bnnz._core.errors import require_choice
 from bnnz._diagnostics.convergence import standard_error
 from bnnz._results.result import Result
+from bnnz.plot._shared import STYLES, choose_score, given_or_new, label_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SCORES = {
-    "mse": "Test mean squared error",
-    "cross_entropy": "Test cross-entropy",
-    "log_density": "Test log density per row",
-    "accuracy": "Test accuracy",
-    "log_evidence": "Log evidence",
-}
 _TEMPERATURES = {
     "full": "Temperature",
     "likelihood": "Likelihood temperature",
     "prior": "Prior temperature",
 }
-_STYLES = (("o", "-"), ("s", "--"), ("^", "-."), ("D", (0, (3, 1, 1, 1, 1, 1))), ("v", (0, (5, 1))))
 
 
 def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None) -> Axes:
@@ -44,11 +36,10 @@ def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = No
         raise TypeError("plot.sweep takes the table that bnnz.sweep returns.")
     if table["tempering"].nunique() != 1:
         raise ValueError("The table must hold rows of exactly one kind of tempering.")
-    score = score or ("mse" if "mse" in table else "cross_entropy")
-    require_choice("score", score, table.select_dtypes("number").columns)
-    ax = _axes(ax)
+    score = choose_score(table, score)
+    ax = given_or_new(ax)
     groups = table.dropna(subset=score).groupby("backend", sort=False)
-    for (label, runs), (marker, line) in zip(groups, cycle(_STYLES)):
+    for (label, runs), (marker, line) in zip(groups, cycle(STYLES)):
         if runs["temperature"].isna().all():
             label = "MAP" if label == "map" else label
             label = label if runs["ok"].all() else f"{label} (failed a check)"
@@ -66,7 +57,7 @@ def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = No
     ax.set_xscale("log")
     if table[score].max() > 20 * table[score].min() > 0:  # a wild run would flatten the others
         ax.set_yscale("log")
-    ax.set(xlabel=_TEMPERATURES[table["tempering"].iloc[0]], ylabel=_SCORES.get(score, score))
+    ax.set(xlabel=_TEMPERATURES[table["tempering"].iloc[0]], ylabel=label_of(score))
     ax.legend()
     return ax
 
@@ -81,7 +72,7 @@ def thermometers(result: Result, *, ax: Axes | None = None) -> Axes:
         raise ValueError("Only a result of backend='sghmc' or 'hmc' has thermometers.")
     table = result.diagnostics["thermometers"].query("sampling")
     target = table["target"].iloc[0]
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     for place, (_, readings) in enumerate(table.groupby("tensor", sort=False)):
         hidden = "_" if place else ""  # one legend entry of each kind
         if readings["kinetic"].notna().any():
@@ -122,11 +113,3 @@ def thermometers(result: Result, *, ax: Axes | None = None) -> Axes:
     )
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1.0), ncols=3, frameon=False)
     return ax
-
-
-def _axes(ax: Axes | None) -> Axes:
-    if ax is not None:
-        return ax
-    from matplotlib import pyplot  # only now, so that importing bnnz starts no graphics
-
-    return pyplot.subplots(layout="constrained")[1]

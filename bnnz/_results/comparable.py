@@ -1,0 +1,56 @@
+"""Whether fits answer the same question, so that they can be compared and mixed."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from bnnz._core.encoding import Encoding, Labels
+from bnnz._target.target import Target
+
+
+class Fit(Protocol):
+    """A fit, finished or yet to run."""
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def encoding(self) -> Encoding: ...
+
+
+def require_comparable(what: str, fits: Mapping[Any, Fit]) -> None:
+    """Raise ValueError unless all have the same data and temperature, and treat y alike."""
+    (first_name, first), *others = fits.items()
+    for name, other in others:
+        if fault := _difference(first, other):
+            raise ValueError(f"{what} {first_name!r} and {name!r} {fault}.")
+
+
+def _difference(a: Fit, b: Fit) -> str | None:
+    if a.target.temperature != b.target.temperature:
+        return f"have different temperatures, {a.target.temperature} and {b.target.temperature}"
+    if (first_kind := _kind_of_y(a)) != (second_kind := _kind_of_y(b)):
+        return f"treat y differently: as {first_kind}, and as {second_kind}"
+    for name in ("x", "y"):
+        columns = [getattr(getattr(fit.encoding, name), "columns", None) for fit in (a, b)]
+        if columns[0] != columns[1]:
+            return f"know the columns of {name} by different names, {columns[0]} and {columns[1]}"
+        first, second = (_in_users_units(fit, name) for fit in (a, b))
+        if first.shape != second.shape or (abs(first - second) > 1e-6 * abs(first).max(0)).any():
+            return f"were fitted to different data ({name})"
+    return None
+
+
+def _kind_of_y(fit: Fit) -> str:
+    encoding, response = fit.encoding.y, fit.target.program.response
+    if isinstance(encoding, Labels):
+        return f"the classes {encoding.classes.tolist()}"
+    kind = "counts" if response and response.discrete else "real numbers"
+    return f"{kind} in rows of shape {encoding.row_shape}"
+
+
+def _in_users_units(fit: Fit, name: str) -> np.ndarray:
+    table, encoding = np.asarray(getattr(fit.target, name), float), getattr(fit.encoding, name)
+    values = table if isinstance(encoding, Labels) else encoding.decode(table)
+    return values.reshape(len(table), -1)

@@ -1,0 +1,166 @@
+"""Rank models by their evidence."""
+
+import html
+import os
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bnnz._backends import as_backend
+from bnnz._backends.base import Backend
+from bnnz._core.errors import SamplingError, SamplingWarning
+from bnnz._diagnostics import ranking
+from bnnz._diagnostics.report import Check, Report
+from bnnz._results.comparable import require_comparable
+from bnnz._results.ensemble import Ensemble
+from bnnz._running.job import Job, make_job
+from bnnz._running.many import Results, run_many
+from bnnz._running.scheduler import about_job
+from bnnz._studies.held_out import require_test
+
+_BRIEF = ("dimension", "log_evidence", "log_evidence_error", "weight", "weight_error")
+
+
+class Comparison:
+    """Models in the order of their evidence. Made by `compare`.
+
+    Attributes:
+        table: One row for each model, the best first, indexed by name.
+        results: Each model's result by name, as from `fit_many`.
+    """
+
+    def __init__(self, table: pd.DataFrame, results: Results, checks: tuple[Check, ...]) -> None:
+        self.table, self.results, self._checks = table, results, checks
+
+    def ensemble(self, *, weights: Any = "evidence", prior: Any = None) -> Ensemble:
+        """The `Ensemble` of all the models that gave a result."""
+        return Ensemble(self.results, weights=weights, prior=prior)
+
+    def diagnose(self) -> Report:
+        """Whether the best model is clear of the rest, and every run passed its own checks."""
+        return Report(self._checks)
+
+    def __repr__(self) -> str:
+        lines = [textwrap.fill(line, 100) for line in self._verdict().splitlines()]
+        return "\n".join([self._brief().to_string(), *lines])
+
+    def _repr_html_(self) -> str:
+        lines = [f"<p>{html.escape(line)}</p>" for line in self._verdict().splitlines()]
+        return self._brief().to_html() + "".join(lines)
+
+    def _brief(self) -> pd.DataFrame:
+        columns = [*_BRIEF, *self.table.columns.intersection(["mse", "cross_entropy"]), "ok"]
+        return self.table[columns].round(3).rename_axis(None)
+
+    def _verdict(self) -> str:
+        return self.diagnose().failures or self._checks[0].finding
+
+
+def compare(
+    models: Mapping[Any, Callable[..., Any]],
+    x: Any,
+    y: Any,
+    *,
+    backend: Backend | str = "nested",
+    test: tuple[Any, Any] | None = None,
+    seed: int = 0,
+    standardize: bool | None = None,
+    directory: str | os.PathLike[str] | None = None,
+    executor: Any = None,
+    progress: bool = True,
+) -> Comparison:
+    """Fit several models to the same data, and rank them by evidence.
+
+    Args:
+        models: Networks, or your own models, by name.
+        x, y, seed, standardize: As for `fit`.
+        backend: One that gives the evidence: "nested", "smc", "polychord", or their settings.
+        test: A held-out `(x, y)`, to score each model on. It plays no part in the ranking.
+        directory, executor, progress: As for `fit_many`.
+
+    Returns:
+        An object with `table`, `results`, `ensemble()` and `diagnose()`. The table has `dimension`,
+        `log_evidence` and `log_evidence_error`; `weight`, the model's posterior probability, and
+        `weight_error`, its standard deviation under those errors; `probability_best`, that its
+        evidence is the highest; `within_noise`, if a neighbour is within two combined errors; any
+        scores; and `backend`, `seed`, `ok`, `warning` and `seconds`. A model that gave no result
+        comes last, with its error in `warning`.
+
+    Raises:
+        SamplingError: If no model gave a result.
+
+    Warns:
+        SamplingWarning: If the first place is within noise, or a run failed a check or failed.
+
+    Example:
+        >>> import bnnz
+        >>> train, test = bnnz.datasets.boston(split=7)
+        >>> nets = {"fixed noise": bnnz.MLP((), likelihood=bnnz.Regression(noise_scale=1.0))}
+        >>> nets["learned noise"] = bnnz.MLP(())
+        >>> ranking = bnnz.compare(nets, *train, backend="smc", progress=False)
+        >>> ranking.table.index[0]
+        'learned noise'
+    """
+    if not isinstance(models, Mapping):
+        raise TypeError(
+            f"models must be a dict of models by name, such as {{'small': MLP((2,))}}, not "
+            f"{type(models).__name__}."
+        )
+    if not models:
+        raise ValueError("models is empty. Give one or more.")
+    if not (settings := as_backend(backend))._gives_evidence:
+        raise ValueError(
+            f"{type(settings).__name__} gives no evidence. Use backend='nested' or 'smc', or mix "
+            "the results of fit_many with Ensemble(results, weights='equal')."
+        )
+    jobs = {}
+    for name, model in models.items():
+        with about_job(name):
+            jobs[name] = make_job(model, x, y, backend=settings, seed=seed, standardize=standardize)
+            if test is not None:
+                require_test(test, jobs[name])
+    require_comparable("Models", jobs)
+
+    results = run_many(jobs, directory, executor, "Compare", progress)
+    if not results:
+        name, error = next(iter(results.failures.items()))
+        raise SamplingError(f"No model gave a result. In {name!r}: {error}") from error
+    table = _tabulate(jobs, results, test)
+    checks = (ranking.check_ranking(list(table.index[: len(results)]), *_evidences(table)),)
+    comparison = Comparison(table, results, checks + results._checks)
+    if failures := comparison.diagnose().failures:
+        warnings.warn(failures, SamplingWarning, stacklevel=2)
+    return comparison
+
+
+def _tabulate(jobs: dict[Any, Job], results: Results, test: tuple[Any, Any] | None) -> pd.DataFrame:
+    rows = []
+    for name, job in jobs.items():
+        row: dict[str, Any] = {"dimension": job.target.dimension}
+        if name in results:
+            result = results[name]
+            row["log_evidence"] = result.log_evidence
+            row["log_evidence_error"] = result.log_evidence_error
+            row |= {} if test is None else result.score(*test)
+        warning = results._receipts[name].warning
+        row |= {"backend": type(job.backend).__name__.lower(), "seed": job.seed}
+        rows.append(
+            row | {"ok": not warning, "warning": warning, "seconds": results.seconds.get(name)}
+        )
+    fullest = max(rows, key=len)
+    table = pd.DataFrame(
+        rows, pd.Index(list(jobs), name="name", tupleize_cols=False), list(fullest)
+    )
+    table = table.sort_values("log_evidence", ascending=False, kind="stable")
+    for place, (name, column) in enumerate(ranking.weigh(*_evidences(table)).items(), start=3):
+        blank = False if column.dtype == bool else np.nan
+        table.insert(place, name, np.pad(column, (0, len(results.failures)), constant_values=blank))
+    return table
+
+
+def _evidences(table: pd.DataFrame) -> np.ndarray:
+    return table[["log_evidence", "log_evidence_error"]].dropna().to_numpy().T

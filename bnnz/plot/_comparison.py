@@ -1,0 +1,86 @@
+"""Plots of many models' evidences and scores."""
+
+from __future__ import annotations
+
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from bnnz._core.errors import require_choice
+from bnnz._studies.compare import Comparison
+from bnnz.plot._shared import STYLES, choose_score, given_or_new, label_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_NAMES = 12
+
+
+def evidence(
+    table: pd.DataFrame | Comparison,
+    *,
+    score: str | None = None,
+    by: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each model's log evidence against its test loss, with their errors.
+
+    Up to twelve models are named. A hollow marker is a run that failed a check.
+
+    Args:
+        table: What `bnnz.compare` returned, its table, or one with the same columns.
+        score: The column for the horizontal axis. By default `mse` or `cross_entropy`.
+        by: A column whose values get a marker each, and a legend.
+    """
+    table = _as_table(table, "log_evidence")
+    return _scatter(table, choose_score(table, score), "log_evidence", by, ax)
+
+
+def dimension(
+    table: pd.DataFrame | Comparison,
+    *,
+    score: str = "log_evidence",
+    by: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each model's log evidence, or a score such as "mse", against its dimension.
+
+    The arguments and markers are those of `evidence`.
+    """
+    table = _as_table(table, "dimension")
+    return _scatter(table, "dimension", choose_score(table, score), by, ax)
+
+
+def _as_table(table: Any, column: str) -> pd.DataFrame:
+    table = table.table if isinstance(table, Comparison) else table
+    if not isinstance(table, pd.DataFrame) or column not in table:
+        raise TypeError(f"Pass what bnnz.compare returned, or a table with the column {column!r}.")
+    return table
+
+
+def _scatter(table: pd.DataFrame, x: str, y: str, by: str | None, ax: Axes | None) -> Axes:
+    if by is not None:
+        require_choice("by", by, table.columns)
+    table, ax = table.dropna(subset=[x, y]), given_or_new(ax)
+    table = table if "ok" in table else table.assign(ok=True)
+    groups = table.groupby(by, sort=False, dropna=False) if by else [(None, table)]
+    for (label, rows), (marker, _) in zip(groups, cycle(STYLES)):
+        passed, failed = rows[rows["ok"]], rows[~rows["ok"]]
+        (drawn,) = ax.plot(passed[x], passed[y], marker, label=str(label) if by else None)
+        colour = drawn.get_color()
+        ax.plot(failed[x], failed[y], marker, color=colour, markerfacecolor="white")
+        errors = rows.get(f"{y}_error"), rows.get(f"{x}_error")
+        ax.errorbar(rows[x], rows[y], *errors, fmt="none", color=colour, linewidth=0.7, zorder=1)
+    if not table["ok"].all():
+        ax.plot([], [], "o", color="0.3", markerfacecolor="white", label="failed a check")
+    if len(table) <= _MOST_NAMES and not isinstance(table.index, pd.RangeIndex):
+        ax.margins(0.1)
+        for name, point in zip(table.index, zip(table[x], table[y], strict=True), strict=True):
+            inward = 1 if point[0] <= (table[x].min() + table[x].max()) / 2 else -1
+            side = "left" if inward > 0 else "right"
+            ax.annotate(str(name), point, (5 * inward, 5), textcoords="offset points", ha=side)
+    if by or not table["ok"].all():
+        ax.legend()
+    ax.set(xlabel=label_of(x), ylabel=label_of(y))
+    return ax

@@ -1,0 +1,97 @@
+"""The corner plot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from bnnz._results.result import Result
+
+_BY_DEFAULT, _AT_MOST = 6, 16
+_BINS = 30
+
+
+def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = None) -> np.ndarray:
+    """Draw parameters' histograms on the diagonal, and their draws pair by pair below it.
+
+    A positive parameter that spans decades gets a logarithmic axis.
+
+    Args:
+        result: A posterior.
+        names: Sites, such as "bias_1", or their entries, such as "weight_1[0, 5]": up to 16 numbers
+            in all. By default six, from the smallest sites on.
+        axes: A square array of axes, with one row for each number.
+    """
+    if not isinstance(result, Result):
+        raise TypeError(f"result must be what fit returns, not {type(result).__name__}.")
+    columns = _columns(result, names)
+    size = len(columns)
+    if axes is None:
+        from matplotlib import pyplot
+
+        side = 1.5 * size + 1
+        axes = pyplot.subplots(size, size, figsize=(side, side), layout="constrained")[1]
+    if np.size(axes) != size**2:
+        raise ValueError(f"{size} parameters need {size} by {size} axes, not {np.shape(axes)}.")
+    axes, labels, values = np.reshape(axes, (size, size)), list(columns), list(columns.values())
+    scales, edges = zip(*map(_bins, values), strict=True)
+    for row, column in product(range(size), repeat=2):
+        ax = axes[row, column]
+        if column > row:
+            ax.set_visible(False)
+            continue
+        if column == row:
+            ax.hist(values[row], edges[row], color="C0")
+            ax.set_yticks([])
+        else:
+            ax.plot(values[column], values[row], ".", color="C0", markersize=2, alpha=0.3)
+            ax.set(yscale=scales[row], ylim=edges[row][[0, -1]])
+        ax.set(xscale=scales[column], xlim=edges[column][[0, -1]])
+        ax.set_xlabel(labels[column] if row == size - 1 else "")
+        ax.set_ylabel("" if column else labels[row] if row else "Draws")
+        ax.tick_params(labelbottom=row == size - 1, labelleft=not column, labelsize="small")
+        ax.tick_params(which="minor", labelbottom=False, labelleft=False)
+    return axes
+
+
+def _columns(result: Result, names: Iterable[str] | None) -> dict[str, np.ndarray]:
+    draws = result.draws
+    if names is None:
+        chosen = sorted(result._outcome.points, key=lambda site: draws[site].size)
+    else:
+        chosen = [names] if isinstance(names, str) else list(names)
+    columns: dict[str, np.ndarray] = {}
+    for name in chosen:
+        site = name if name in draws else str(name).rpartition("[")[0]
+        if site not in draws:
+            raise ValueError(
+                f"{name!r} is no site, nor an entry of one. The sites are {list(draws)}."
+            )
+        shape = draws[site].shape[1:]
+        entries = {f"{site}{list(i) if i else ''}": draws[site][:, *i] for i in np.ndindex(shape)}
+        if site != name:
+            entries = {
+                k: v for k, v in entries.items() if k.replace(" ", "") == name.replace(" ", "")
+            }
+            if not entries:
+                raise ValueError(f"There is no {name}: site {site!r} has the shape {shape}.")
+        columns |= entries
+        if names is None and len(columns) >= _BY_DEFAULT:
+            return dict(list(columns.items())[:_BY_DEFAULT])
+    if not 0 < len(columns) <= _AT_MOST:
+        raise ValueError(
+            f"names must cover 1 to {_AT_MOST} numbers, not {len(columns)}. Name single entries, "
+            "such as 'weight_1[0, 5]'."
+        )
+    return columns
+
+
+def _bins(values: np.ndarray) -> tuple[str, np.ndarray]:
+    """The axis's scale, and the histogram's edges on it."""
+    values = values.astype(float)
+    if values.max() > 100 * values.min() > 0 and values.max() > 5 * np.median(values):
+        return "log", np.geomspace(values.min(), values.max(), _BINS + 1)
+    return "linear", np.histogram_bin_edges(values, _BINS)

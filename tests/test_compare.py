@@ -1,0 +1,178 @@
+"""Ranking by evidence, and its plots."""
+
+import matplotlib.figure
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import integrate, special, stats
+
+import bnnz
+from bnnz._diagnostics import ranking
+from tests.problems import Conjugate, LogValue
+
+PROBLEM = Conjugate()
+TEST = (PROBLEM.test_x, PROBLEM.test_y)
+pytestmark = pytest.mark.usefixtures("runs")
+
+
+def rival(prior_sd):
+    """Another prior for the same data."""
+    problem = Conjugate()
+    problem.prior_sd = prior_sd
+    return problem
+
+
+RIVALS = {"narrow": rival(0.2), "right": rival(2.0), "wide": rival(10.0)}
+MODELS = {name: problem.model for name, problem in RIVALS.items()}
+
+
+def compare(models=MODELS, **options):
+    options = {"x": PROBLEM.x, "y": PROBLEM.y, "backend": "smc", "progress": False} | options
+    return bnnz.compare(models, **options)
+
+
+def impossible(x, y=None):
+    numpyro.sample("y", LogValue(numpyro.sample("w", dist.Normal()) - np.inf), obs=y)
+
+
+def needs_y(x, y=None):
+    mean = numpyro.sample("w", dist.Normal())
+    numpyro.sample("y", dist.Normal(mean).expand(y.shape), obs=y)
+
+
+@pytest.fixture
+def comparison():
+    return compare(test=TEST)
+
+
+def test_table(comparison):
+    table = comparison.table
+    exact = pd.Series({name: problem.log_evidence() for name, problem in RIVALS.items()})
+    assert list(table.index) == list(exact.sort_values(ascending=False).index)
+    exact = exact[table.index]
+    assert (abs(table["log_evidence"] - exact) < 3 * table["log_evidence_error"]).all()
+    weights = pd.Series(special.softmax(exact), exact.index)
+    assert (abs(table["weight"] - weights) < 3 * table["weight_error"]).all()
+    assert table["probability_best"].tolist() == [1, 0, 0]
+    assert table["ok"].all()
+    assert not table["within_noise"].any()
+    assert table.loc["wide", "mse"] == RIVALS["wide"].fit("smc").score(*TEST)["mse"]
+    assert comparison.diagnose().ok
+    assert "'right' leads 'wide' by" in repr(comparison)
+    assert "<table" in comparison._repr_html_()
+    ensemble = comparison.ensemble()
+    np.testing.assert_allclose(ensemble.weights[table.index], table["weight"])
+    assert comparison.ensemble(weights="equal").weights.tolist() == [1 / 3] * 3
+
+
+def test_a_ranking_within_noise_says_so():
+    assert abs(rival(2.01).log_evidence() - PROBLEM.log_evidence()) < 0.01
+    with pytest.warns(bnnz.SamplingWarning, match="within noise.*target_error"):
+        close = compare(MODELS | {"twin": rival(2.01).model})
+    assert close.table["within_noise"].tolist() == [True, True, False, False]
+    assert close.table["probability_best"].iloc[1] > 0.02
+    assert not close.diagnose().ok
+    assert "within noise" in repr(close)
+
+
+def test_the_weights_errors_are_those_of_the_logistic_of_a_normal():
+    found = ranking.weigh(np.array([1.0, 0.0]), np.array([1.2, 1.6]))
+    first, second = (
+        integrate.quad(lambda d, k=k: special.expit(d) ** k * stats.norm.pdf(d, 1, 2), -20, 20)[0]
+        for k in (1, 2)
+    )
+    np.testing.assert_allclose(found["weight_error"], (second - first**2) ** 0.5, atol=0.01)
+    assert found["probability_best"][0] == pytest.approx(stats.norm.cdf(0.5), abs=0.015)
+
+
+@given(st.lists(st.tuples(st.floats(-1e4, 1e4), st.floats(0, 5)), min_size=1, max_size=8))
+def test_weights_and_probabilities_sum_to_one(rows):
+    values, errors = np.array(sorted(rows, reverse=True)).T
+    found = ranking.weigh(values, errors)
+    np.testing.assert_allclose([found["weight"].sum(), found["probability_best"].sum()], 1)
+    assert (found["weight_error"] <= 0.5 + 1e-9).all()
+    assert not (found["within_noise"][0] and ranking.check_ranking(rows, values, errors).ok)
+
+
+def test_a_distant_but_uncertain_rival_is_noticed():
+    check = ranking.check_ranking("abc", np.array([0, -1.0, -2.0]), np.array([0.1, 0.1, 3.0]))
+    assert not check.ok
+    assert "'a' leads 'c' by 2.00 ± 3.00" in check.finding
+
+
+def test_a_model_with_no_result_comes_last():
+    with pytest.warns(bnnz.SamplingWarning, match="1 of 3 fits gave no result"):
+        found = compare({"none": impossible, ("a", 1): MODELS["wide"], 2: MODELS["right"]})
+    assert list(found.table.index) == [2, ("a", 1), "none"]
+    assert found.table["ok"].tolist() == [True, True, False]
+    assert "likelihood is zero" in found.table.loc["none", "warning"]
+    assert found.table["weight"].sum() == pytest.approx(1)
+    assert list(found.ensemble().weights.index) == [("a", 1), 2]
+    with pytest.raises(bnnz.SamplingError, match="No model gave a result"):
+        compare({"none": impossible})
+
+
+def test_a_directory_resumes_and_grows(runs, tmp_path):
+    first = compare({"wide": MODELS["wide"]}, directory=tmp_path)
+    assert "only model" in repr(first)
+    second = compare(directory=tmp_path, test=TEST)
+    assert len(runs) == 3
+    assert second.table.loc["wide", "seconds"] == first.table.loc["wide", "seconds"]
+
+
+CLASSIFIER = bnnz.MLP((), likelihood=bnnz.Classification())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"models": list(MODELS.values())}, "dict of models by name"),
+        ({"models": {}}, "empty"),
+        ({"models": MODELS | {"a": "tanh"}}, "Job 'a'"),
+        ({"backend": "hmc"}, "HMC gives no evidence"),
+        ({"test": TEST[0]}, "pair"),
+        ({"test": (TEST[0][:, :2], TEST[1])}, "rows of shape"),
+        ({"models": MODELS | {"a": needs_y}, "test": TEST}, "shape"),
+        ({"models": {"a": bnnz.MLP(()), "b": CLASSIFIER}, "y": PROBLEM.y > 0}, "treat y different"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(options, message, runs):
+    with pytest.raises((ValueError, TypeError, AttributeError), match=message):
+        compare(**options)
+    assert not runs
+
+
+def test_plots_of_a_comparison(comparison):
+    table, (left, right) = comparison.table, matplotlib.figure.Figure().subplots(1, 2)
+    assert bnnz.plot.evidence(comparison, ax=left) is left
+    np.testing.assert_array_equal(left.lines[0].get_xydata(), table[["mse", "log_evidence"]])
+    assert [text.get_text() for text in left.texts] == list(table.index)
+    assert (left.get_xlabel(), left.get_ylabel()) == ("Test mean squared error", "Log evidence")
+
+    marked = table.assign(ok=[True, False, True], kind=list("aab"))
+    bnnz.plot.dimension(marked, score="mse", by="kind", ax=right)
+    assert [text.get_text() for text in right.get_legend().texts] == ["a", "b", "failed a check"]
+    assert right.lines[1].get_xydata().tolist() == [[3, table["mse"].iloc[1]]]
+    with pytest.raises(ValueError, match="no test loss"):
+        bnnz.plot.evidence(table.drop(columns="mse"))
+    with pytest.raises(TypeError, match="compare returned"):
+        bnnz.plot.dimension(comparison.results)
+
+
+def test_corner_plot_shows_draws_and_not_weighted_points():
+    result, axes = PROBLEM.fit("nested"), matplotlib.figure.Figure().subplots(3, 3)
+    assert (bnnz.plot.corner(result, axes=axes) == axes).all()
+    assert [ax.get_xlabel() for ax in axes[2]] == ["w[0]", "w[1]", "w[2]"]
+    np.testing.assert_array_equal(axes[2, 0].lines[0].get_xydata(), result.draws["w"][:, ::2])
+    assert not axes[0, 1].get_visible()
+    few = bnnz.plot.corner(
+        result, ["total", "w[ 2]"], axes=matplotlib.figure.Figure().subplots(2, 2)
+    )
+    assert (few[1, 0].get_xlabel(), few[1, 0].get_ylabel()) == ("total", "w[2]")
+    for names, message in [(["v"], "sites are"), (["w[3]"], r"shape \(3,\)"), ("w", "3 by 3")]:
+        with pytest.raises(ValueError, match=message):
+            bnnz.plot.corner(result, names, axes=few)

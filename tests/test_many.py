@@ -1,0 +1,213 @@
+"""`fit_many` within one process. test_processes.py has real workers."""
+
+import datetime
+import os
+import weakref
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bnnz
+from bnnz._running import directory, job, scheduler
+from bnnz._running.pools import Pool
+from bnnz._running.worker import Reply
+from tests.problems import Conjugate, assert_identical, fit, fit_many
+
+PROBLEM = Conjugate()
+QUICK = bnnz.MAP(num_steps=3000)
+DIVERGES = bnnz.MAP(optimizer="sgd", learning_rate=100.0)
+JOBS = {seed: PROBLEM.job(QUICK, seed=seed) for seed in (2, 0, 1)}
+pytestmark = pytest.mark.usefixtures("runs")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_each_result_is_that_of_fit(stored, tmp_path, capsys):
+    jobs = JOBS | {"cold": PROBLEM.job("smc", temperature=0.5, standardize=True, progress=True)}
+    results = fit_many(jobs, directory=tmp_path / "new" if stored else None)
+    assert capsys.readouterr() == ("", "")
+    assert list(results) == list(results.seconds) == [2, 0, 1, "cold"]
+    assert not results.failures
+    for name, keywords in jobs.items():
+        assert_identical(results[name], fit(**keywords))
+    assert not fit_many({})
+
+
+def test_finished_jobs_are_never_redone_and_load_lazily(runs, tmp_path, monkeypatch):
+    first = fit_many(JOBS, directory=tmp_path)
+    loaded, load = [], directory.load
+    monkeypatch.setattr(directory, "load", lambda *a, **k: loaded.append(a) or load(*a, **k))
+    second = fit_many(JOBS | {7: PROBLEM.job(QUICK, seed=7)}, directory=str(tmp_path))
+    assert [run.seed for run in runs] == [2, 0, 1, 7]
+    assert second.seconds[1] == first.seconds[1]
+    assert 1 in second
+    assert "4 jobs" in repr(second)
+    assert not loaded
+    result = second[1]
+    assert second[1] is result
+    assert (len(loaded), result.seed) == (1, 1)
+    reference = weakref.ref(result)
+    del result
+    assert reference() is None
+    assert not list(tmp_path.rglob("*.checkpoint"))
+    files = [bnnz.load(path, model=PROBLEM.model) for path in tmp_path.glob("*.bnnz")]
+    assert sorted(result.seed for result in files) == [0, 1, 2, 7]
+
+
+def test_another_job_of_the_same_name_is_refused(runs, tmp_path):
+    fit_many(JOBS, directory=tmp_path)
+    for change, message in [
+        ({"seed": 5}, "seed was 1, and is now 5"),
+        ({"y": PROBLEM.y + 1}, "y differs"),
+        ({"model": Conjugate(prior_sd=2.0001).model}, "code or captured values"),
+    ]:
+        with pytest.raises(ValueError, match=f"Job 1: .*another job of this name: .*{message}"):
+            fit_many({"new": JOBS[0], 1: JOBS[1] | change}, directory=tmp_path)
+    assert len(runs) == 3
+
+
+def test_results_outlast_an_upgrade(runs, tmp_path, monkeypatch):
+    """The digest of a model's code may change with JAX, so then its values are compared."""
+    fit_many(JOBS, directory=tmp_path)
+    monkeypatch.setitem(job._versions(), "the version of jax", "99")
+    monkeypatch.setattr(job, "code_digest", lambda target: "another")
+    assert len(fit_many(JOBS, directory=tmp_path)) == len(runs) == 3
+    with pytest.raises(ValueError, match="prior differs"):
+        fit_many({1: JOBS[1] | {"model": Conjugate(prior_sd=3.0).model}}, directory=tmp_path)
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_a_failure_loses_no_other_job_and_is_tried_again(threads, runs, tmp_path):
+    jobs = {"bad": PROBLEM.job(DIVERGES), **JOBS, "rough": PROBLEM.job(bnnz.MAP(num_steps=2))}
+    for _ in range(2):
+        with ThreadPoolExecutor(2) as pool, pytest.warns(bnnz.SamplingWarning) as caught:
+            results = fit_many(jobs, directory=tmp_path, executor=pool if threads else None)
+        assert "1 of 5 fits gave no result: 'bad'" in str(caught[0].message)
+        assert "1 of 5 fits failed their own checks: 'rough'" in str(caught[0].message)
+        assert list(results) == [2, 0, 1, "rough"]
+        assert isinstance(results.failures["bad"], bnnz.SamplingError)
+        with pytest.raises(KeyError, match="Lower learning_rate"):
+            results["bad"]
+    assert len(runs) == 6
+
+
+def test_a_result_that_cannot_be_stored_is_kept(tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(directory.storage, "write", full)
+    with pytest.warns(RuntimeWarning, match="No space left"):
+        results = fit_many(JOBS, directory=tmp_path)
+    assert [result.seed for result in results.values()] == [2, 0, 1]
+
+
+def test_an_executor_that_breaks_loses_no_finished_job():
+    class Breaks(Executor):
+        submitted = 0
+
+        def submit(self, function, *arguments):
+            self.submitted += 1
+            if self.submitted == 3:
+                raise RuntimeError("shut down")
+            future = Future()
+            future.set_result(function(*arguments)) if self.submitted == 1 else future.cancel()
+            return future
+
+    with pytest.warns(bnnz.SamplingWarning, match="2 of 3 fits gave no result"):
+        assert list(fit_many(JOBS, executor=Breaks())) == [2]
+
+
+def test_jaxs_settings_reach_the_worker():
+    with ThreadPoolExecutor(1) as pool, jax.enable_x64(True):
+        assert fit_many({0: JOBS[0]}, executor=pool)[0].draws["w"].dtype == np.float64
+
+
+DATES = [datetime.date(2000, 1, day) for day in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"jobs": [JOBS[0]]}, "dict of fit's keywords by name"),
+        ({"jobs": JOBS | {"a": (PROBLEM.model, 1, 2)}}, "Job 'a': .*with model, x and y"),
+        ({"jobs": JOBS | {"a": {"model": PROBLEM.model}}}, "Job 'a': missing .*'x'"),
+        ({"jobs": JOBS | {"a": PROBLEM.job("map", sed=1)}}, "Job 'a': .*'sed'.*seed"),
+        ({"jobs": JOBS | {"a": PROBLEM.job("map", y=PROBLEM.y * np.nan)}}, "Job 'a': y"),
+        ({"jobs": JOBS | {"a": PROBLEM.job(bnnz.MAP(batch_size=99))}}, "Job 'a': batch_size"),
+        ({"jobs": JOBS | {object(): JOBS[0]}}, "name must be text"),
+        ({"jobs": {0: JOBS[0] | {"x": pd.DataFrame(PROBLEM.x, None, DATES)}}}, "cannot be saved"),
+        ({"executor": 4}, "executor must be"),
+        ({"executor": ThreadPoolExecutor}, "executor must be"),
+        ({"directory": 4}, "directory must be"),
+        ({"directory": __file__}, "is a file"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(options, message, runs, tmp_path):
+    with pytest.raises((TypeError, ValueError, NotADirectoryError), match=message):
+        fit_many(**{"jobs": JOBS, "directory": tmp_path} | options)
+    assert not runs
+
+
+def test_odd_names_get_separate_files_inside_the_directory(tmp_path):
+    names = ["a/b", "a b", "../up", "..", "/root", "", "é", "e\u0301", "E", "e", "nul", "x" * 999]
+    names += ["x" * 1000, "1", 1, (1,), ("a", "b"), "\0*?", "\ud800", "网络"]
+    jobs = {name: PROBLEM.job(QUICK, seed=seed) for seed, name in enumerate(names)}
+    results = fit_many(jobs, directory=tmp_path / "runs")
+    assert [results[name].seed for name in names] == list(range(len(names)))
+    assert os.listdir(tmp_path) == ["runs"]
+    assert len({path.name.lower() for path in (tmp_path / "runs").glob("*.bnnz")}) == len(names)
+
+
+@given(st.lists(st.text() | st.integers() | st.tuples(st.text(), st.integers()), unique=True))
+def test_file_names_are_safe_and_distinct(names):
+    stems = {directory._stem(name) for name in names}
+    assert len(stems) == len(names)
+    assert all(
+        stem.isascii() and stem.replace("-", "").replace("_", "").isalnum() for stem in stems
+    )
+
+
+def test_a_directory_of_the_first_format_resumes(runs):
+    """The files' names and descriptions must mean the same to every later release."""
+    x = np.arange(12.0).reshape(6, 2) ** 0.5
+    keywords = {"model": bnnz.MLP((2,)), "x": x, "y": x[:, 0] ** 2, "backend": QUICK, "seed": 1}
+    folder = os.path.join(os.path.dirname(__file__), "data", "directory_1")
+    assert fit_many({("Net", 1): keywords}, directory=folder)["Net", 1].dimension == 14
+    assert not runs
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=40), st.integers(1, 4), st.randoms())
+def test_a_worker_leaves_a_shape_only_when_it_is_used_up(shapes, num_workers, random):
+    waiting, history, running = dict(enumerate(shapes)), {}, []
+
+    class Simulated(Pool):
+        def slots(self):
+            return list(range(num_workers))
+
+        def submit(self, slot, name, witness):
+            last = history.get(slot)
+            assert shapes[name] == last or last not in waiting.values()
+            unclaimed = set(waiting.values()) - set(history.values())
+            assert shapes[name] in (last, *unclaimed) or not unclaimed
+            history[slot] = waiting.pop(name)
+            running.append((slot, future := Future()))
+            return future
+
+        def reply(self, future):
+            return Reply(bnnz.SamplingError("over"), worker=str(future.result()))
+
+    def finish_one(timeout):
+        slot, future = running.pop(random.randrange(len(running)))
+        future.set_result(slot)
+        return slot
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "_shape", shapes.__getitem__)
+        schedule = scheduler._Scheduler({name: name for name in waiting}, None, Simulated())
+        schedule.done = type("Queue", (), {"get": staticmethod(finish_one), "put": id})()
+        ends = [(ended.name, str(ended.error)) for ended in schedule.run()]
+    assert sorted(ends) == [(name, "over") for name in range(len(shapes))]
