@@ -31,6 +31,7 @@ benchmarks: $(VENV)/.core
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python benchmarks/evidence.py
 	$(BIN)/python benchmarks/mcmc.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -118,7 +118,7 @@ def test_plateaus(function, exact):
 
 @needs_polychord
 def test_an_interrupted_run_goes_on_from_its_dead_points(tmp_path, monkeypatch):
-    backend, advance, saved = bnnz.PolyChord(num_live=400), _PolyChordSampler.advance, []
+    backend, advance, saved = bnnz.PolyChord(num_live=200), _PolyChordSampler.advance, []
 
     def interrupt(self, state):
         if state.resume is not None and 0.3 < state.share < 1:
@@ -133,7 +133,7 @@ def test_an_interrupted_run_goes_on_from_its_dead_points(tmp_path, monkeypatch):
     assert_evidence(resumed, PROBLEM.log_evidence())
     assert resumed.log_evidence != whole.log_evidence
     assert resumed.diagnostics["num_evaluations"] > saved[0].figures["num_evaluations"] > 0
-    early = [result.weighted.log_likelihood[:800] for result in (resumed, whole)]
+    early = [result.weighted.log_likelihood[:400] for result in (resumed, whole)]
     np.testing.assert_allclose(*early, rtol=1e-12)
     monkeypatch.setattr(_PolyChordSampler, "_launch", None)
     assert PROBLEM.fit(backend, checkpoint=tmp_path / "run").log_evidence == resumed.log_evidence

@@ -16,18 +16,17 @@ import pytest
 
 import bnnz
 from bnnz._core import archive
-from bnnz._running import driver
+from bnnz._running import checkpoint, driver
 from bnnz._running.packing import unpack
 from tests.problems import Conjugate, assert_identical, fit, fit_many
 
 PROBLEM = Conjugate()
 QUICK = bnnz.MAP(num_steps=3000)
-LONG = bnnz.MAP(num_steps=1_500_000)  # some seconds, with little to compile
+LONG = bnnz.MAP(num_steps=3_000_000)  # some seconds, with little to compile
 JOBS = {seed: PROBLEM.job(QUICK, seed=seed) for seed in range(4)}
 PRELUDE = """
 import os, sys, bnnz
 from tests.test_processes import *
-from bnnz._running import checkpoint
 checkpoint._INTERVAL, driver.num_cores = 0.1, lambda: 2
 """
 
@@ -72,7 +71,7 @@ def under_way(folder):
 
 
 def test_kill_9_in_mid_run_then_an_identical_result(tmp_path):
-    backend, path = bnnz.SMC(num_particles=64, target_ess=0.999995), tmp_path / "run.checkpoint"
+    backend, path = bnnz.SMC(num_particles=64, target_ess=0.9999), tmp_path / "run.checkpoint"
     with script(f"PROBLEM.fit(bnnz.{backend}, checkpoint='run.checkpoint')", tmp_path) as process:
         wait_for(lambda: len(rounds := rounds_in(path)) == 2 and all(rounds[1] or [None]))
         process.kill()
@@ -103,15 +102,23 @@ fit_many(jobs, directory="runs")
 
 
 def test_a_killed_worker_is_replaced_and_its_job_resumes(tmp_path):
-    jobs = {"long": PROBLEM.job(bnnz.MAP(num_steps=6_000_000)), 0: JOBS[0]}
+    home = os.getpid()
+
+    def eager(x, y=None):
+        if os.getpid() != home:
+            checkpoint._INTERVAL = 0.05
+        PROBLEM.model(x, y)
+
+    jobs = {seed: PROBLEM.job(LONG, model=eager, seed=seed) for seed in range(2)}
     before = psutil.Process().children()
     with ThreadPoolExecutor(1) as caller:
         study = caller.submit(fit_many, jobs, directory=tmp_path)
-        wait_for(lambda: list(tmp_path.glob("0_*.bnnz")) and under_way(tmp_path))
+        wait_for(lambda: under_way(tmp_path))
         for worker in set(psutil.Process().children()) - set(before):
             worker.kill()
         assert not study.done()
-        assert_identical(study.result()["long"], fit(**jobs["long"]))
+        for name, keywords in jobs.items():
+            assert_identical(study.result()[name], fit(**keywords))
     assert psutil.Process().children() == before
 
 

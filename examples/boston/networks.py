@@ -21,6 +21,11 @@ class Network(NamedTuple):
     prior: str
 
     @property
+    def has_baseline(self) -> bool:
+        """Whether the study also trains it with Adam."""
+        return self.prior == "fixed" and bool(self.hidden)
+
+    @property
     def model(self) -> bnnz.MLP:
         if self.prior == "fixed":
             parts = {"prior": bnnz.NormalPrior(), "likelihood": bnnz.Regression(noise_scale=1.0)}

@@ -1,0 +1,69 @@
+"""The study's fits: every network on every split, then more effort where it counts, then Adam."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import bnnz
+from boston.networks import NETWORKS, SPLITS, Network
+
+DATA = {split: bnnz.datasets.boston(split=split) for split in SPLITS}
+SURVEY = bnnz.SMC(num_particles=96, num_replicates=3)
+# 1,000 epochs. The paper gives no batch size or learning rate, so these are Keras's defaults.
+ADAM = bnnz.MAP(use_prior=False, learning_rate=1e-3, batch_size=32, num_steps=8000)
+
+
+class Fits(NamedTuple):
+    """Results by (stage, network's name, split)."""
+
+    survey: Any
+    refit: Any
+    adam: Any
+
+    def best(self, name: str, split: int) -> bnnz.Result:
+        return self.refit.get(("refit", name, split)) or self.survey["survey", name, split]
+
+
+def run_fits(**where: Any) -> Fits:
+    """Run or resume all the fits. `where` goes to `fit_many`."""
+
+    def run(stage: str, cases: Mapping[tuple[str, int], Any], seed: int) -> Any:
+        jobs = {
+            (stage, *case): job(*case, backend, seed + case[1]) for case, backend in cases.items()
+        }
+        results = bnnz.fit_many(jobs, **where)
+        if results.failures:
+            raise SystemExit(f"Run again, to retry the fits that failed: {results.failures}")
+        return results
+
+    everything = [(name, split) for name in NETWORKS for split in SPLITS]
+    survey = run("survey", dict.fromkeys(everything, SURVEY), 0)
+    heavy = {
+        (name, split): careful(network)
+        for name, network in NETWORKS.items()
+        for split in heaviest(survey, name)
+    }
+    # A refit has a new seed and replaces the first run, so the choice of splits adds no bias to it.
+    refit = run("refit", heavy, 100)
+    plain = [case for case in everything if NETWORKS[case[0]].has_baseline]
+    return Fits(survey, refit, run("adam", dict.fromkeys(plain, ADAM), 0))
+
+
+def job(name: str, split: int, backend: Any, seed: int) -> dict[str, Any]:
+    """The keywords of one fit."""
+    (x, y), _ = DATA[split]
+    return {"model": NETWORKS[name].model, "x": x, "y": y, "backend": backend, "seed": seed}
+
+
+def heaviest(survey: Any, name: str) -> list[int]:
+    """The one or two splits that carry nearly all of a network's mean Z."""
+    values = {split: survey["survey", name, split].log_evidence for split in SPLITS}
+    first, second = sorted(values, key=values.get, reverse=True)[:2]
+    return [first, second] if values[second] > values[first] - 4 else [first]
+
+
+def careful(network: Network) -> bnnz.SMC:
+    """More particles for an easy posterior, and slower annealing for one with narrow modes."""
+    if network.prior == "fixed" or not network.hidden:
+        return bnnz.SMC(num_particles=512)
+    target_ess = 0.999 if network.hidden[0] == 2 else 0.995
+    return bnnz.SMC(num_particles=128, num_replicates=4, target_ess=target_ess)
