@@ -262,7 +262,7 @@ def test_packing_keeps_jaxs_types():
 
 
 def test_a_checkpoint_cannot_name_code_to_run():
-    for module, name in itertools.product(["os", "bnnz._running.child"], ["system", "Child"]):
+    for module, name in itertools.product(["os", "bnnz._core.child"], ["system", "Child"]):
         structure = f'["tuple", ["{module}", "{name}"], []]'.encode()
         with pytest.raises((ValueError, KeyError, TypeError)):
             unpack((np.frombuffer(structure, np.uint8), np.zeros(0, np.uint8)))

@@ -95,7 +95,7 @@ def test_weights_and_probabilities_sum_to_one(rows):
     found = ranking.weigh(values, errors)
     np.testing.assert_allclose([found["weight"].sum(), found["probability_best"].sum()], 1)
     assert (found["weight_error"] <= 0.5 + 1e-9).all()
-    assert not (found["within_noise"][0] and ranking.check_ranking(rows, values, errors).ok)
+    assert found["within_noise"][0] != ranking.check_ranking(rows, values, errors).ok
 
 
 def test_a_distant_but_uncertain_rival_is_noticed():

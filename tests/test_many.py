@@ -6,7 +6,10 @@ import weakref
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -76,8 +79,35 @@ def test_results_outlast_an_upgrade(runs, tmp_path, monkeypatch):
     monkeypatch.setitem(job._versions(), "the version of jax", "99")
     monkeypatch.setattr(job, "code_digest", lambda target: "another")
     assert len(fit_many(JOBS, directory=tmp_path)) == len(runs) == 3
-    with pytest.raises(ValueError, match="prior differs"):
-        fit_many({1: JOBS[1] | {"model": Conjugate(prior_sd=3.0).model}}, directory=tmp_path)
+
+    def clamped(x, y=None):
+        """The same at the posterior, and another elsewhere."""
+        w = numpyro.sample("w", dist.Normal(0, 2.0).expand([3]).to_event(1))
+        numpyro.sample("y", dist.Normal(x @ jnp.clip(w, centre - 1, centre + 1), 0.5), obs=y)
+
+    centre = PROBLEM.posterior()[0]
+    for model, part in [
+        (Conjugate(prior_sd=3.0).model, "prior"),
+        (clamped, "name: its likelihood"),
+    ]:
+        with pytest.raises(ValueError, match=f"{part} differs"):
+            fit_many({1: JOBS[1] | {"model": model}}, directory=tmp_path)
+
+
+def test_a_replaced_file_does_not_pass_for_the_old_result(tmp_path):
+    old = fit_many({"a": JOBS[0]}, directory=tmp_path)
+    next(tmp_path.glob("*.bnnz")).unlink()
+    fit_many({"a": JOBS[1]}, directory=tmp_path)
+    with pytest.raises(ValueError, match="seed was 1"):
+        old["a"]
+
+
+def test_an_unusable_checkpoint_of_the_directorys_own_is_replaced(tmp_path):
+    folder = directory.Directory(tmp_path)
+    folder.create()
+    folder.checkpoint(0, job.make_job(**JOBS[0])).write_text("damaged")
+    assert_identical(fit_many(JOBS, directory=tmp_path)[0], fit(**JOBS[0]))
+    assert not list(tmp_path.rglob("*.checkpoint"))
 
 
 @pytest.mark.parametrize("threads", [False, True])
@@ -95,11 +125,12 @@ def test_a_failure_loses_no_other_job_and_is_tried_again(threads, runs, tmp_path
     assert len(runs) == 6
 
 
-def test_a_result_that_cannot_be_stored_is_kept(tmp_path, monkeypatch):
+def test_a_full_disk_loses_no_result(tmp_path, monkeypatch):
     def full(*arguments):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(directory.storage, "write", full)
+    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(directory.filelock.FileLock, "acquire", full)
     with pytest.warns(RuntimeWarning, match="No space left"):
         results = fit_many(JOBS, directory=tmp_path)
     assert [result.seed for result in results.values()] == [2, 0, 1]
@@ -140,6 +171,7 @@ DATES = [datetime.date(2000, 1, day) for day in (1, 2, 3)]
         ({"jobs": JOBS | {"a": PROBLEM.job(bnnz.MAP(batch_size=99))}}, "Job 'a': batch_size"),
         ({"jobs": JOBS | {object(): JOBS[0]}}, "name must be text"),
         ({"jobs": {0: JOBS[0] | {"x": pd.DataFrame(PROBLEM.x, None, DATES)}}}, "cannot be saved"),
+        ({"jobs": {k: JOBS[k] | {"checkpoint": "same"} for k in JOBS}}, "also that of job 2"),
         ({"executor": 4}, "executor must be"),
         ({"executor": ThreadPoolExecutor}, "executor must be"),
         ({"directory": 4}, "directory must be"),

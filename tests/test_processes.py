@@ -63,11 +63,11 @@ def rounds_in(path):
     try:
         return [unpack(packed) for packed in archive.read(path, "bnnz checkpoint", 1)["rounds"]]
     except FileNotFoundError:
-        return [None]
+        return [()]
 
 
 def under_way(folder):
-    return [path for path in folder.rglob("*.checkpoint") if any(rounds_in(path)[-1] or ())]
+    return [path for path in folder.rglob("*.checkpoint") if any(rounds_in(path)[-1])]
 
 
 def test_kill_9_in_mid_run_then_an_identical_result(tmp_path):

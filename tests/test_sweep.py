@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import bnnz
+from bnnz._running import worker
 from tests.problems import Conjugate
 
 PROBLEM = Conjugate()
@@ -111,6 +112,12 @@ def test_bad_input_is_refused_before_any_run(options, message, runs):
     with pytest.raises((ValueError, TypeError), match=message):
         sweep(**options)
     assert not runs
+
+
+def test_an_error_that_ends_every_run_is_raised(monkeypatch):
+    monkeypatch.setattr(worker, "run", lambda job, **options: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sweep()
 
 
 def test_a_directory_resumes_and_grows(runs, tmp_path):

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ import numpy as np
 from bnnz._backends import nested_run, polychord_child, population, requirements
 from bnnz._backends.base import Backend, Outcome, Round, Rounds, Sampler, given
 from bnnz._backends.drift import with_drift
+from bnnz._core.child import child_environment
 from bnnz._core.errors import SamplingError, require_count, require_flag
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
@@ -176,12 +176,7 @@ class _PolyChordSampler(Sampler, Round[_Run]):
             "read_resume": state.resume is not None,
             "write_resume": self.is_checkpointed,
         }
-        environment = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-            "JAX_PLATFORMS": "cpu",
-            "JAX_ENABLE_X64": str(jax.enable_x64.value),
-        }
+        environment = child_environment("cpu") | {"JAX_ENABLE_X64": str(jax.enable_x64.value)}
         arguments = json.dumps(options), json.dumps(state.figures)
         with (self.folder / "log").open("w") as log:
             self.child = subprocess.Popen(

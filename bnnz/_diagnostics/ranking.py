@@ -21,12 +21,12 @@ def weigh(values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
     noise = np.random.default_rng(0).standard_normal((_NUM_DRAWS // 2, len(values)))
     draws = values + errors * np.concatenate([noise, -noise])
     weights, best = softmax(draws, axis=1), draws == draws.max(axis=1, keepdims=True)
-    close = -np.diff(values) <= _NOISE * np.hypot(errors[:-1], errors[1:])
+    close = abs(values - values[:, None]) <= _NOISE * np.hypot(errors, errors[:, None])
     return {
         "weight": softmax(values),
         "weight_error": weights.std(axis=0),
         "probability_best": np.mean(best / best.sum(axis=1, keepdims=True), axis=0),
-        "within_noise": np.r_[close, False] | np.r_[False, close],
+        "within_noise": close.sum(axis=1) > 1,
     }
 
 

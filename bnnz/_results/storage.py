@@ -51,7 +51,7 @@ def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
         "written_by": _release(),
         "network": _flatten(model) if built_in else None,
         "model_name": getattr(model, "__name__", type(model).__name__),
-        "probes": None if built_in else _probes(target, outcome),
+        "probes": None if built_in else densities_at(target, _probes(outcome)),
         "x": np.asarray(target.x),
         "y": np.asarray(target.y),
         "temperature": dataclasses.astuple(target.temperature),
@@ -69,7 +69,7 @@ def require_savable(encoding: Encoding) -> None:
 
 
 def read_job(path: Path) -> Any:
-    """The `job` that was written with a result, without reading its arrays."""
+    """The `job` that was written with a result, without reading the rest."""
     return archive.read(path, KIND, VERSION, part="job")
 
 
@@ -101,7 +101,7 @@ def read(path: Path, model: Callable[..., Any] | None) -> Parts:
         raise ValueError(f"This model cannot run on the data in {path}: {error}") from error
     # The data keep their stored precision, so that saving again loses nothing.
     target = Target(program, x, y, *temperature)
-    if probes is not None and (fault := _difference(target, outcome, probes)):
+    if probes is not None and (fault := difference_at(target, _probes(outcome), probes)):
         raise ValueError(f"This is not the model {name!r} that {path} was fitted with: {fault}.")
     return Parts(outcome, target, encoding, backend, seed)
 
@@ -139,20 +139,21 @@ def _uncounted(model: Any) -> Any:
     return model
 
 
-def _probes(target: Target, outcome: Outcome) -> np.ndarray:
-    """The log prior and log-likelihood of a few points. A digest of the code would not last."""
+def _probes(outcome: Outcome) -> dict[str, np.ndarray]:
+    """A few points, whose densities stand for the model. A digest of the code would not last."""
     size = len(outcome.log_likelihood)
     rows = np.linspace(size // 2, size - 1, _NUM_PROBES).astype(int)
-    return densities_at(target, {name: values[rows] for name, values in outcome.points.items()})
+    return {name: values[rows] for name, values in outcome.points.items()}
 
 
-def _difference(target: Target, outcome: Outcome, probes: np.ndarray) -> str | None:
-    then = {name: values.shape[1:] for name, values in outcome.points.items()}
+def difference_at(target: Target, points: dict[str, np.ndarray], densities: np.ndarray) -> str:
+    """How a model differs from the one that gave these `densities_at`. Empty if it does not."""
+    then = {name: values.shape[1:] for name, values in points.items()}
     values = jax.eval_shape(target.values, np.zeros(target.dimension))
     if (now := {name: value.shape for name, value in values.items()}) != then:
         return f"its latent sites are {now}, and were {then}"
-    close = np.isclose(_probes(target, outcome), probes, rtol=1e-4, atol=1e-2, equal_nan=True)
+    close = np.isclose(densities_at(target, points), densities, 1e-4, 1e-2, equal_nan=True)
     for part, same in zip(("prior", "likelihood"), close.all(axis=0), strict=True):
         if not same:
             return f"its {part} differs"
-    return None
+    return ""

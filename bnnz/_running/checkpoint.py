@@ -4,7 +4,6 @@ A run is a sequence of rounds, decided by the last states of the earlier ones an
 So it resumes by being started again, and handed those states and readings in place of new ones.
 """
 
-import contextlib
 import time
 import warnings
 from collections.abc import Sequence
@@ -44,6 +43,9 @@ class Record:
     def end_round(self, states: Sequence[Any]) -> None:
         """Take note of a round's last states."""
 
+    def end_run(self) -> None:
+        """Take note that no round follows."""
+
 
 class Checkpoint(Record):
     """A record in the job's checkpoint file.
@@ -57,12 +59,17 @@ class Checkpoint(Record):
         self._path, self._key = job.checkpoint, describe(job) | environment()
         self._rounds: list[Packed] = []
         self._readings: list[float] = []
-        self._resumed: list[list[Any] | None] = [None]
+        self._to_replay: list[list[Any]] = []
+        self._unfinished: list[Any] = []
         self._num_read, self._has_warned, self._start = 0, False, time.monotonic()
-        if self._path.exists() and self._path.stat().st_size:
-            self._read()
-        else:
-            self._write(None)  # a bad path is an error now, and not after hours
+        try:
+            if self._path.exists() and self._path.stat().st_size:
+                self._read()
+            else:
+                self._write(())  # a bad path is an error now, and not after hours
+        except (OSError, ValueError):
+            if not job.is_disposable:
+                raise
         self._due = self.now() + _INTERVAL
 
     def now(self) -> float:
@@ -75,22 +82,16 @@ class Checkpoint(Record):
         return self._readings[self._num_read - 1]
 
     def finished_round(self) -> list[Any] | None:
-        return self._resumed.pop(0) if len(self._resumed) > 1 else None
+        return self._to_replay.pop(0) if self._to_replay else None
 
     def unfinished_round(self, num_lanes: int) -> list[Any]:
-        states, self._resumed = self._resumed[0], [None]
+        states, self._unfinished = self._unfinished, []
         return states or super().unfinished_round(num_lanes)
 
     def note(self, states: Sequence[Any], *, urgent: bool = False) -> None:
-        if urgent or self.now() >= self._due:
-            self._try_write(tuple(states))
-
-    def end_round(self, states: Sequence[Any]) -> None:
-        self._rounds.append(pack(tuple(states)))
-        self._try_write(None)
-
-    def _try_write(self, states: tuple[Any, ...] | None) -> None:
         start = self.now()
+        if start < self._due and not urgent:
+            return
         try:
             self._write(states)
         except OSError as error:
@@ -104,32 +105,36 @@ class Checkpoint(Record):
             self._has_warned = True
         self._due = start + max(_INTERVAL, _PATIENCE * (self.now() - start))
 
-    def _write(self, states: tuple[Any, ...] | None) -> None:
+    def end_round(self, states: Sequence[Any]) -> None:
+        self._rounds.append(pack(tuple(states)))
+        self.note(())
+
+    def end_run(self) -> None:
+        self.note((), urgent=True)
+
+    def _write(self, states: Sequence[Any]) -> None:
         content = {
             "key": self._key,
             "seconds": self.now(),
             "readings": self._readings,
-            "rounds": [*self._rounds, pack(states)],
+            "rounds": [*self._rounds, pack(tuple(states))],
         }
         archive.write(self._path, _KIND, _VERSION, content)
 
     def _read(self) -> None:
         content = archive.read(self._path, _KIND, _VERSION)
-        with self._reading():
-            fault = differences(content["key"], self._key)
+        try:
+            if not (fault := differences(content["key"], self._key)):
+                *self._to_replay, self._unfinished = (list(unpack(r)) for r in content["rounds"])
+                self._rounds, self._readings = (
+                    list(content["rounds"][:-1]),
+                    list(content["readings"]),
+                )
+                self._start -= content["seconds"]
+        except archive.DAMAGE as error:
+            raise archive.damaged(self._path, _KIND, error) from error
         if fault:
             raise ValueError(
                 f"The checkpoint {self._path} is of another run: {fault}. Restore what has "
                 "changed, give another path, or delete the file to start again."
             )
-        with self._reading():
-            self._start -= content["seconds"]
-            self._readings, self._rounds = list(content["readings"]), list(content["rounds"][:-1])
-            self._resumed = [list(unpack(packed) or ()) for packed in content["rounds"]]
-
-    @contextlib.contextmanager
-    def _reading(self) -> Any:
-        try:
-            yield
-        except archive.DAMAGE as error:
-            raise archive.damaged(self._path, _KIND, error) from error

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import re
+import tempfile
 import unicodedata
 import warnings
 from collections.abc import Hashable
@@ -20,7 +21,8 @@ import numpy as np
 from bnnz._core import archive
 from bnnz._results import storage
 from bnnz._results.result import Result, load
-from bnnz._running.job import Job, describe, differences, environment
+from bnnz._running.job import CODE_DIFFERS, Job, describe, differences, environment
+from bnnz._target.target import Target, densities_at, map_points
 
 
 class Receipt(NamedTuple):
@@ -49,11 +51,11 @@ class Directory:
         stored = storage.read_job(path)
         try:
             then, now = dict(stored["key"]), describe(job)
-            if stored["environment"] != environment() and "code" in then and "code" in now:
-                then["code"] = now["code"]  # digests no longer compare, so the values must
-                if then == now:
-                    self.load(name, job)
             fault, receipt = differences(then, now), Receipt(stored["seconds"], stored["warning"])
+            # Digests of code compare only under the same software. Otherwise values must decide.
+            if fault == CODE_DIFFERS and stored["environment"] != environment():
+                load(path, model=job.target.program.model)
+                fault = storage.difference_at(job.target, *stored["survey"])
         except (LookupError, TypeError) as error:
             raise archive.damaged(path, "bnnz job", error) from error
         if fault:
@@ -65,16 +67,23 @@ class Directory:
 
     def load(self, name: Hashable, job: Job) -> Result:
         """A finished job's result."""
+        self.receipt(name, job)  # the file may have been replaced since
         return load(self._file(name), model=job.target.program.model)
+
+    def create(self) -> None:
+        """Make the folder, or raise if nothing can be written in it."""
+        self._unfinished.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.path).close()
 
     def claim(self, name: Hashable) -> Path | None:
         """Take a job, and return its lock file. None if another process has it."""
-        self._unfinished.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self._unfinished / f"{_stem(name)}.lock", blocking=False)
         try:
             lock.acquire()
         except filelock.Timeout:
             return None
+        except OSError:  # on a full disk, a job done twice is better than none
+            pass
         self._locks[name] = lock
         return Path(lock.lock_file)
 
@@ -85,10 +94,16 @@ class Directory:
 
     def store(self, name: Hashable, job: Job, result: Result, receipt: Receipt) -> bool:
         """Save a finished job and delete its checkpoints, or else warn and return False."""
-        about = {"key": describe(job), "environment": environment(), **receipt._asdict()}
+        about: dict[str, Any] = {
+            "key": describe(job),
+            "environment": environment(),
+            **receipt._asdict(),
+        }
         try:
+            if "code" in about["key"]:
+                about["survey"] = _survey(job.target)
             storage.write(self._file(name), result._parts, about)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             message = f"Job {name!r} could not be stored ({error}). Its result is in memory only."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             return False
@@ -104,6 +119,14 @@ class Directory:
 
     def _file(self, name: Hashable) -> Path:
         return self.path / f"{_stem(name)}.bnnz"
+
+
+def _survey(target: Target) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Points spread widely, and their densities. `load` looks only at the posterior's."""
+    count = int(np.clip(2**16 // target.dimension, 1, 64))
+    positions = np.random.default_rng(0).normal(size=(count, target.dimension))
+    points = map_points(Target.values, target, positions)
+    return points, densities_at(target, points)
 
 
 def _stem(name: Hashable) -> str:

@@ -52,6 +52,7 @@ def drive(
             try:
                 current = rounds.send(states)
             except StopIteration as end:
+                record.end_run()
                 bar.update(1 - bar.n)
                 return end.value
             numbers = range(num_started, num_started := num_started + current.num_lanes)

@@ -21,23 +21,28 @@ from bnnz._networks.mlp import PARTS, is_built_in
 from bnnz._running.preparation import prepare
 from bnnz._target.target import Target
 
+CODE_DIFFERS = "the model's code or captured values differ"
 _CLASSES = {kind.__name__: kind for kind in (*PARTS, *BACKENDS.values())}
 _LIBRARIES = ("blackjax", "jax", "jaxlib", "numpy", "numpyro", "optax")
 _DIGESTS = {
     "x": "x differs",
     "y": "y differs",
-    "code": "the model's code or captured values differ",
+    "code": CODE_DIFFERS,
 }
 
 
 class Job(NamedTuple):
-    """The arguments of `fit`, as the backends need them."""
+    """The arguments of `fit`, as the backends need them.
+
+    A checkpoint that `is_disposable` was not named by the user, and never stands in a run's way.
+    """
 
     target: Target
     encoding: Encoding
     backend: Backend
     seed: int
     checkpoint: Path | None = None
+    is_disposable: bool = False
 
 
 def make_job(

@@ -7,13 +7,19 @@ import abc
 import pickle
 import sys
 from collections.abc import Hashable
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    CancelledError,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
 from pathlib import Path
 from typing import Any
 
 from bnnz._backends.compilation import on_accelerator
+from bnnz._core.child import Child, ChildDiedError
 from bnnz._running import driver
-from bnnz._running.child import Child, ChildDiedError
 from bnnz._running.job import Job
 from bnnz._running.worker import Reply, as_task, attempt, work
 
@@ -60,18 +66,18 @@ def make_pool(executor: Any, num_jobs: int) -> Pool:
 
 
 class Here(Pool):
-    """The calling thread, which needs nothing pickled."""
+    """The calling thread, which needs nothing pickled. It runs a job when asked for the reply."""
 
     def slots(self) -> list[Hashable]:
         return [0]
 
-    def submit(self, slot: int, job: Job, witness: Path | None) -> Future[Reply]:
-        future: Future[Reply] = Future()
-        future.set_result(attempt(job))
+    def submit(self, slot: int, job: Job, witness: Path | None) -> Future[Job]:
+        future: Future[Job] = Future()
+        future.set_result(job)
         return future
 
-    def reply(self, future: Future[Reply]) -> Reply:
-        return future.result()
+    def reply(self, future: Future[Job]) -> Reply:
+        return attempt(future.result())
 
 
 class _Processes(Pool):
@@ -98,7 +104,9 @@ class _Processes(Pool):
 
     def _call(self, slot: int, task: bytes, retries: int = 1) -> bytes:
         if slot not in self.children or not self.children[slot].is_alive:
-            self.children[slot] = Child()
+            self.children[slot] = Child("cpu")
+        if not self.is_open:  # it was closed while this child started
+            raise CancelledError
         try:
             return self.children[slot].call(work, task, -(-driver.num_cores() // self.count))
         except ChildDiedError:

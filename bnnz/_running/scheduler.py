@@ -55,24 +55,33 @@ def run_jobs(
         yield Ended(name, receipt)
     if not left:
         return
+    if directory:
+        directory.create()
     with progress_bar(f"{title}, {len(left)} to run", progress) as bar:
-        stay_here = {}
-        for ended in _Scheduler(left, directory, make_pool(executor, len(left))).run():
-            if executor is None and isinstance(ended.error, UnportableError):
-                stay_here[ended.name] = jobs[ended.name]
-                continue
+        for ended in _run(left, directory, executor):
             bar.update(min(1 / len(left), 1 - bar.n))
             yield ended
-        for ended in _Scheduler(stay_here, directory, Here()).run():
-            bar.update(min(1 / len(left), 1 - bar.n))
+
+
+def _run(jobs: Mapping[Any, Job], directory: Directory | None, executor: Any) -> Iterator[Ended]:
+    """Without an executor, the jobs that cannot travel run last, in this process."""
+    staying = {}
+    for ended in _Scheduler(jobs, directory, make_pool(executor, len(jobs))).run():
+        if executor is None and isinstance(ended.error, UnportableError):
+            staying[ended.name] = jobs[ended.name]
+        else:
             yield ended
+    yield from _Scheduler(staying, directory, Here()).run()
 
 
 def _check(jobs: Mapping[Any, Job], directory: Directory | None) -> dict[Hashable, Receipt]:
     """Refuse any job that cannot be run or stored, and return the receipts of the finished."""
     finished, accepted = {}, set()
+    owners: dict[Any, Hashable] = {}
     for name, job in jobs.items():
         with about_job(name):
+            if job.checkpoint and (owner := owners.setdefault(job.checkpoint, name)) != name:
+                raise ValueError(f"Its checkpoint is also that of job {owner!r}.")
             if directory and (receipt := directory.receipt(name, job)):
                 finished[name] = receipt
                 continue
@@ -99,32 +108,33 @@ class _Scheduler:
 
     def run(self) -> Iterator[Ended]:
         try:
-            while self.waiting or self.running or self.ended:
-                for slot in self.pool.slots() if self.waiting else ():
-                    if slot not in self.running and not isinstance(self.pool, Here):
-                        self._fill(slot)
-                while self.ended:
-                    yield self.ended.pop(0)
-                if isinstance(self.pool, Here) and self.waiting:  # it blocks, so it comes last
-                    self._fill(0)
-                if self.running or (self.waiting and not self.ended):
+            while self.waiting or self.running:
+                slots = self.pool.slots() if self.waiting else ()
+                for slot in [slot for slot in slots if slot not in self.running]:
+                    self._fill(slot)
+                yield from self._drain()  # only now, so that the workers do not wait for the caller
+                if self.running or self.waiting:
                     with contextlib.suppress(queue.Empty):
                         self._collect(self.done.get(timeout=_POLL))
+            yield from self._drain()
         finally:
+            for name in self.jobs:  # first, since a second Ctrl-C may cut the rest short
+                self._release(name)
             for _, future in self.running.values():
                 future.cancel()
             self.pool.close()
-            for name in self.jobs if self.directory else ():
-                self._release(name)
+
+    def _drain(self) -> Iterator[Ended]:
+        while self.ended:
+            yield self.ended.pop(0)
 
     def _fill(self, slot: Hashable) -> None:
         """Start a job of the worker's last shape, or else of a new one, or of the commonest."""
         own = self.last_shape.get(self.worker_in.get(slot))
 
-        def rank(shape: Hashable) -> tuple[bool, int]:
-            return shape != own, (shape in self.begun) * (
-                len(self.jobs) + 1 - len(self.waiting[shape])
-            )
+        def rank(shape: Hashable) -> tuple[bool, bool, int]:
+            is_begun = shape in self.begun
+            return shape != own, is_begun, -len(self.waiting[shape]) if is_begun else 0
 
         for shape in sorted(self.waiting, key=rank):
             self.begun.add(shape)
@@ -146,7 +156,8 @@ class _Scheduler:
                 self._end(Ended(name, receipt))
                 return True
             if self.directory and job.checkpoint is None:
-                job, witness = job._replace(checkpoint=self.directory.checkpoint(name, job)), lock
+                path = self.directory.checkpoint(name, job)
+                job, witness = job._replace(checkpoint=path, is_disposable=True), lock
             future = self.pool.submit(slot, job, witness)
         except Exception as error:
             self._end(_failed(name, error, 0.0))

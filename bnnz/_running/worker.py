@@ -20,11 +20,11 @@ import jax
 
 from bnnz._backends.base import Backend, Outcome
 from bnnz._core import jax_settings
+from bnnz._core.child import Child
 from bnnz._core.encoding import Encoding
 from bnnz._core.errors import SamplingError
 from bnnz._core.temperature import Temperature
 from bnnz._networks.mlp import is_built_in
-from bnnz._running.child import Child
 from bnnz._running.fit import run
 from bnnz._running.job import Job, code_digest, environment
 from bnnz._target.inspection import Program, inspect_model
@@ -65,6 +65,7 @@ class _Task(NamedTuple):
     backend: Backend
     seed: int
     checkpoint: Path | None
+    is_disposable: bool
     witness: Path | None
     code: str | None
     environment: dict[str, Any]
@@ -96,7 +97,7 @@ def work(task: bytes, num_threads: int | None) -> bytes:
     """Do a task, and return its pickled `Reply`. None means a thread for each core."""
     if os.getpid() != _HOME:  # JAX deadlocks in a forked process, so a fresh one stands in
         if not _stand_in or not _stand_in[0].is_alive:
-            _stand_in[:] = [Child()]
+            _stand_in[:] = [Child(jax.config.values["jax_platforms"] or "")]
         return _stand_in[0].call(work, task, num_threads)
     with _TURN:
         try:
@@ -133,7 +134,8 @@ def _rebuild(pickled: bytes) -> tuple[Job, dict[str, Any]]:
         jax.clear_caches()
     _compiled.add(program)
     checkpoint = None if task.witness and not task.witness.exists() else task.checkpoint
-    return Job(target, task.encoding, task.backend, task.seed, checkpoint), task.settings
+    job = Job(target, task.encoding, task.backend, task.seed, checkpoint, task.is_disposable)
+    return job, task.settings
 
 
 def _portable(error: Exception) -> Exception:

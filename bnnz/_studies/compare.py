@@ -86,7 +86,7 @@ def compare(
         An object with `table`, `results`, `ensemble()` and `diagnose()`. The table has `dimension`,
         `log_evidence` and `log_evidence_error`; `weight`, the model's posterior probability, and
         `weight_error`, its standard deviation under those errors; `probability_best`, that its
-        evidence is the highest; `within_noise`, if a neighbour is within two combined errors; any
+        evidence is the highest; `within_noise`, if another model is within two combined errors; any
         scores; and `backend`, `seed`, `ok`, `warning` and `seconds`. A model that gave no result
         comes last, with its error in `warning`.
 

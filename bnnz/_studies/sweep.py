@@ -15,6 +15,7 @@ from bnnz._backends.map import MAP
 from bnnz._backends.nested import Nested
 from bnnz._backends.polychord import PolyChord
 from bnnz._core.errors import (
+    SamplingError,
     SamplingWarning,
     require_choice,
     require_positive,
@@ -93,11 +94,15 @@ def sweep(
                 jobs[name], served[name] = Job(target, base.encoding, backend, seed), covered
 
     # Each result is scored as it comes and then let go, so memory does not grow with the sweep.
-    folder, figures = None if directory is None else Directory(directory), {}
+    folder, figures, faults = None if directory is None else Directory(directory), {}, []
     for ended in run_jobs(jobs, folder, executor, "Sweep", progress):
         if folder and ended.error is None and ended.result is None:
             ended = ended._replace(result=folder.load(ended.name, jobs[ended.name]))
         figures[ended.name] = list(_measure(ended, served[ended.name], test))
+        if ended.error is not None and type(ended.error) is not SamplingError:
+            faults.append(ended.error)
+    if len(faults) == len(jobs):  # no sampler is to blame, and there is nothing to lose
+        raise faults[0]
     rows = [
         {"backend": name[0], "tempering": tempering, "temperature": level, "seed": name[-1], **row}
         for name in jobs

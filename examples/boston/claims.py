@@ -1,9 +1,12 @@
 """The paper's claims, each as a figure measured on every split."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy import stats
+from scipy.special import logsumexp
 
 from boston.networks import FAMILIES, SHAPES, name_of
 from boston.tables import by_split
@@ -11,6 +14,9 @@ from boston.tables import by_split
 MEMBERS = {family: [name_of(family, hidden) for hidden in SHAPES] for family in FAMILIES}
 HIERARCHICAL = [name for family in FAMILIES if "sv" in family for name in MEMBERS[family]]
 ALL = [name for names in MEMBERS.values() for name in names]
+GROUPS = {"all 45": ALL, "the 27 hierarchical": HIERARCHICAL} | {
+    "the 9 {} {}".format(*FAMILIES[family]): names for family, names in MEMBERS.items()
+}
 
 
 def claims(runs: pd.DataFrame) -> pd.DataFrame:
@@ -22,7 +28,24 @@ def claims(runs: pd.DataFrame) -> pd.DataFrame:
     for claim, figure, values in _figures(runs):
         mean, reach = values.mean(), values.sem() * stats.t.ppf(0.975, len(values) - 1)
         rows.append((claim, figure, mean, mean - reach, mean + reach, (values < 0).sum()))
-    return pd.DataFrame(rows, columns=["claim", "figure", "mean", "lower", "upper", "num_negative"])
+    return pd.DataFrame(
+        [*_across_splits(runs), *rows],
+        columns=["claim", "figure", "mean", "lower", "upper", "num_negative"],
+    )
+
+
+def _across_splits(runs: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
+    """Correlations between Table 1's columns, with intervals from resampling the splits."""
+    loss, evidence = (by_split(runs, "network", column) for column in ("test_mse", "log_evidence"))
+    resamples = np.random.default_rng(0).integers(len(loss), size=(1000, len(loss)))
+    for label, names in list(GROUPS.items())[:2]:
+        losses, evidences = loss[names].to_numpy(), evidence[names].to_numpy()
+        first, *others = (
+            stats.spearmanr(logsumexp(evidences[rows], axis=0), losses[rows].mean(axis=0)).statistic
+            for rows in (np.arange(len(loss)), *resamples)
+        )
+        figure = f"rank correlation in Table 1 among {label}"
+        yield "evidence tracks loss", figure, first, *np.quantile(others, [0.025, 0.975]), None
 
 
 def _figures(runs: pd.DataFrame) -> Iterator[tuple[str, str, pd.Series]]:
@@ -31,11 +54,9 @@ def _figures(runs: pd.DataFrame) -> Iterator[tuple[str, str, pd.Series]]:
     def mean(table: pd.DataFrame, family: str) -> pd.Series:
         return table[MEMBERS[family]].mean(axis=1)
 
-    groups = {"all 45": ALL, "the 27 hierarchical": HIERARCHICAL}
-    groups |= {"the 9 {} {}".format(*FAMILIES[family]): names for family, names in MEMBERS.items()}
-    for label, names in groups.items():
+    for label, names in GROUPS.items():
         correlation = evidence[names].corrwith(loss[names], axis=1, method="spearman")
-        yield "evidence tracks loss", f"rank correlation among {label}", correlation
+        yield "evidence tracks loss", f"rank correlation within a split among {label}", correlation
 
     for claim, label, first, second in [
         ("relu beats tanh", "relu - tanh", "r", ""),

@@ -42,7 +42,7 @@ def run_fits(**where: Any) -> Fits:
         for name, network in NETWORKS.items()
         for split in heaviest(survey, name)
     }
-    # A refit has a new seed and replaces the first run, so the choice of splits adds no bias to it.
+    # A refit has a new seed and replaces the survey's run, which may have been chosen for its luck.
     refit = run("refit", heavy, 100)
     plain = [case for case in everything if NETWORKS[case[0]].has_baseline]
     return Fits(survey, refit, run("adam", dict.fromkeys(plain, ADAM), 0))
@@ -55,10 +55,9 @@ def job(name: str, split: int, backend: Any, seed: int) -> dict[str, Any]:
 
 
 def heaviest(survey: Any, name: str) -> list[int]:
-    """The one or two splits that carry nearly all of a network's mean Z."""
+    """The splits that carry nearly all of a network's mean Z: those within 3 nats of the best."""
     values = {split: survey["survey", name, split].log_evidence for split in SPLITS}
-    first, second = sorted(values, key=values.get, reverse=True)[:2]
-    return [first, second] if values[second] > values[first] - 4 else [first]
+    return [split for split, value in values.items() if value > max(values.values()) - 3]
 
 
 def careful(network: Network) -> bnnz.SMC:

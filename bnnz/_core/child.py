@@ -26,13 +26,19 @@ class ChildDiedError(RuntimeError):
     """The process ended before it answered."""
 
 
-class Child:
-    """The parent's end. Calls must not overlap."""
+def child_environment(platforms: str) -> dict[str, str]:
+    """The variables with which another Python imports what this one does."""
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    return {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": platforms}
 
-    def __init__(self) -> None:
+
+class Child:
+    """The parent's end. Calls must not overlap. `platforms` are those that its JAX may use."""
+
+    def __init__(self, platforms: str) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=child_environment(platforms),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the parent
