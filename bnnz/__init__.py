@@ -11,7 +11,7 @@ from bnnz._core.errors import SamplingError, SamplingWarning
 from bnnz._core.temperature import Temperature
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
-from bnnz._networks.priors import HierarchicalPrior, NormalPrior
+from bnnz._networks.priors import HierarchicalPrior, LaplacePrior, NormalPrior, StudentTPrior
 from bnnz._results.ensemble import Ensemble
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result, load
@@ -30,6 +30,7 @@ __all__ = [
     "Classification",
     "Ensemble",
     "HierarchicalPrior",
+    "LaplacePrior",
     "Nested",
     "NormalPrior",
     "PolyChord",
@@ -38,6 +39,7 @@ __all__ = [
     "Result",
     "SamplingError",
     "SamplingWarning",
+    "StudentTPrior",
     "Temperature",
     "bracket_evidence",
     "compare",

@@ -1,4 +1,4 @@
-"""One model with every common prior, each site observed once, so that quadrature is exact."""
+"""Common priors, and the networks' heavy-tailed ones, on models for which quadrature is exact."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,3 +57,47 @@ def test_common_priors(backend):
         mean, square = (moment(prior, power) / moment(prior, 0) for power in (1, 2))
         draws = result.draws[name].reshape(len(result.draws[name]), -1)[:, 0]
         assert draws.mean() == pytest.approx(mean, abs=4 * np.sqrt((square - mean**2) / 300)), name
+
+
+@pytest.mark.parametrize(
+    ("prior", "weight", "bias"),
+    [
+        (
+            bnnz.LaplacePrior(weight_scale=0.5, bias_scale=2),
+            stats.laplace(0, 0.5),
+            stats.laplace(0, 2),
+        ),
+        (bnnz.StudentTPrior(df=4, weight_scale=0.5), stats.t(4, 0, 0.5), stats.t(4)),
+    ],
+    ids=["laplace", "student"],
+)
+def test_heavy_tailed_networks(prior, weight, bias, tmp_path):
+    x, y, grid = np.array([-1.0, 0.5, 2]), np.array([-2.0, 2.5, 5]), np.linspace(-8, 8, 801)
+    residuals = y - grid[:, None, None] * x - grid[:, None]
+    likelihood = stats.norm.pdf(residuals, 0, 0.5).prod(axis=-1)
+    network = bnnz.MLP((), prior=prior, likelihood=bnnz.Regression(noise_scale=0.5))
+    for heat in (1, 0.5):
+        masses = [
+            part.pdf(grid) ** (1 / heat)
+            * 0.02
+            / integrate.quad(lambda w, p=part, t=heat: p.pdf(w) ** (1 / t), -np.inf, np.inf)[0]
+            for part in (weight, bias)
+        ]
+        temperature = bnnz.Temperature(prior=heat)
+        result = fit(network, x, y, backend="smc", temperature=temperature, standardize=False)
+        assert_evidence(result, np.log(masses[0] @ likelihood @ masses[1]))
+    result.save(tmp_path / "saved")
+    assert bnnz.load(tmp_path / "saved")._target.program.model == network
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: bnnz.StudentTPrior(df=0), "df must be positive"),
+        (lambda: bnnz.StudentTPrior(bias_scale=-1), "bias_scale must be positive"),
+        (lambda: bnnz.MLP((2,), prior=bnnz.LaplacePrior(), ordered_biases=True), "needs a Normal"),
+    ],
+)
+def test_bad_heavy_tailed_priors(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

@@ -2,16 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpyro
-import numpyro.distributions as dist
 
 from bnnz._core.errors import require_choice, require_count, require_flag
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.ordered import OrderedNormal
-from bnnz._networks.priors import HierarchicalPrior, NormalPrior
+from bnnz._networks.priors import HierarchicalPrior, NormalPrior, Prior
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
 _LAYER_PRIOR = HierarchicalPrior("layer")
@@ -27,10 +27,10 @@ class MLP:
     Args:
         hidden: The widths of the hidden layers. `()` gives a linear model.
         activation: "tanh" or "relu".
-        prior: A `NormalPrior` or a `HierarchicalPrior`.
+        prior: A `HierarchicalPrior`, `NormalPrior`, `LaplacePrior` or `StudentTPrior`.
         likelihood: A `Regression` or a `Classification`.
         ordered_biases: Keep each hidden layer's biases in ascending order. That labels the
-            units, and leaves the evidence and the predictions unchanged.
+            units, and leaves the evidence and the predictions unchanged. It needs normal biases.
 
     Example:
         >>> import bnnz
@@ -41,7 +41,7 @@ class MLP:
     hidden: Sequence[int]
     _: dataclasses.KW_ONLY
     activation: str = "tanh"
-    prior: NormalPrior | HierarchicalPrior = _LAYER_PRIOR
+    prior: Prior = _LAYER_PRIOR
     likelihood: Regression | Classification = _LEARNED_NOISE
     ordered_biases: bool = False
 
@@ -56,10 +56,11 @@ class MLP:
         object.__setattr__(self, "hidden", tuple(map(int, hidden)))
         require_choice("activation", self.activation, _ACTIVATIONS)
         require_flag("ordered_biases", self.ordered_biases)
-        if not isinstance(self.prior, NormalPrior | HierarchicalPrior):
-            raise TypeError(
-                f"prior must be NormalPrior(...) or HierarchicalPrior(...), not {self.prior!r}."
-            )
+        if not isinstance(self.prior, Prior):
+            kinds = ", ".join(f"{kind.__name__}(...)" for kind in get_args(Prior))
+            raise TypeError(f"prior must be one of {kinds}, not {self.prior!r}.")
+        if self.ordered_biases and not isinstance(self.prior, NormalPrior | HierarchicalPrior):
+            raise ValueError("ordered_biases needs a NormalPrior or a HierarchicalPrior.")
         if not isinstance(self.likelihood, Regression | Classification):
             raise TypeError(
                 "likelihood must be Regression(...) or Classification(...), "
@@ -79,11 +80,11 @@ class MLP:
         layers = zip(fan_ins, fan_outs, self.prior._scales(fan_ins), strict=True)
         for layer, (fan_in, fan_out, scales) in enumerate(layers, start=1):
             is_hidden = layer <= len(self.hidden)
-            weight_prior = dist.Normal(0.0, scales.weight).expand((fan_out, fan_in)).to_event(2)
+            weight_prior = self.prior._family(scales.weight).expand((fan_out, fan_in)).to_event(2)
             if is_hidden and self.ordered_biases and fan_out > 1:
                 bias_prior = OrderedNormal(scales.bias, fan_out)
             else:
-                bias_prior = dist.Normal(0.0, scales.bias).expand((fan_out,)).to_event(1)
+                bias_prior = self.prior._family(scales.bias).expand((fan_out,)).to_event(1)
             weight = numpyro.sample(f"weight_{layer}", weight_prior)
             bias = numpyro.sample(f"bias_{layer}", bias_prior)
             units = weight @ units + bias[:, None]
@@ -92,7 +93,7 @@ class MLP:
         self.likelihood._observe(units, y)
 
 
-PARTS = (MLP, NormalPrior, HierarchicalPrior, Regression, Classification)
+PARTS = (MLP, *get_args(Prior), Regression, Classification)
 
 
 def is_built_in(model: object) -> bool:

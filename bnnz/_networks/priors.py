@@ -13,7 +13,7 @@ from bnnz._core.errors import require_choice, require_flag, require_positive
 
 
 class Scales(NamedTuple):
-    """The prior standard deviations of one layer. `weight` may have one entry per input."""
+    """The prior scales of one layer. `weight` may have one entry per input."""
 
     weight: jax.Array | float
     bias: jax.Array | float
@@ -28,16 +28,7 @@ def gamma_scale(name: str, shape: float, rate: float, size: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NormalPrior:
-    """Independent zero-mean normal weights and biases with fixed scales.
-
-    Args:
-        weight_scale: The weights' standard deviation.
-        bias_scale: The biases' standard deviation.
-        fan_in: Divide `weight_scale` by the square root of each layer's number of inputs.
-            With `weight_scale=2**0.5` that is the He prior.
-    """
-
+class _FixedScales:
     weight_scale: float = 1.0
     bias_scale: float = 1.0
     fan_in: bool = False
@@ -52,6 +43,52 @@ class NormalPrior:
             Scales(self.weight_scale / math.sqrt(n if self.fan_in else 1), float(self.bias_scale))
             for n in fan_ins
         ]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormalPrior(_FixedScales):
+    """Independent zero-mean normal weights and biases with fixed scales.
+
+    Args:
+        weight_scale: The weights' standard deviation.
+        bias_scale: The biases' standard deviation.
+        fan_in: Divide `weight_scale` by the square root of each layer's number of inputs.
+            With `weight_scale=2**0.5` that is the He prior.
+    """
+
+    def _family(self, scale: jax.Array | float) -> dist.Distribution:
+        return dist.Normal(0.0, scale)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LaplacePrior(_FixedScales):
+    """Independent weights and biases with density proportional to exp(-|w| / scale).
+
+    The standard deviation is sqrt(2) times the scale. The arguments are those of `NormalPrior`.
+    """
+
+    def _family(self, scale: jax.Array | float) -> dist.Distribution:
+        return dist.Laplace(0.0, scale)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StudentTPrior(_FixedScales):
+    """Independent weights and biases, each its scale times a Student-t variable.
+
+    Args:
+        df: The degrees of freedom. 1 is the Cauchy prior. Above 2, the standard deviation is
+            sqrt(df / (df - 2)) times the scale.
+        weight_scale, bias_scale, fan_in: The scales, as for `NormalPrior`.
+    """
+
+    df: float = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("df", self.df)
+
+    def _family(self, scale: jax.Array | float) -> dist.Distribution:
+        return dist.StudentT(float(self.df), 0.0, scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +117,9 @@ class HierarchicalPrior:
         require_positive("shape", self.shape)
         require_positive("rate", self.rate)
 
+    def _family(self, scale: jax.Array | float) -> dist.Distribution:
+        return dist.Normal(0.0, scale)
+
     def _scales(self, fan_ins: Sequence[int]) -> list[Scales]:
         if self.granularity == "single":
             scale = gamma_scale("precision", self.shape, self.rate)
@@ -96,3 +136,6 @@ class HierarchicalPrior:
             )
             for layer, fan_in in enumerate(fan_ins, start=1)
         ]
+
+
+Prior = NormalPrior | LaplacePrior | StudentTPrior | HierarchicalPrior

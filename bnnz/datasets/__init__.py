@@ -1,5 +1,7 @@
-"""Data sets."""
+"""The data sets of the two papers."""
 
 from bnnz.datasets._boston import boston
+from bnnz.datasets._cifar10 import cifar10
+from bnnz.datasets._imdb import imdb
 
-__all__ = ["boston"]
+__all__ = ["boston", "cifar10", "imdb"]

@@ -1,21 +1,15 @@
 """Boston housing, split as in Javid et al. (2020)."""
 
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bnnz._core.errors import require_count, require_flag
+from bnnz.datasets._sources import Data
 
 _NUM_SPLITS = 10
-
-
-class Data(NamedTuple):
-    """Inputs and targets, with one row per case."""
-
-    x: Any
-    y: Any
 
 
 def boston(split: int | None = None, *, raw: bool = False) -> Any:
