@@ -202,7 +202,7 @@ def test_other_files_are_refused_and_left_alone(tmp_path):
         with pytest.raises(ValueError, match="not a bnnz checkpoint"):
             PROBLEM.fit(QUICK, checkpoint=tmp_path / name)
         assert (tmp_path / name).read_bytes() == before
-    with pytest.raises(ValueError, match="It is a bnnz checkpoint"):
+    with pytest.raises(ValueError, match="but a bnnz checkpoint"):
         bnnz.load(tmp_path / "run")
     for path, kind in [
         (tmp_path, IsADirectoryError),

@@ -112,6 +112,10 @@ def test_a_model_with_no_result_comes_last():
     assert "likelihood is zero" in found.table.loc["none", "warning"]
     assert found.table["weight"].sum() == pytest.approx(1)
     assert list(found.ensemble().weights.index) == [("a", 1), 2]
+    assert found.ensemble(prior={"none": 1, ("a", 1): 1, 2: 0}).weights.tolist() == [1, 0]
+    assert "1 with no result" in bnnz.plot.dimension(
+        found, ax=matplotlib.figure.Figure().subplots()
+    ).get_title("right")
     with pytest.raises(bnnz.SamplingError, match="No model gave a result"):
         compare({"none": impossible})
 
@@ -159,6 +163,8 @@ def test_plots_of_a_comparison(comparison):
     assert right.lines[1].get_xydata().tolist() == [[3, table["mse"].iloc[1]]]
     with pytest.raises(ValueError, match="no test loss"):
         bnnz.plot.evidence(table.drop(columns="mse"))
+    with pytest.raises(ValueError, match="different temperatures"):
+        bnnz.plot.evidence(table.assign(temperature=[1, 2, 3]))
     with pytest.raises(TypeError, match="compare returned"):
         bnnz.plot.dimension(comparison.results)
 

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import pickle
 import weakref
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
@@ -37,18 +38,21 @@ def test_each_result_is_that_of_fit(stored, tmp_path, capsys):
     assert not results.failures
     for name, keywords in jobs.items():
         assert_identical(results[name], fit(**keywords))
+    assert_identical(pickle.loads(pickle.dumps(results))[0], results[0])
     assert not fit_many({})
 
 
 def test_finished_jobs_are_never_redone_and_load_lazily(runs, tmp_path, monkeypatch):
     first = fit_many(JOBS, directory=tmp_path)
-    loaded, load = [], directory.load
-    monkeypatch.setattr(directory, "load", lambda *a, **k: loaded.append(a) or load(*a, **k))
+    loaded, read = [], directory.storage.read_run
+    monkeypatch.setattr(
+        directory.storage, "read_run", lambda path: loaded.append(path) or read(path)
+    )
     second = fit_many(JOBS | {7: PROBLEM.job(QUICK, seed=7)}, directory=str(tmp_path))
     assert [run.seed for run in runs] == [2, 0, 1, 7]
     assert second.seconds[1] == first.seconds[1]
     assert 1 in second
-    assert "4 jobs" in repr(second)
+    assert "4 finished" in repr(second)
     assert not loaded
     result = second[1]
     assert second[1] is result
@@ -92,6 +96,15 @@ def test_results_outlast_an_upgrade(runs, tmp_path, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=f"{part} differs"):
             fit_many({1: JOBS[1] | {"model": model}}, directory=tmp_path)
+
+
+def test_a_model_changed_later_leaves_its_draws_readable(tmp_path):
+    problem = Conjugate()
+    results = fit_many({0: problem.job(QUICK)}, directory=tmp_path)
+    problem.prior_sd = 5.0
+    np.testing.assert_equal(results[0]._outcome.points, fit(**JOBS[0])._outcome.points)
+    with pytest.raises(ValueError, match="Restore that variable"):
+        results[0].predict(PROBLEM.x[:2]).sample(1)
 
 
 def test_a_replaced_file_does_not_pass_for_the_old_result(tmp_path):

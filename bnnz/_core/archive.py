@@ -18,13 +18,14 @@ import numpy as np
 import pandas as pd
 
 _MANIFEST = "manifest.json"
+_OPENED_BY = {"bnnz result": "Open it with load.", "bnnz checkpoint": "Resume it with fit."}
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError)
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: Any, name: str = "path") -> Path:
     """A user's path, with any ~ expanded. It must name a file."""
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}.")
+        raise TypeError(f"{name} must be a string or a Path, not {type(path).__name__}.")
     if os.fspath(path).endswith(("/", os.sep)) or Path(path).expanduser().is_dir():
         raise IsADirectoryError(f"{path} is a directory. Give the name of a file.")
     return Path(path).expanduser()
@@ -70,13 +71,16 @@ def read(path: Path, kind: str, newest: int, part: str | None = None) -> Any:
                     return values
 
                 manifest = json.loads(archive.read(_MANIFEST))
-                if manifest["format"] != kind:
-                    raise ValueError(f"It is a {manifest['format']}")
-                if (version := manifest["version"]) <= newest:
+                found, version = manifest["format"], manifest["version"]
+                if found == kind and version <= newest:
                     content = manifest["content"]
                     return _decode(content["dict"][part] if part else content, array)
         except (*DAMAGE, OSError, NotImplementedError, RuntimeError) as error:
             raise damaged(path, kind, error) from error
+    if found != kind:
+        raise ValueError(
+            f"{path} is not a {kind} file, but a {found}. {_OPENED_BY.get(str(found), '')}"
+        )
     raise ValueError(
         f"{path} has format version {version}, and this bnnz reads up to {newest}. Upgrade bnnz."
     )

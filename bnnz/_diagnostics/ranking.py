@@ -40,7 +40,7 @@ def check_ranking(names: Sequence[Any], values: np.ndarray, errors: np.ndarray) 
     lead = (
         f"{names[0]!r} leads {names[1 + nearest]!r} by {gaps[nearest]:.2f} ± {noise[nearest]:.2f}"
     )
-    others = f", and {len(rivals) - 1} more are as close" if len(rivals) > 1 else ""
+    others = f". In all, {len(rivals)} models could overtake it" if len(rivals) > 1 else ""
     return Check(
         "ranking",
         not rivals,

@@ -25,6 +25,7 @@ class Report:
     """A run's checks. `ok` is true if it passed them all, and `table` has one row for each."""
 
     _checks: tuple[Check, ...]
+    _subject: str = "run"
 
     @property
     def ok(self) -> bool:
@@ -48,7 +49,11 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        lines = ["The run passed every check." if self.ok else "Do not trust this run."]
+        lines = [
+            f"The {self._subject} passed every check."
+            if self.ok
+            else f"Do not trust this {self._subject}."
+        ]
         for check in self._checks:
             mark = "  ok    " if check.ok else "  FAIL  "
             lines.append(

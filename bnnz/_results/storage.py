@@ -73,6 +73,15 @@ def read_job(path: Path) -> Any:
     return archive.read(path, KIND, VERSION, part="job")
 
 
+def read_run(path: Path) -> tuple[Outcome, Backend]:
+    """A saved outcome and its settings, for a caller that has the rest."""
+    parts = [archive.read(path, KIND, VERSION, part=name) for name in ("outcome", "backend")]
+    try:
+        return _rebuild(parts[0]), _rebuild(parts[1])
+    except archive.DAMAGE as error:
+        raise archive.damaged(path, KIND, error) from error
+
+
 def read(path: Path, model: Callable[..., Any] | None) -> Parts:
     """A saved result's parts. A user's model is checked against what it computed then."""
     content = archive.read(path, KIND, VERSION)

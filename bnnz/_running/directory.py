@@ -68,7 +68,8 @@ class Directory:
     def load(self, name: Hashable, job: Job) -> Result:
         """A finished job's result."""
         self.receipt(name, job)  # the file may have been replaced since
-        return load(self._file(name), model=job.target.program.model)
+        outcome, backend = storage.read_run(self._file(name))
+        return Result(outcome, job.target, job.encoding, backend, job.seed)
 
     def create(self) -> None:
         """Make the folder, or raise if nothing can be written in it."""

@@ -59,7 +59,7 @@ def make_job(
     """Check the arguments of `fit`."""
     settings, temperature = as_backend(backend), as_temperature(temperature)
     require_seed(seed)
-    path = None if checkpoint is None else archive.as_path(checkpoint).absolute()
+    path = None if checkpoint is None else archive.as_path(checkpoint, "checkpoint").absolute()
     target, encoding = prepare(model, x, y, standardize)
     return Job(target.at(temperature), encoding, settings, int(seed), path)
 

@@ -30,12 +30,12 @@ class Results(Mapping[Any, Result]):
     def __init__(
         self, jobs: Mapping[Any, Job], ends: Mapping[Any, Ended], directory: Directory | None
     ) -> None:
-        self._jobs, self._directory = jobs, directory
-        self._ends = {name: ends[name] for name in jobs if ends[name].error is None}
-        self._receipts = {name: ends[name].receipt for name in jobs}
+        self._jobs, self._ends, self._directory = jobs, ends, directory
         self._loaded: WeakValueDictionary[Hashable, Result] = WeakValueDictionary()
         self.failures = {name: error for name in jobs if (error := ends[name].error) is not None}
-        self.seconds = {name: ended.receipt.seconds for name, ended in self._ends.items()}
+        self.seconds = {
+            name: ends[name].receipt.seconds for name in jobs if name not in self.failures
+        }
 
     def __getitem__(self, name: Any) -> Result:
         if name in self.failures:
@@ -47,17 +47,24 @@ class Results(Mapping[Any, Result]):
         return result
 
     def __contains__(self, name: object) -> bool:
-        return name in self._ends
+        return name in self.seconds
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._ends)
+        return iter(self.seconds)
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self.seconds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Results, (self._jobs, self._ends, self._directory)
 
     def __repr__(self) -> str:
-        failed = f", and {len(self.failures)} failed: {_some(self.failures)}" * bool(self.failures)
-        return f"<Results of {len(self)} jobs: {_some(self)}{failed}>"
+        failed = f", {len(self.failures)} failed [{_some(self.failures)}]" if self.failures else ""
+        return f"<Results: {len(self)} finished [{_some(self)}]{failed}>"
+
+    def _warning(self, name: Any) -> str:
+        """A job's error, or the checks that it failed."""
+        return self._ends[name].receipt.warning
 
     @property
     def _checks(self) -> tuple[Check, ...]:
@@ -67,10 +74,10 @@ class Results(Mapping[Any, Result]):
             finding = f"{len(names)} of {len(self._jobs)} fits {fate}"
             if not names:
                 return Check(title, True, 0, f"{finding}.", "")
-            first = f"In {names[0]!r}: {self._receipts[names[0]].warning}"
+            first = f"In {names[0]!r}: {self._warning(names[0])}"
             return Check(title, False, len(names), f"{finding}: {_some(names)}.", first)
 
-        flagged = [name for name in self if self._receipts[name].warning]
+        flagged = [name for name in self if self._warning(name)]
         return (
             check("finished", list(self.failures), "gave no result"),
             check("runs", flagged, "failed their own checks"),

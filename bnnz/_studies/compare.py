@@ -38,11 +38,17 @@ class Comparison:
 
     def ensemble(self, *, weights: Any = "evidence", prior: Any = None) -> Ensemble:
         """The `Ensemble` of all the models that gave a result."""
-        return Ensemble(self.results, weights=weights, prior=prior)
+
+        def of_members(numbers: Any) -> Any:
+            if not hasattr(numbers, "keys"):
+                return numbers
+            return {k: v for k, v in dict(numbers).items() if k not in self.results.failures}
+
+        return Ensemble(self.results, weights=of_members(weights), prior=of_members(prior))
 
     def diagnose(self) -> Report:
         """Whether the best model is clear of the rest, and every run passed its own checks."""
-        return Report(self._checks)
+        return Report(self._checks, "comparison")
 
     def __repr__(self) -> str:
         lines = [textwrap.fill(line, 100) for line in self._verdict().splitlines()]
@@ -146,7 +152,7 @@ def _tabulate(jobs: dict[Any, Job], results: Results, test: tuple[Any, Any] | No
             row["log_evidence"] = result.log_evidence
             row["log_evidence_error"] = result.log_evidence_error
             row |= {} if test is None else result.score(*test)
-        warning = results._receipts[name].warning
+        warning = results._warning(name)
         row |= {"backend": type(job.backend).__name__.lower(), "seed": job.seed}
         rows.append(
             row | {"ok": not warning, "warning": warning, "seconds": results.seconds.get(name)}

@@ -49,20 +49,27 @@ def dimension(
     The arguments and markers are those of `evidence`.
     """
     table = _as_table(table, "dimension")
-    return _scatter(table, "dimension", choose_score(table, score), by, ax)
+    ax = _scatter(table, "dimension", choose_score(table, score), by, ax)
+    ax.locator_params("x", integer=True)
+    return ax
 
 
 def _as_table(table: Any, column: str) -> pd.DataFrame:
     table = table.table if isinstance(table, Comparison) else table
     if not isinstance(table, pd.DataFrame) or column not in table:
         raise TypeError(f"Pass what bnnz.compare returned, or a table with the column {column!r}.")
+    if "temperature" in table and table["temperature"].nunique() > 1:
+        raise ValueError("Evidences at different temperatures do not compare. Use plot.sweep.")
     return table
 
 
 def _scatter(table: pd.DataFrame, x: str, y: str, by: str | None, ax: Axes | None) -> Axes:
     if by is not None:
         require_choice("by", by, table.columns)
-    table, ax = table.dropna(subset=[x, y]), given_or_new(ax)
+    ax, missing = given_or_new(ax), table[[x, y]].isna().any(axis=1)
+    if missing.any():
+        ax.set_title(f"Not shown: {missing.sum()} with no result", loc="right", fontsize="small")
+    table = table[~missing]
     table = table if "ok" in table else table.assign(ok=True)
     groups = table.groupby(by, sort=False, dropna=False) if by else [(None, table)]
     for (label, rows), (marker, _) in zip(groups, cycle(STYLES)):

@@ -17,7 +17,7 @@ _BINS = 30
 def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = None) -> np.ndarray:
     """Draw parameters' histograms on the diagonal, and their draws pair by pair below it.
 
-    A positive parameter that spans decades gets a logarithmic axis.
+    They are in the model's units. A positive one that spans decades gets a logarithmic axis.
 
     Args:
         result: A posterior.
@@ -27,6 +27,8 @@ def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = No
     """
     if not isinstance(result, Result):
         raise TypeError(f"result must be what fit returns, not {type(result).__name__}.")
+    if len(result._outcome.log_likelihood) == 1:
+        raise ValueError("This result is a single point, with no spread to draw.")
     columns = _columns(result, names)
     size = len(columns)
     if axes is None:
@@ -54,6 +56,8 @@ def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = No
         ax.set_ylabel("" if column else labels[row] if row else "Draws")
         ax.tick_params(labelbottom=row == size - 1, labelleft=not column, labelsize="small")
         ax.tick_params(which="minor", labelbottom=False, labelleft=False)
+    if not result.diagnose().ok:
+        axes[0, 0].set_title("Failed a check", fontsize="medium")
     return axes
 
 
