@@ -33,7 +33,7 @@ def child_environment(platforms: str) -> dict[str, str]:
 
 
 class Child:
-    """The parent's end. Calls must not overlap. `platforms` are those that its JAX may use."""
+    """The parent's end. `platforms` are those that its JAX may use."""
 
     def __init__(self, platforms: str) -> None:
         self._process = subprocess.Popen(
@@ -45,6 +45,7 @@ class Child:
         )
         self._requests: Any = self._process.stdin
         self._answers: Any = self._process.stdout
+        self._turn = threading.Lock()
 
     @property
     def is_alive(self) -> bool:
@@ -53,9 +54,10 @@ class Child:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(*arguments)` in the child. The function must be importable."""
         try:
-            pickle.dump((function, arguments), self._requests)
-            self._requests.flush()
-            return pickle.load(self._answers)
+            with self._turn:
+                pickle.dump((function, arguments), self._requests)
+                self._requests.flush()
+                return pickle.load(self._answers)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             self.dismiss()
             raise ChildDiedError(

@@ -24,11 +24,7 @@ from bnnz._target.target import Target
 CODE_DIFFERS = "the model's code or captured values differ"
 _CLASSES = {kind.__name__: kind for kind in (*PARTS, *BACKENDS.values())}
 _LIBRARIES = ("blackjax", "jax", "jaxlib", "numpy", "numpyro", "optax")
-_DIGESTS = {
-    "x": "x differs",
-    "y": "y differs",
-    "code": CODE_DIFFERS,
-}
+_DIGESTS = {"x": "x differs", "y": "y differs", "code": CODE_DIFFERS}
 
 
 class Job(NamedTuple):

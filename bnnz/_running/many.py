@@ -24,7 +24,7 @@ class Results(Mapping[Any, Result]):
 
     Attributes:
         failures: The error of each job that gave no result.
-        seconds: The time that each finished job took, with any compilation.
+        seconds: The time that each finished job took, with any compilation, since it last resumed.
     """
 
     def __init__(

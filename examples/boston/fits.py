@@ -40,6 +40,7 @@ def run_fits(**where: Any) -> Fits:
     heavy = {
         (name, split): careful(network)
         for name, network in NETWORKS.items()
+        if careful(network)
         for split in heaviest(survey, name)
     }
     # A refit has a new seed and replaces the survey's run, which may have been chosen for its luck.
@@ -60,9 +61,14 @@ def heaviest(survey: Any, name: str) -> list[int]:
     return [split for split, value in values.items() if value > max(values.values()) - 3]
 
 
-def careful(network: Network) -> bnnz.SMC:
-    """More particles for an easy posterior, and slower annealing for one with narrow modes."""
+def careful(network: Network) -> bnnz.SMC | None:
+    """The settings of a refit, if the network gets one.
+
+    Easy posteriors are cheap to pin down with more particles. Layers of two units make narrow
+    modes, which need slower annealing. Wider hierarchical networks cost too much to run twice.
+    """
     if network.prior == "fixed" or not network.hidden:
         return bnnz.SMC(num_particles=512)
-    target_ess = 0.999 if network.hidden[0] == 2 else 0.995
-    return bnnz.SMC(num_particles=128, num_replicates=4, target_ess=target_ess)
+    if network.hidden[0] == 2:
+        return bnnz.SMC(num_particles=128, num_replicates=4, target_ess=0.999)
+    return None
