@@ -19,6 +19,8 @@ from boston.fits import DATA, Fits, heaviest, job, run_fits
 from boston.networks import SPLITS
 
 BRACKETED = [
+    "(2, 2, 2, 2)",
+    "(4, 4, 4, 4)",
     "r (8)",
     "sh sv (2)",
     "lh sv (2)",
@@ -27,7 +29,7 @@ BRACKETED = [
     "ih sv (4)",
     "lh sv (8)",
 ]
-POLYCHORD_RUNS = {"sh sv (2)": 2, "ih sv (2)": 1}  # benchmarks/evidence.py has eight of lh sv (2)
+POLYCHORD_RUNS = {"sh sv (2)": 1, "ih sv (2)": 1}  # benchmarks/evidence.py has eight of lh sv (2)
 POLYCHORD_SPLIT = 7
 
 
