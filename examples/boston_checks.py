@@ -29,7 +29,7 @@ BRACKETED = [
     "ih sv (4)",
     "lh sv (8)",
 ]
-POLYCHORD_RUNS = {"sh sv (2)": 1, "ih sv (2)": 1}  # benchmarks/evidence.py has eight of lh sv (2)
+POLYCHORD_RUNS = {"sh sv (2)": 1, "ih sv (2)": 2}  # benchmarks/evidence.py has eight of lh sv (2)
 POLYCHORD_SPLIT = 7
 
 
