@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bnnz
-from bnnz._backends import effort, smc_run
+from bnnz._backends import smc_run
 from bnnz._diagnostics import evidence, mixing, work
-from bnnz._running import driver
+from bnnz._running import checkpoint, driver
 from tests.problems import Conjugate, assert_evidence, fit, fit_function, paper_network, reference
 
 PROBLEM = Conjugate(num_weights=6)
@@ -94,7 +94,7 @@ def test_replicates_that_beat_the_time_limit_count(monkeypatch):
     """On this clock, a replicate takes one second."""
     started, start = [], smc_run.Replicates.start
     monkeypatch.setattr(smc_run.Replicates, "start", lambda *a: started.append(1) or start(*a))
-    for module in (effort, driver):
+    for module in (checkpoint, driver):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(started)))
     with pytest.warns(bnnz.SamplingWarning, match="Raise time_limit"):
         result = PROBLEM.fit(bnnz.SMC(target_error=1e-4, time_limit=30))
