@@ -9,6 +9,7 @@ from bnnz._backends.sghmc import SGHMC
 from bnnz._backends.smc import SMC
 from bnnz._core.errors import SamplingError, SamplingWarning
 from bnnz._core.temperature import Temperature
+from bnnz._networks.deep import CNNLSTM, ResNet
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior, LaplacePrior, NormalPrior, StudentTPrior
@@ -19,9 +20,11 @@ from bnnz._running.fit import fit
 from bnnz._running.many import fit_many
 from bnnz._studies.bracket import bracket_evidence
 from bnnz._studies.compare import compare
+from bnnz._studies.prior import prior_predictive
 from bnnz._studies.sweep import sweep
 
 __all__ = [
+    "CNNLSTM",
     "HMC",
     "MAP",
     "MLP",
@@ -36,6 +39,7 @@ __all__ = [
     "PolyChord",
     "Prediction",
     "Regression",
+    "ResNet",
     "Result",
     "SamplingError",
     "SamplingWarning",
@@ -48,5 +52,6 @@ __all__ = [
     "fit_many",
     "load",
     "plot",
+    "prior_predictive",
     "sweep",
 ]

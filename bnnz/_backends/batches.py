@@ -3,15 +3,14 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bnnz._backends.chains import first_position
-from bnnz._backends.compilation import jit_once
-from bnnz._target.execution import log_density_of
+from bnnz._target.rows import WHOLE, Blocks, blocks_of, head, splits_by_rows
 from bnnz._target.target import Target
 
 _FULL_BATCH = 1024  # the default batch: all the rows, up to this many
+_HEAVY_BATCH = 128  # and for a convolutional model, or one too large to run whole
 
 
 def resolve_batch_size(target: Target, batch_size: int | None) -> int:
@@ -22,8 +21,9 @@ def resolve_batch_size(target: Target, batch_size: int | None) -> int:
             f"batch_size is {batch_size}, but the data have {num_rows} rows. Choose from 1 to "
             f"{num_rows}."
         )
-    size = min(num_rows, _FULL_BATCH) if batch_size is None else int(batch_size)
-    if size == num_rows or _splits_by_rows(target, size):
+    most = _HEAVY_BATCH if target.program.is_heavy(num_rows) else _FULL_BATCH
+    size = min(num_rows, most) if batch_size is None else int(batch_size)
+    if size == num_rows or _takes_batches(target, size):
         return size
     if batch_size is None:
         return num_rows
@@ -34,29 +34,23 @@ def resolve_batch_size(target: Target, batch_size: int | None) -> int:
     )
 
 
-def _splits_by_rows(target: Target, size: int) -> bool:
-    """Whether a shuffled batch has the same prior, and row by row the same likelihood."""
+def _takes_batches(target: Target, size: int) -> bool:
     if target.program.response is None:
         return False
-    rows = np.random.default_rng(0).permutation(len(target.x))[:size]
-    position = first_position(target, jax.random.key(0))
     try:
-        whole, batch = jax.device_get(_terms_of_whole_and_batch(target, position, rows))
+        position = first_position(head(target), jax.random.key(0))
     except (ValueError, TypeError, AssertionError):  # sizes written into the model
         return False
-    return np.allclose(whole, batch, rtol=1e-3, atol=1e-4)
+    return splits_by_rows(target, position, size)
 
 
-@jit_once()
-def _terms_of_whole_and_batch(
-    target: Target, position: jax.Array, rows: jax.Array
-) -> list[jax.Array]:
-    terms = []
-    for part, chosen in ((target, rows), (target.on_rows(rows), slice(None))):
-        (site,) = (site for site in part.sites(position).values() if site.get("is_observed"))
-        by_row = log_density_of(site).reshape(len(part.x), -1).sum(axis=1)
-        terms.append(jnp.append(by_row[chosen], part.densities(position)[0]))
-    return terms
+def full_pass(target: Target, batch_size: int) -> Blocks:
+    """The blocks in which a run with this batch size goes through all the rows."""
+    program, num_rows = target.program, len(target.x)
+    if program.statistics:  # the likelihood itself depends on the size of a batch
+        return blocks_of(num_rows, batch_size)
+    is_split = batch_size < num_rows and program.is_heavy(num_rows)
+    return blocks_of(num_rows, max(batch_size, program.block_size)) if is_split else WHOLE
 
 
 def batch_rows(
@@ -74,6 +68,6 @@ def batch_rows(
     return line[start % num_rows :][: stop - start].reshape(count, batch_size).astype(np.int32)
 
 
-def on_batch(target: Target, rows: jax.Array | None, index: Any) -> Target:
+def on_batch(target: Target, rows: jax.Array | None, index: Any, words: Any = None) -> Target:
     """The target on one of the batches from `batch_rows`."""
-    return target if rows is None else target.on_rows(rows[index])
+    return target.on_rows(None if rows is None else rows[index], words)

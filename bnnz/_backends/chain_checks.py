@@ -10,10 +10,12 @@ import numpy as np
 import pandas as pd
 
 from bnnz._backends.base import Outcome
+from bnnz._backends.compilation import jit_loop
 from bnnz._diagnostics import convergence, thermometers
 from bnnz._diagnostics.report import Check
 from bnnz._target import tempering
 from bnnz._target.component import Component
+from bnnz._target.rows import WHOLE, Blocks, head, mean_over, with_statistics
 from bnnz._target.target import Target, Values, map_points
 
 _WATCHED_ROWS = 16
@@ -39,14 +41,18 @@ def chain_outcome(
     *,
     if_hot: str,
     if_slow: str,
+    blocks: Blocks = WHOLE,
 ) -> Outcome:
     """Judge chains of shape (chain, draw, dimension). Draws are kept chain after chain."""
     flat = positions.reshape(-1, target.dimension)
-    watched = map_points(_watch, target, flat)["series"].astype(np.float64)
+    seen = target if blocks is WHOLE else head(target)
+    watched = map_points(_watch, seen, flat)["series"].astype(np.float64)
+    if blocks is not WHOLE:
+        watched[:, 0] = [log_likelihood_at(target, target.split(draw), blocks) for draw in flat]
     r_hat, ess = convergence.r_hat_and_ess(watched.T.reshape(-1, *positions.shape[:2]))
     figures, checks = thermometers.summarise(readings, if_hot)
     return Outcome(
-        points=map_points(Target.values, target, flat),
+        points=with_statistics(target, map_points(Target.values, target, flat), blocks),
         log_likelihood=watched[:, 0],
         diagnostics={"r_hat": r_hat, "effective_sample_size": ess, **diagnostics, **figures},
         checks=(
@@ -56,6 +62,16 @@ def chain_outcome(
             *convergence.check_mixing(r_hat, ess, if_slow),
         ),
     )
+
+
+def log_likelihood_at(target: Target, position: Values, blocks: Blocks) -> float:
+    """The tempered log-likelihood of all the rows."""
+    return float(mean_over(blocks, _log_likelihood, target, jax.device_put(position)))
+
+
+@jit_loop()
+def _log_likelihood(target: Target, rows: Any, words: Any, position: Values) -> jax.Array:
+    return target.on_rows(rows, words).densities(position)[1]
 
 
 def _check_tempering(target: Target) -> tuple[Check, ...]:

@@ -1,11 +1,14 @@
 """How a chain or an optimiser starts, and how much work it does in one call."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._backends.compilation import jit_once
+from bnnz._backends.compilation import jit_once, on_accelerator
 from bnnz._core.errors import SamplingError
+from bnnz._target.rows import WHOLE, Blocks, head
 from bnnz._target.target import Target, Values
 
 
@@ -18,23 +21,30 @@ def first_position(target: Target, key: jax.Array) -> jax.Array:
     raise SamplingError(
         "The log density or its gradient is NaN or infinite at 100 starting points. Check that y "
         "lies in the support of the observed site, and that its scales are positive."
+        + (" So must every value in start lie in its prior's support." if target.start else "")
     )
 
 
-def first_pieces(target: Target, key: jax.Array) -> Values:
+def first_pieces(target: Target, key: jax.Array, blocks: Blocks) -> Values:
     """`first_position`, by site. It is cut in NumPy, where a slice needs no compilation."""
-    return jax.device_put(target.split(jax.device_get(first_position(target, key))))
+    position = first_position(target if blocks is WHOLE else head(target), key)
+    return jax.device_put(target.split(jax.device_get(position)))
 
 
 @jit_once()
 def _try_origin(target: Target, key: jax.Array, attempt: int) -> tuple[jax.Array, jax.Array]:
     scores = jax.random.normal(jax.random.fold_in(key, attempt), (target.dimension,))
     barrier = jax.lax.optimization_barrier
-    position = barrier(target.origin(barrier(scores)))
+    words = jax.random.bits(jax.random.fold_in(key, attempt + 100), (2,), jnp.uint32)
+    position = barrier(dataclasses.replace(target, words=words).origin(barrier(scores)))
     value, gradient = jax.value_and_grad(target.log_density)(position)
     return position, jnp.isfinite(value) & jnp.isfinite(gradient).all()
 
 
 def gradients_per_call(target: Target, num_rows: int) -> int:
     """About how many gradients take a fraction of a second."""
-    return int(np.clip(3e9 / (target.dimension * (num_rows + 16)), 1, 10_000))
+    program = target.program
+    per_row = target.dimension + (30 * program.footprint if program.convolves else 0)
+    return int(
+        np.clip((1e13 if on_accelerator() else 3e9) / (per_row * (num_rows + 16)), 1, 10_000)
+    )

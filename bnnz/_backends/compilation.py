@@ -6,11 +6,16 @@ from typing import Any
 
 import jax
 
+from bnnz._target.convolutions import with_quick_convolutions
+from bnnz._target.target import Target
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+# Setting up the YNNPACK library costs more than a small network's whole reduction, and it slows a
+# convolutional one too.
+_CONVOLUTION_OPTIONS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _CHAIN_OPTIONS: dict[str, Any] = {
-    # Setting up the YNNPACK library costs more than a small network's whole reduction.
-    "xla_cpu_experimental_ynn_fusion_type": "",
+    **_CONVOLUTION_OPTIONS,
     # The lanes already fill the cores, so splitting an operation among threads only adds waits.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
@@ -48,11 +53,19 @@ def jit_once(*static: str) -> Decorator:
 def _jit(static: tuple[str, ...], options: dict[str, Any]) -> Decorator:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.cache
-        def compiled() -> Callable[..., Any]:
-            known = options if _options_serve() else {}
-            return jax.jit(function, static_argnames=static, compiler_options=known)
+        def compiled(convolves: bool) -> Callable[..., Any]:
+            own, known = function, options
+            if convolves and not on_accelerator():
+                own, known = with_quick_convolutions(function), _CONVOLUTION_OPTIONS
+            known = known if _options_serve() else {}
+            return jax.jit(own, static_argnames=static, compiler_options=known)
 
-        return functools.wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            convolves = any(isinstance(arg, Target) and arg.program.convolves for arg in args)
+            return compiled(convolves)(*args, **kwargs)
+
+        return call
 
     return decorate
 

@@ -48,6 +48,7 @@ class HMC(Backend):
         # Importing BlackJAX starts JAX's backend, after which a user can no longer choose devices.
         from bnnz._backends.hmc_run import HMCSampler
 
+        requirements.require_purity(target)
         requirements.require_gradient(target)
         settings = dataclasses.replace(
             self,

@@ -10,6 +10,7 @@ import optax
 
 from bnnz._backends import batches, chains, requirements
 from bnnz._backends.base import Backend, OneRound, Outcome, given, host_seed
+from bnnz._backends.chain_checks import log_likelihood_at
 from bnnz._backends.compilation import jit_loop
 from bnnz._core.errors import (
     SamplingError,
@@ -20,6 +21,7 @@ from bnnz._core.errors import (
     require_positive,
 )
 from bnnz._diagnostics.report import Check
+from bnnz._target.rows import mean_over, with_statistics
 from bnnz._target.target import Target, Values, map_points
 
 _SETTLED = 0.01  # nats per row
@@ -36,7 +38,8 @@ class MAP(Backend):
         optimizer: "adam", or "sgd" with momentum.
         learning_rate: The first learning rate, on the mean loss per row.
         momentum_decay: SGD's momentum, or Adam's first decay rate.
-        batch_size: The rows in a batch. By default all of them, up to 1,024.
+        batch_size: The rows in a batch. By default all of them, up to 1,024, or 128 for a
+            convolutional or very large model.
         num_steps: The number of updates.
         use_prior: False leaves the prior out, for maximum likelihood.
     """
@@ -87,9 +90,10 @@ class _Optimiser(OneRound[_Descent]):
             given(settings.batch_size, 0),
         )
         self.chunk = min(chains.gradients_per_call(target, self.batch_size), 1000)
+        self.blocks = batches.full_pass(target, self.batch_size)
 
     def start(self, lane: int, key: jax.Array) -> _Descent:
-        position = chains.first_pieces(self.target, key)
+        position = chains.first_pieces(self.target, key, self.blocks)
         optimiser = _transformation(self.settings).init(position)
         return _Descent(position, optimiser, host_seed(key), self._loss(position)[0])
 
@@ -98,8 +102,10 @@ class _Optimiser(OneRound[_Descent]):
         rows = batches.batch_rows(
             state.seed, len(self.target.x), self.batch_size, state.step, self.chunk
         )
+        rng = np.random.default_rng([state.seed, state.step, 1])
+        words = rng.integers(2**32, size=(self.chunk, 2), dtype=np.uint32)
         position, optimiser = jax.block_until_ready(
-            _descend(self.target, state.position, state.optimiser, rows, count, self.settings)
+            _descend(self.target, *state[:2], rows, words, count, self.settings)
         )
         return state._replace(position=position, optimiser=optimiser, step=state.step + count)
 
@@ -115,24 +121,34 @@ class _Optimiser(OneRound[_Descent]):
                 f"{self.settings.learning_rate:g}."
             )
         # The falling learning rate stills any run, so the loss's own history would prove nothing.
-        downhill = (
-            {name: piece - length * gradient[name] for name, piece in position.items()}
-            for length in np.logspace(-6, 6, 25).tolist()
-        )
-        gain = loss - float(np.nanmin([loss, *(self._loss(point)[0] for point in downhill)]))
+        gain = self._line_search(position, loss, gradient)
         finding = f"A line search would lower the loss per row by {gain:.2g}."
         remedy = "Raise num_steps or learning_rate, or scale the data with standardize=True."
         point = {name: piece[None] for name, piece in position.items()}
+        values = map_points(Target.values, self.target, point)
         return Outcome(
-            points=map_points(Target.values, self.target, point),
-            log_likelihood=np.array([self.target.densities(position)[1]], np.float64),
+            points=with_statistics(self.target, values, self.blocks),
+            log_likelihood=np.array([log_likelihood_at(self.target, position, self.blocks)]),
             diagnostics={"loss": loss},
             checks=(Check("settled", gain <= _SETTLED, gain, finding, remedy),),
         )
 
+    def _line_search(self, position: Values, loss: float, gradient: Values) -> float:
+        """The most that a step down the gradient gains. Each try is a pass through the data."""
+        slope, gain = sum(float(np.sum(np.square(part))) for part in gradient.values()), 0.0
+        for length in np.logspace(-6, 6, 25).tolist():
+            if length * slope < _SETTLED / 10:  # too short to matter
+                continue
+            point = {name: piece - length * gradient[name] for name, piece in position.items()}
+            gain = max(gain, latest := loss - self._loss(point)[0])
+            if not latest > -_SETTLED:  # past the valley
+                break
+        return gain
+
     def _loss(self, position: Values) -> tuple[float, Any]:
         """The loss on the full data, and its gradient."""
-        loss, gradient = jax.device_get(_full_loss(self.target, position, self.settings.use_prior))
+        arguments = jax.device_put(position), self.settings.use_prior
+        loss, gradient = jax.device_get(mean_over(self.blocks, _loss_on, self.target, *arguments))
         return float(loss), gradient
 
 
@@ -147,8 +163,9 @@ def _mean_loss(target: Target, batch: Target, position: Values, use_prior: bool)
 
 
 @jit_loop("use_prior")
-def _full_loss(target: Target, position: Values, use_prior: bool) -> tuple[jax.Array, Values]:
-    return jax.value_and_grad(_mean_loss, 2)(target, target, position, use_prior)
+def _loss_on(target: Target, rows: Any, words: Any, position: Values, use_prior: bool) -> Any:
+    batch = target.on_rows(rows, words)
+    return jax.value_and_grad(_mean_loss, 2)(target, batch, position, use_prior)
 
 
 @jit_loop("settings")
@@ -157,12 +174,13 @@ def _descend(
     position: Values,
     optimiser: Any,
     rows: jax.Array | None,
+    words: jax.Array,
     count: int,
     settings: MAP,
 ) -> tuple[Values, Any]:
     def update(i: jax.Array, carry: tuple[Values, Any]) -> tuple[Values, Any]:
         position, optimiser = carry
-        batch = batches.on_batch(target, rows, i)
+        batch = batches.on_batch(target, rows, i, words[i])
         gradient = jax.grad(_mean_loss, 2)(target, batch, position, settings.use_prior)
         updates, optimiser = _transformation(settings).update(gradient, optimiser)
         return optax.apply_updates(position, updates), optimiser

@@ -11,6 +11,9 @@ _MAX_DIMENSION = 2000
 
 def require_evidence(target: Target) -> None:
     """Refuse a target whose evidence is undefined, or out of reach."""
+    require_purity(target)
+    if target.start:
+        raise ValueError("An evidence backend must begin at the prior. Leave out start.")
     for latent in target.program.latents:
         if not latent.proper:
             raise ValueError(
@@ -28,6 +31,22 @@ def require_evidence(target: Target) -> None:
             f"The model has {target.dimension:,} dimensions, and the evidence backends stop at "
             f"{_MAX_DIMENSION:,}. For its posterior, use backend='hmc' or 'sghmc'."
         )
+
+
+def require_purity(target: Target) -> None:
+    """Refuse a likelihood that is no fixed function of the latents."""
+    if target.program.is_pure:
+        return
+    cause = (
+        "draws random numbers, as in dropout or augmentation"
+        if target.program.is_random
+        else "keeps running statistics, as in batch norm"
+    )
+    raise ValueError(
+        f"The model {cause}. This backend compares likelihoods from point to point, so they must "
+        "be deterministic, and the same in training as in prediction. Turn that off, or use "
+        "backend='sghmc' or 'map'."
+    )
 
 
 def is_differentiable(target: Target) -> bool:

@@ -23,7 +23,8 @@ class SGHMC(Backend):
         learning_rate: As for SGD with momentum on the mean loss. By default each chain takes the
             largest that its curvature keeps stable and that minibatch noise does not heat.
         momentum_decay: The share of the momentum that a full step keeps.
-        batch_size: The rows in a batch. By default all of them, up to 1,024.
+        batch_size: The rows in a batch. By default all of them, up to 1,024, or 128 for a
+            convolutional or very large model.
         num_cycles: The sampling cycles, and so the draws, of each chain.
         cycle_length: The steps in a cycle.
         num_burn_in: The cycles before those. They run at temperature 0, and the last warms up.

@@ -16,9 +16,11 @@ from bnnz._backends.moves.langevin import Phase, Steps, kinetic_temperatures, si
 from bnnz._backends.schedules import Cycles
 from bnnz._core.errors import SamplingError
 from bnnz._diagnostics import convergence, thermometers
+from bnnz._target.rows import mean_over
 from bnnz._target.target import Target, Values
 
 _MIN_RENEWAL = 250  # steps between surveys, where an epoch is shorter than that
+_MIN_CHUNK = 50  # steps between the checks of stability, which cost about one
 _MAX_HALVINGS = 20
 _LEAST_COOL_STEP = 0.01  # of the stable step: a chain any slower would only look cool
 
@@ -58,12 +60,14 @@ class SGHMCSampler(OneRound[_Chain]):
             settings.schedule,
         )
         self.num_rows = len(target.x)
-        self.chunk = min(chains.gradients_per_call(target, settings.batch_size), self.cycles.length)
+        per_call = chains.gradients_per_call(target, settings.batch_size)
+        self.chunk = min(max(per_call, _MIN_CHUNK), self.cycles.length)
+        self.blocks = batches.full_pass(target, settings.batch_size)
         self.sizes = chain_checks.tensor_sizes(target)
         self.unit_step = step_size(settings.integrator, 1.0, settings.momentum_decay, self.num_rows)
 
     def start(self, lane: int, key: jax.Array) -> _Chain:
-        position = chains.first_pieces(self.target, key)
+        position = chains.first_pieces(self.target, key, self.blocks)
         zeros = jax.tree.map(lambda piece: np.zeros(piece.shape, piece.dtype), position)
         mass = jax.tree.map(lambda piece: np.ones((), piece.dtype), position)
         phase, zeros = jax.device_put((Phase(position, zeros, mass), zeros))
@@ -120,6 +124,7 @@ class SGHMCSampler(OneRound[_Chain]):
             readings,
             {"num_divergences": num_divergent, "learning_rate": rates},
             (convergence.check_divergences(num_divergent, total, f"{lower}."),),
+            blocks=self.blocks,
             if_hot=f"{lower} if it is too hot, or raise num_burn_in and cycle_length.{larger}",
             if_slow=f"Raise cycle_length or num_cycles.{larger}",
         )
@@ -138,12 +143,14 @@ class SGHMCSampler(OneRound[_Chain]):
         # A hot chain roams widely, and masses that follow it drive it out to saturated networks.
         renew_mass = adapting and mode != "none" and state.step >= self.cycles.first_burn_in_step
         state = state._replace(next_survey=self._next_survey(state.step))
+        words, rows = self._randomness(state, 1, state.step, tuning.NUM_PROBES)
         if not self._tunes_step(state):
             state = state._replace(step_size=self.unit_step * self.settings.learning_rate**0.5)
             if not renew_mass:
                 return state
-        randomness = self._randomness(state, 1, state.step, tuning.NUM_PROBES)
-        found = tuning.survey(target, state.phase, state.stiffest, *randomness, renew_mass)
+            if rows is not None and target.program.is_heavy(self.num_rows):
+                return state._replace(phase=tuning.weigh(target, state.phase, words, rows))
+        found = tuning.survey(target, state.phase, state.stiffest, words, rows, renew_mass)
         if not np.isfinite(found.curvature):
             return state._replace(step_size=min(state.step_size, self.unit_step))
         state = state._replace(phase=found.phase, stiffest=found.stiffest)
@@ -189,7 +196,8 @@ class SGHMCSampler(OneRound[_Chain]):
         )
 
     def _end_cycle(self, state: _Chain, target: Target) -> _Chain:
-        reading = _Reading(*jax.device_get(_read(target, state.phase, state.centre)))
+        readings = mean_over(self.blocks, _read, target, state.phase, state.centre)
+        reading = _Reading(*jax.device_get(readings))
         state = state._replace(readings=(*state.readings, reading))
         if state.step <= self.cycles.first_sampling_step:
             return state._replace(centre=state.phase.position)
@@ -225,7 +233,7 @@ def _total_energy(target: Target, phase: Phase, rows: jax.Array | None) -> jax.A
 
 
 @jit_loop()
-def _read(target: Target, phase: Phase, centre: Values) -> tuple[jax.Array, jax.Array]:
-    score = jax.grad(target.log_density)(phase.position)
+def _read(target: Target, rows: Any, words: Any, phase: Phase, centre: Values) -> Any:
+    score = jax.grad(target.on_rows(rows, words).log_density)(phase.position)
     configurational = chain_checks.configurational(target, phase.position, centre, score)
     return kinetic_temperatures(target, phase), configurational

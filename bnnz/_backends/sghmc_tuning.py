@@ -54,7 +54,7 @@ def survey(
 
     def slope_and_bend(index: jax.Array, direction: Values) -> tuple[Values, Values]:
         def potential(position: Values) -> jax.Array:
-            return -target.heat * on_batch(target, rows, index).log_density(position)
+            return -target.heat * on_batch(target, rows, index, words[index]).log_density(position)
 
         gradient, pull_back = jax.vjp(jax.grad(potential), phase.position)
         return gradient, pull_back(direction)[0]
@@ -81,13 +81,8 @@ def survey(
             for n in (latent.name for latent in latents)
         ]
         sums += jnp.where(gathering, jnp.array(terms), 0.0)
-        size = jnp.sqrt(
-            (sums[:, 0] + jnp.abs(sums[:, 1])) / NUM_PROBES / len(target.x) ** 2 + _FLOOR
-        )
-        mass = {
-            latent.name: jnp.where(renew_mass, size[i] / size.min(), phase.mass[latent.name])
-            for i, latent in enumerate(latents)
-        }
+        mass = _masses(target, sums[:, 0] + jnp.abs(sums[:, 1]))
+        mass = optax.tree.where(renew_mass, mass, phase.mass)
         image = jax.tree.map(lambda b, m: b / jnp.sqrt(m), bend, mass)
         curvature = optax.tree.norm(image)
         keep = gathering | ~(curvature > 0)
@@ -104,11 +99,34 @@ def survey(
     }
     start = (phase.position, jnp.zeros((len(latents), 3)), phase.mass, vector, jnp.zeros(()))
     _, sums, mass, vector, curvature = jax.lax.fori_loop(0, NUM_PROBES + _POWER_STEPS, probe, start)
+    noise = sums[:, 2] / (NUM_PROBES - 1) / jnp.stack([mass[latent.name] for latent in latents])
+    return Survey(_with_masses(phase, mass), vector, curvature, noise)
+
+
+@jit_loop()
+def weigh(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Phase:
+    """Renew the masses from the gradients alone, at a quarter of the cost of a `survey`."""
+
+    def probe(index: jax.Array, sums: jax.Array) -> jax.Array:
+        score = jax.grad(on_batch(target, rows, index, words[index]).log_density)(phase.position)
+        return sums + jnp.stack([jnp.mean(score[s.name] ** 2) for s in target.program.latents])
+
+    sums = jax.lax.fori_loop(0, NUM_PROBES, probe, jnp.zeros(len(target.program.latents)))
+    mass = _masses(target, target.heat**2 * sums)
+    return _with_masses(phase, optax.tree.where(jnp.isfinite(sums).all(), mass, phase.mass))
+
+
+def _masses(target: Target, sums: jax.Array) -> Values:
+    size = jnp.sqrt(sums / NUM_PROBES / float(len(target.x)) ** 2 + _FLOOR)
+    return {latent.name: size[i] / size.min() for i, latent in enumerate(target.program.latents)}
+
+
+def _with_masses(phase: Phase, mass: Values) -> Phase:
+    """The momenta are rescaled, to keep their temperature."""
     momentum = jax.tree.map(
         lambda m, new, old: m * jnp.sqrt(new / old), phase.momentum, mass, phase.mass
     )
-    noise = sums[:, 2] / (NUM_PROBES - 1) / jnp.stack([mass[latent.name] for latent in latents])
-    return Survey(Phase(phase.position, momentum, mass), vector, curvature, noise)
+    return Phase(phase.position, momentum, mass)
 
 
 def stable_step(found: Survey) -> float:

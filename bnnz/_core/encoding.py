@@ -40,12 +40,12 @@ class Numbers:
                 f"{self.row_shape}. Keep the row axis, even for a single row."
             )
         array = array.reshape(len(array), *self.row_shape)
-        if not self.keeps_integers:
+        if not self.keeps_integers and array.dtype.kind != "f":
             array = array.astype(np.float64)
         if self.scale is not None:
             array = (array - self.shift) / self.scale
-        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-        if dtype.kind == "f" and np.abs(array).max() > np.finfo(dtype).max:
+        dtype = jax.dtypes.canonicalize_dtype(float if array.dtype.kind == "f" else array.dtype)
+        if dtype.kind == "f" and max(array.max(), -array.min()) > np.finfo(dtype).max:
             raise ValueError(f"{self.name} holds values too large for {dtype}. Rescale it.")
         return array.astype(dtype)
 

@@ -56,7 +56,7 @@ def as_array(name: str, table: Any) -> np.ndarray:
 
 
 def as_numbers(name: str, table: Any) -> np.ndarray:
-    """A finite float64 array, unless all columns hold integers, or all booleans."""
+    """A finite array of floats, unless all columns hold integers, or all booleans."""
     array = as_array(name, table)
     if isinstance(table, pd.DataFrame):
         if table.columns.has_duplicates:
@@ -147,7 +147,7 @@ def _refuse_missing(where: str, column: np.ndarray) -> None:
 
 def _widen(array: np.ndarray) -> np.ndarray:
     """Integers stay integers, to serve as indices and counts, while JAX's int32 can hold them."""
-    if array.dtype.kind == "b":
+    if array.dtype in (bool, np.float32):  # a copy of many images would be large
         return array
     exact = array.dtype.kind != "f" and np.abs(array.astype(np.float64)).max() < 2**31
     return array.astype(np.int64 if exact else np.float64)

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 
 from bnnz._core.errors import require_choice, require_count, require_flag
+from bnnz._networks.base import Network
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.ordered import OrderedNormal
 from bnnz._networks.priors import HierarchicalPrior, NormalPrior, Prior
@@ -19,7 +20,7 @@ _LEARNED_NOISE = Regression()
 
 
 @dataclasses.dataclass(frozen=True)
-class MLP:
+class MLP(Network):
     """A multilayer perceptron, as a NumPyro model `model(x, y=None)`.
 
     Layer i, counted from 1, has the sites `weight_i`, of shape (outputs, inputs), and `bias_i`.
@@ -45,6 +46,8 @@ class MLP:
     likelihood: Regression | Classification = _LEARNED_NOISE
     ordered_biases: bool = False
 
+    _whitens = True
+
     def __post_init__(self) -> None:
         if isinstance(self.hidden, str) or not isinstance(self.hidden, Iterable):
             raise TypeError(
@@ -56,21 +59,9 @@ class MLP:
         object.__setattr__(self, "hidden", tuple(map(int, hidden)))
         require_choice("activation", self.activation, _ACTIVATIONS)
         require_flag("ordered_biases", self.ordered_biases)
-        if not isinstance(self.prior, Prior):
-            kinds = ", ".join(f"{kind.__name__}(...)" for kind in get_args(Prior))
-            raise TypeError(f"prior must be one of {kinds}, not {self.prior!r}.")
+        self._require_parts(Prior)
         if self.ordered_biases and not isinstance(self.prior, NormalPrior | HierarchicalPrior):
             raise ValueError("ordered_biases needs a NormalPrior or a HierarchicalPrior.")
-        if not isinstance(self.likelihood, Regression | Classification):
-            raise TypeError(
-                "likelihood must be Regression(...) or Classification(...), "
-                f"not {self.likelihood!r}."
-            )
-
-    @property
-    def _is_constant(self) -> bool:
-        """Whether its fields say all that it computes. A subclass may compute anything."""
-        return all(type(part) in PARTS for part in (self, self.prior, self.likelihood))
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
         # Rows go on the last axis, where they fill the processor's vector lanes.
@@ -92,10 +83,7 @@ class MLP:
                 units = _ACTIVATIONS[self.activation](units)
         self.likelihood._observe(units, y)
 
-
-PARTS = (MLP, *get_args(Prior), Regression, Classification)
-
-
-def is_built_in(model: object) -> bool:
-    """Whether a model can be rebuilt from its fields. Any other counts as the user's own."""
-    return isinstance(model, MLP) and model._is_constant
+    def _row_shape(self, x: np.ndarray) -> tuple[int, ...]:
+        if x.ndim > 2:
+            raise ValueError(f"MLP needs one row of features per case, but x has shape {x.shape}.")
+        return (x[0].size,)

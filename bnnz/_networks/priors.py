@@ -138,4 +138,5 @@ class HierarchicalPrior:
         ]
 
 
-Prior = NormalPrior | LaplacePrior | StudentTPrior | HierarchicalPrior
+FixedPrior = NormalPrior | LaplacePrior | StudentTPrior
+Prior = FixedPrior | HierarchicalPrior

@@ -1,7 +1,7 @@
 """Averages over a posterior of a model's distribution for y, in the model's units.
 
 Nothing of size draws by rows is kept. Each average runs the model again on a block of draws at a
-time. Rows are never split, since a user's model may mix them.
+time, and on all the rows, since a user's model may mix them. blockwise.py serves heavy models.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from bnnz._target.target import Target
 
 _BLOCK_ELEMENTS = 2**21
 _NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
+_WORDS = "/words"
 
 Statistic = Callable[[Component, Any], Any]
 
@@ -44,6 +45,23 @@ def require_predictions(target: Target, x: np.ndarray, row_shape: tuple[int, ...
     _evaluate.eval_shape(lambda component, _: None, program, shape, False, points, x, None)
 
 
+def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) -> Any:
+    """The distribution of y at x, under one point and its running statistics."""
+
+    def choose(prior: Prior) -> jax.Array:
+        return point.get(prior.name, jnp.zeros(prior.shape))  # without y, its site is latent
+
+    try:
+        sites = execute(program.model, x, None, choose, point.get(_WORDS), point)
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            "To predict, bnnz calls model(x, None), with x as floats. Take sizes from x, not y, "
+            "and cast any counts in x with .astype(int)."
+        )
+        raise
+    return sites[require_response(program).name]["fn"]
+
+
 class Mixture:
     """A model's predictions at the inputs `x`, over weighted points."""
 
@@ -61,6 +79,9 @@ class Mixture:
         kept = lightest[np.cumsum(weights[lightest]) > _NEGLIGIBLE]
         self.program, self.x, self.shape = program, jnp.asarray(x), (len(x), *row_shape)
         self._points = {name: values[kept] for name, values in points.items()}
+        if program.is_random:  # it may drop units at prediction too, anew for each draw
+            rng = np.random.default_rng(0)
+            self._points[_WORDS] = rng.integers(2**32, size=(len(kept), 2), dtype=np.uint32)
         self._weights = weights[kept] / weights[kept].sum()
         self._block = int(np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, 256))
 
@@ -94,6 +115,13 @@ class Mixture:
         keys = jax.random.split(jax.random.key(seed), count)
         return np.concatenate([v for _, v in self._blocks(Component.sample, chosen, keys, True)])
 
+    def first_means(self, count: int) -> np.ndarray:
+        """The mean of y under each of the first points, for points of equal weight."""
+        chosen = np.arange(min(count, len(self._weights)))
+        return np.concatenate(
+            [v[0] for _, v in self._blocks(Component.moments, chosen, None, False)]
+        )
+
     def _weighted(self, statistic: Statistic, argument: Any) -> Iterator[tuple[np.ndarray, Any]]:
         everyone = np.arange(len(self._weights))
         for rows, values in self._blocks(statistic, everyone, jax.device_put(argument), False):
@@ -125,20 +153,10 @@ def _evaluate(
     response = require_response(program)
 
     def one(point: dict[str, jax.Array], argument: Any) -> Any:
-        def choose(prior: Prior) -> jax.Array:
-            return point.get(prior.name, jnp.zeros(prior.shape))  # without y, its site is latent
-
-        fn = execute(program.model, x, None, choose)[response.name]["fn"]
+        fn = distribution(program, point, x)
         return statistic(Component(fn, shape, response.num_classes), argument)
 
-    try:
-        return jax.vmap(one, in_axes=(0, 0 if per_draw else None))(points, argument)
-    except (TypeError, AttributeError) as error:
-        error.add_note(
-            "To predict, bnnz calls model(x, None), with x as floats. Take sizes from x, not y, "
-            "and cast any counts in x with .astype(int)."
-        )
-        raise
+    return jax.vmap(one, in_axes=(0, 0 if per_draw else None))(points, argument)
 
 
 @lru_cache(maxsize=256)

@@ -21,8 +21,9 @@ from bnnz._core.temperature import Temperature
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.evidence import effective_size
 from bnnz._diagnostics.report import Report
+from bnnz._networks.base import Network
 from bnnz._results import exports, scores, storage
-from bnnz._results.mixture import Mixture
+from bnnz._results.blockwise import make_mixture
 from bnnz._results.prediction import Prediction
 from bnnz._target.target import Target, map_points
 
@@ -81,11 +82,12 @@ class Result:
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
-        """Equal-weight draws of each latent and deterministic site, in the model's units."""
+        """Equal-weight draws of each site, in the model's units, with any batch statistics."""
         draws = self._outcome.points
         if self._outcome.weights is not None:
-            rows = _resample(self._outcome.weights, self.seed)
-            draws = {name: values[rows] for name, values in draws.items()}
+            draws = {name: values[self._drawn] for name, values in draws.items()}
+        if not self._target.program.deterministic:
+            return dict(draws)
         return draws | map_points(Target.derived, self._target, draws)
 
     @property
@@ -109,21 +111,27 @@ class Result:
         """The verdict: `.ok`, and in `.table` one row per check, with a remedy where it failed."""
         return Report(self._outcome.checks)
 
-    def predict(self, x: Any) -> Prediction:
-        """The posterior predictive distribution at x. A DataFrame's columns are matched by name."""
-        weights = self._outcome.weights
-        if weights is None:
-            weights = np.full(
-                len(self._outcome.log_likelihood), 1 / len(self._outcome.log_likelihood)
-            )
-        inputs, y_encoding = self._encoding.x.encode(x), self._encoding.y
-        mixture = Mixture(
-            self._target.program, self._outcome.points, weights, inputs, y_encoding.row_shape
-        )
-        return Prediction(mixture, y_encoding)
+    def predict(self, x: Any, *, draws: Any = None) -> Prediction:
+        """The posterior predictive distribution at x. A DataFrame's columns are matched by name.
 
-    def score(self, x: Any, y: Any) -> dict[str, float]:
-        """Score the predictions at x against y.
+        Args:
+            draws: A number, a slice or a list that picks some of `Result.draws`, to use alone.
+        """
+        points, weights = self._outcome.points, self._outcome.weights
+        if draws is not None:
+            chosen = np.ravel(self._drawn[draws])
+            if not len(chosen):
+                raise ValueError(f"draws picks none of the {len(self._drawn)} draws.")
+            points, weights = {name: values[chosen] for name, values in points.items()}, None
+        if weights is None:
+            count = len(next(iter(points.values())))
+            weights = np.full(count, 1 / count)
+        program, encoding = self._target.program, self._encoding.y
+        mixture = make_mixture(program, points, weights, self._inputs(x), encoding.row_shape)
+        return Prediction(mixture, encoding)
+
+    def score(self, x: Any, y: Any, *, draws: Any = None) -> dict[str, float]:
+        """Score the predictions at x against y. `draws` is as for `predict`.
 
         Returns:
             `log_density`, the mean log predictive density of a row. For regression also `mse`;
@@ -133,7 +141,7 @@ class Result:
             calibration error of the top class in ten equal bins.
         """
         tables.require_same_order(x, y)
-        return scores.score(self.predict(x), y)
+        return scores.score(self.predict(x, draws=draws), y)
 
     def retemper(self, temperature: Temperature | float) -> "Result":
         """Reweigh a nested run to another likelihood temperature, with no new sampling.
@@ -203,6 +211,20 @@ class Result:
             )
         return self._outcome.contours
 
+    def _inputs(self, x: Any) -> np.ndarray:
+        """x in the model's units, if the model can take it."""
+        inputs, model = self._encoding.x.encode(x), self._target.program.model
+        if isinstance(model, Network):
+            model._row_shape(inputs)
+        return inputs
+
+    @cached_property
+    def _drawn(self) -> np.ndarray:
+        """The points that make up `draws`."""
+        if self._outcome.weights is None:
+            return np.arange(len(self._outcome.log_likelihood))
+        return _resample(self._outcome.weights, self.seed)
+
     @property
     def _parts(self) -> storage.Parts:
         return storage.Parts(self._outcome, self._target, self._encoding, self.backend, self.seed)
@@ -217,7 +239,7 @@ def load(path: str | os.PathLike[str], *, model: Callable[..., Any] | None = Non
 
     Args:
         path: The file. No code in it is run.
-        model: The function that was fitted, if it was your own. An `MLP` rebuilds itself.
+        model: The function that was fitted, if it was your own. A built-in one rebuilds itself.
 
     Raises:
         ValueError: If the file is damaged, foreign or newer, or `model` is not the one fitted.

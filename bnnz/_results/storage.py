@@ -19,14 +19,16 @@ from bnnz._core import archive
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
+from bnnz._networks import PARTS
+from bnnz._networks.base import is_built_in
 from bnnz._networks.likelihoods import Classification
-from bnnz._networks.mlp import MLP, PARTS, is_built_in
 from bnnz._target.inspection import inspect_model, require_model
-from bnnz._target.target import Target, densities_at
+from bnnz._target.rows import densities_at
+from bnnz._target.target import Target
 
 KIND, VERSION = "bnnz result", 1
 _RECORDS = (Outcome, Check, Contours, Encoding, Numbers, Labels)
-_CLASSES: dict[str, Any] = {c.__name__: c for c in (*PARTS, *_RECORDS, *BACKENDS.values())}
+CLASSES: dict[str, Any] = {c.__name__: c for c in (*PARTS, *_RECORDS, *BACKENDS.values())}
 _NUM_PROBES = 4
 
 
@@ -128,8 +130,8 @@ def _flatten(value: Any) -> Any:
         return tuple(map(_flatten, value))
     if not dataclasses.is_dataclass(value):
         return value
-    name = next(kind.__name__ for kind in type(value).__mro__ if kind in _CLASSES.values())
-    names = [field.name for field in dataclasses.fields(_CLASSES[name])]
+    name = next(kind.__name__ for kind in type(value).__mro__ if kind in CLASSES.values())
+    names = [field.name for field in dataclasses.fields(CLASSES[name])]
     return {"class": name, "fields": {name: _flatten(getattr(value, name)) for name in names}}
 
 
@@ -138,12 +140,12 @@ def _rebuild(value: Any) -> Any:
         return tuple(map(_rebuild, value))
     if not isinstance(value, dict) or not isinstance(value.get("class"), str):
         return value
-    return _CLASSES[value["class"]](**{k: _rebuild(v) for k, v in dict(value["fields"]).items()})
+    return CLASSES[value["class"]](**{k: _rebuild(v) for k, v in dict(value["fields"]).items()})
 
 
 def _uncounted(model: Any) -> Any:
     """A network without the number of classes, which `fit` fills in."""
-    if isinstance(model, MLP) and isinstance(model.likelihood, Classification):
+    if is_built_in(model) and isinstance(model.likelihood, Classification):
         return dataclasses.replace(model, likelihood=Classification())
     return model
 
@@ -159,7 +161,8 @@ def difference_at(target: Target, points: dict[str, np.ndarray], densities: np.n
     """How a model differs from the one that gave these `densities_at`. Empty if it does not."""
     then = {name: values.shape[1:] for name, values in points.items()}
     values = jax.eval_shape(target.values, np.zeros(target.dimension))
-    if (now := {name: value.shape for name, value in values.items()}) != then:
+    now = {name: value.shape for name, value in values.items()}
+    if then not in (now, now | dict(target.program.statistics)):
         return f"its latent sites are {now}, and were {then}"
     close = np.isclose(densities_at(target, points), densities, 1e-4, 1e-2, equal_nan=True)
     for part, same in zip(("prior", "likelihood"), close.all(axis=0), strict=True):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from bnnz._backends.base import Backend
@@ -23,20 +23,23 @@ def fit(
     temperature: Temperature | float = 1.0,
     seed: int = 0,
     standardize: bool | None = None,
+    start: Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Result:
     """Sample a model's posterior, and compute its evidence where the backend can.
 
     Args:
-        model: An `MLP`, or any NumPyro function `model(x, y=None)` with continuous latents.
+        model: A built-in network, or any NumPyro function `model(x, y=None)` with continuous latents.
         x: The inputs, one row per case: an array, a list, a Series or a DataFrame.
         y: The targets or class labels, likewise.
         backend: A backend's settings, such as `Nested(num_live=2000)`, or its name in lower case.
         temperature: A `Temperature`, or one number for both likelihood and prior. 1 is Bayes.
         seed: The same seed gives the same result, on any number of cores.
-        standardize: Whiten x, and y where it is real-valued. None does so for `MLP` and not for
-            your own model. Priors then refer to whitened units; results are in yours.
+        standardize: Whiten x, and y where it is real-valued. None does so for `MLP` alone.
+            Priors then refer to whitened units; results are in yours.
+        start: First values of some or all sites, such as one of a result's `draws`, for `HMC`,
+            `SGHMC` and `MAP`. Annealing soon forgets them.
         checkpoint: A file to which the run is saved every few seconds. Make the same call again
             to resume it.
         progress: Show a progress bar.
@@ -65,6 +68,7 @@ def fit(
         temperature=temperature,
         seed=seed,
         standardize=standardize,
+        start=start,
         checkpoint=checkpoint,
     )
     return warn_if_failed(run(job, progress))

@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bnnz._backends import BACKENDS, as_backend
+from bnnz._backends import as_backend
 from bnnz._backends.base import Backend
 from bnnz._core import archive, jax_settings
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import require_seed
 from bnnz._core.temperature import Temperature, as_temperature
-from bnnz._networks.mlp import PARTS, is_built_in
-from bnnz._running.preparation import prepare
+from bnnz._networks.base import is_built_in
+from bnnz._results.storage import CLASSES
+from bnnz._running.preparation import prepare, with_start
 from bnnz._target.target import Target
 
 CODE_DIFFERS = "the model's code or captured values differ"
-_CLASSES = {kind.__name__: kind for kind in (*PARTS, *BACKENDS.values())}
-_LIBRARIES = ("blackjax", "jax", "jaxlib", "numpy", "numpyro", "optax")
-_DIGESTS = {"x": "x differs", "y": "y differs", "code": CODE_DIFFERS}
+_LIBRARIES = ("blackjax", "flax", "jax", "jaxlib", "numpy", "numpyro", "optax")
+_DIGESTS = {"x": "x differs", "y": "y differs", "code": CODE_DIFFERS, "start": "start differs"}
 
 
 class Job(NamedTuple):
@@ -50,6 +50,7 @@ def make_job(
     temperature: Temperature | float = 1.0,
     seed: int = 0,
     standardize: bool | None = None,
+    start: Any = None,
     checkpoint: Any = None,
 ) -> Job:
     """Check the arguments of `fit`."""
@@ -57,7 +58,7 @@ def make_job(
     require_seed(seed)
     path = None if checkpoint is None else archive.as_path(checkpoint, "checkpoint").absolute()
     target, encoding = prepare(model, x, y, standardize)
-    return Job(target.at(temperature), encoding, settings, int(seed), path)
+    return Job(with_start(target.at(temperature), start), encoding, settings, int(seed), path)
 
 
 def describe(job: Job) -> dict[str, Any]:
@@ -79,6 +80,7 @@ def describe(job: Job) -> dict[str, Any]:
         "the likelihood temperature": target.temperature.likelihood,
         "the prior temperature": target.temperature.prior,
         "seed": job.seed,
+        **({"start": _start_digest(target.start)} if target.start else {}),
     }
 
 
@@ -97,7 +99,7 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
 
     def shown(description: dict[str, Any], name: str) -> str:
         owner, _, field = name.rpartition(".")
-        default = getattr(_CLASSES.get(description.get(owner, "")), field, None)
+        default = getattr(CLASSES.get(description.get(owner, "")), field, None)
         return "the default" if (value := description.get(name, default)) is None else repr(value)
 
     def in_words(name: str) -> str:
@@ -139,9 +141,14 @@ def _digest(array: Any, encoding: Numbers | Labels) -> str:
     else:
         whitening = np.round([encoding.shift / encoding.scale, np.log(encoding.scale)], 7) + 0.0
         units = encoding.columns, whitening.tolist()
-    return hashlib.sha256(
-        np.asarray(array).tobytes() + repr((array.shape, units)).encode()
-    ).hexdigest()
+    digest = hashlib.sha256(np.ascontiguousarray(array).data)
+    digest.update(repr((array.shape, units)).encode())
+    return digest.hexdigest()
+
+
+def _start_digest(start: dict[str, Any]) -> str:
+    parts = (name.encode() + np.asarray(start[name]).tobytes() for name in sorted(start))
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """From a model and a user's tables to a checked target."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,8 +10,8 @@ import numpy as np
 from bnnz._core import tables
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import require_flag
+from bnnz._networks.base import Network
 from bnnz._networks.likelihoods import Classification
-from bnnz._networks.mlp import MLP
 from bnnz._target.inspection import ObservedShapeError, Response, inspect_model, require_model
 from bnnz._target.target import Target
 
@@ -26,13 +26,13 @@ def prepare(
     tables.require_same_order(x, y)
     inputs = tables.as_numbers("x", x)
     tables.require_equal_rows(len(inputs), len(tables.as_array("y", y)))
-    built_in = isinstance(model, MLP)
-    if built_in and inputs.ndim > 2:
-        raise ValueError(f"MLP needs one row of features per case, but x has shape {inputs.shape}.")
-    whiten = built_in if standardize is None else standardize
-    row_shape = (inputs[0].size,) if built_in else inputs.shape[1:]
+    network = model if isinstance(model, Network) else None
+    whiten = bool(network and network._whitens) if standardize is None else standardize
+    row_shape = network._row_shape(inputs) if network else inputs.shape[1:]
     x_encoding = Numbers("x", tables.column_names(x), row_shape)
-    if whiten:
+    if network and network._takes_integers:
+        x_encoding = dataclasses.replace(x_encoding, keeps_integers=True)
+    elif whiten:
         x_encoding = x_encoding.whitening(inputs)
     try:
         return _complete(model, inputs, x_encoding, y, whiten)
@@ -45,12 +45,34 @@ def prepare(
         )
 
 
+def with_start(target: Target, start: Any) -> Target:
+    """The target with a user's first values, of which those of no latent site are left out."""
+    if start is None:
+        return target
+    if not isinstance(start, Mapping):
+        raise TypeError(f"start must be a dict of values by site, not {type(start).__name__}.")
+    program, values = target.program, {}
+    latents = jax.eval_shape(target.values, np.zeros(target.dimension))
+    for name, value in start.items():
+        if name in program.deterministic or name in dict(program.statistics):
+            continue
+        if name not in latents:
+            raise ValueError(f"start names {name!r}, but the latent sites are {list(latents)}.")
+        values[name] = np.asarray(value, latents[name].dtype)
+        if values[name].shape != latents[name].shape or not np.isfinite(values[name]).all():
+            raise ValueError(
+                f"start[{name!r}] must be finite and of shape {latents[name].shape}, but has shape "
+                f"{values[name].shape}. Of a result's draws, take one."
+            )
+    return dataclasses.replace(target, start=jax.device_put(values) or None)
+
+
 def _complete(
     model: Callable[..., Any], x: np.ndarray, x_encoding: Numbers, y: Any, whiten: bool
 ) -> tuple[Target, Encoding]:
     inputs = x_encoding.encode(x)
     y_encoding: Numbers | Labels
-    if isinstance(model, MLP):
+    if isinstance(model, Network):
         model, y_encoding = _encode_for_network(model, y, whiten)
     else:
         y_encoding = _encode_for_function(model, inputs, y, whiten)
@@ -59,7 +81,7 @@ def _complete(
     return Target(program, *jax.device_put((inputs, targets))), Encoding(x_encoding, y_encoding)
 
 
-def _encode_for_network(model: MLP, y: Any, whiten: bool) -> tuple[MLP, Numbers | Labels]:
+def _encode_for_network(model: Any, y: Any, whiten: bool) -> tuple[Network, Numbers | Labels]:
     if isinstance(model.likelihood, Classification):
         labels = Labels.learn(y, model.likelihood.num_classes)
         return dataclasses.replace(model, likelihood=Classification(len(labels.classes))), labels
@@ -72,7 +94,7 @@ def _encode_for_network(model: MLP, y: Any, whiten: bool) -> tuple[MLP, Numbers 
             ) from None
     targets = tables.drop_unit_column(tables.as_numbers("y", y))
     if targets.ndim > 2:
-        raise ValueError(f"MLP needs one row of targets per case, but y has shape {targets.shape}.")
+        raise ValueError(f"y must hold one row of targets per case, but has shape {targets.shape}.")
     encoding = Numbers("y", tables.column_names(y) if targets.ndim > 1 else None, targets.shape[1:])
     return model, encoding.whitening(targets) if whiten else encoding
 

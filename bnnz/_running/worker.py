@@ -24,7 +24,7 @@ from bnnz._core.child import Child
 from bnnz._core.encoding import Encoding
 from bnnz._core.errors import SamplingError
 from bnnz._core.temperature import Temperature
-from bnnz._networks.mlp import is_built_in
+from bnnz._networks.base import is_built_in
 from bnnz._running.fit import run
 from bnnz._running.job import Job, code_digest, environment
 from bnnz._target.inspection import Program, inspect_model
@@ -61,6 +61,7 @@ class _Task(NamedTuple):
     model: Callable[..., Any]
     data: tuple[Any, Any]
     temperature: Temperature
+    start: dict[str, Any] | None
     encoding: Encoding
     backend: Backend
     seed: int
@@ -80,6 +81,7 @@ def as_task(job: Job, witness: Path | None) -> bytes:
         model,
         jax.device_get((target.x, target.y)),
         target.temperature,
+        jax.device_get(target.start),
         *job[1:],
         witness,
         None if is_built_in(model) else code_digest(target),
@@ -126,6 +128,7 @@ def _rebuild(pickled: bytes) -> tuple[Job, dict[str, Any]]:
     with jax_settings.applied(task.settings):
         program = inspect_model(task.model, *task.data)
         target = Target(program, *jax.device_put(task.data), *dataclasses.astuple(task.temperature))
+        target = dataclasses.replace(target, start=jax.device_put(task.start))
         # A function from a module travels by name, without any changes made since its import.
         if task.code and task.environment == environment() and task.code != code_digest(target):
             raise ValueError("there it computes something else")

@@ -1,5 +1,6 @@
 """Run a NumPyro model with latent values that the caller chooses, one site at a time."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,17 +10,23 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
+from bnnz._target import modules
+
 # NumPyro keeps its handlers on one global stack, so two threads must not trace at once.
 _TRACING = threading.RLock()
 
 
 class Prior(NamedTuple):
-    """A latent site's prior, given the sites before it. `base` broadcasts to `shape`."""
+    """A latent site's prior, given the sites before it. `base` broadcasts to `shape`.
+
+    `initial` is the value from a Flax network's own initialiser.
+    """
 
     name: str
     base: dist.Distribution
     shape: tuple[int, ...]
     tempered: bool = True
+    initial: jax.Array | None = None
 
     def log_prob(self, value: jax.Array) -> jax.Array:
         return jnp.sum(self.base.log_prob(value))
@@ -36,15 +43,35 @@ def unwrap(fn: dist.Distribution) -> dist.Distribution:
     return fn
 
 
-def execute(model: Callable[..., Any], x: Any, y: Any, choose: Choose) -> Sites:
-    """Run `model(x, y)`, and return its sample and deterministic sites in order.
+def execute(
+    model: Callable[..., Any],
+    x: Any,
+    y: Any,
+    choose: Choose,
+    words: jax.Array | None = None,
+    statistics: dict[str, jax.Array] | None = None,
+) -> Sites:
+    """Run `model(x, y)`, and return its sample, deterministic and mutable sites in order.
+
+    Args:
+        words: Two uint32, from which come the keys of `numpyro.prng_key`. None means fixed ones.
+        statistics: Values for the mutable sites, named as by `state_of`.
 
     Raises:
         ValueError: Naming a site that bnnz cannot honour.
     """
-    with _TRACING, jax.default_matmul_precision("highest"), _Recorder(choose) as sites:
+    recorder = _Recorder(choose, words, statistics or {})
+    with _TRACING, jax.default_matmul_precision("highest"), recorder:
         model(x, y)
-    return sites
+    for module in recorder.modules:
+        module.require_priors()
+    return recorder.sites
+
+
+def state_of(sites: Sites) -> dict[str, jax.Array]:
+    """The real arrays of the mutable sites, as the model left them."""
+    states = (modules.read_state(n, s["value"]) for n, s in sites.items() if s["type"] == "mutable")
+    return {name: array for state in states for name, array in state.items()}
 
 
 def log_density_of(site: dict[str, Any]) -> jax.Array:
@@ -60,39 +87,51 @@ def log_likelihood(sites: Sites) -> jax.Array:
 
 
 class _Recorder(Messenger):
-    def __init__(self, choose: Choose) -> None:
+    def __init__(self, choose: Choose, words: Any, statistics: dict[str, jax.Array]) -> None:
         super().__init__()
-        self.choose = choose
+        self.choose, self.words, self.statistics = choose, words, statistics
         self.sites: Sites = {}
-
-    def __enter__(self) -> Sites:
-        super().__enter__()
-        return self.sites
+        self.modules: list[modules.Module] = []
+        self.key_numbers = itertools.count()
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        problem = _problem(msg)
-        if problem:
+        if problem := _problem(msg):
             raise ValueError(problem)
-        if msg["type"] == "sample" and not msg["is_observed"]:
-            shape = msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
+        if msg["type"] == "prng_key" and msg["value"] is None:
+            msg["value"] = self._next_key()
+        elif msg["type"] == "sample" and not msg["is_observed"]:
+            name, shape = msg["name"], msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
             tempered = bool(msg["infer"].get("tempered", True))
-            msg["value"] = self.choose(
-                Prior(msg["name"], unwrap(msg["fn"]), tuple(shape), tempered)
-            )
+            initial = self.modules[-1].initial_value(name) if self.modules else None
+            prior = Prior(name, unwrap(msg["fn"]), tuple(shape), tempered, initial)
+            msg["value"] = self.choose(prior)
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] in ("sample", "deterministic"):
+        kind = msg["type"]
+        if kind in ("param", "mutable") and msg["value"] is None:  # asked for, to be given later
+            return
+        if kind == "param":
+            self.modules.append(modules.Module(msg["name"], msg["value"]))
+        elif kind == "mutable":
+            modules.load_state(msg["name"], msg["value"], self.statistics, self._next_key)
+        if kind in ("sample", "deterministic", "mutable"):
             if msg["name"] in self.sites:
                 raise ValueError(f"Two sites are named {msg['name']!r}. Give each its own name.")
             self.sites[msg["name"]] = msg
+
+    def _next_key(self) -> jax.Array:
+        words = jnp.zeros(2, jnp.uint32) if self.words is None else self.words
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        return jax.random.fold_in(key, next(self.key_numbers))
 
 
 def _problem(msg: dict[str, Any]) -> str | None:
     kind, site = msg["type"], f"Site {msg.get('name')!r}"
     if kind in ("param", "mutable"):
+        is_dict = isinstance(msg["args"][0] if msg["args"] else 0, dict | None)
+        if is_dict and (kind == "mutable" or msg["name"].endswith(modules.SUFFIX)):
+            return None
         return f"{site} is a {kind} site, which has no prior. Use numpyro.sample, or a constant."
-    if kind == "prng_key":
-        return "The model calls numpyro.prng_key(), but its likelihood must be deterministic."
     if kind == "control_flow":
         return (
             "The model uses numpyro.contrib.control_flow, whose sites bnnz cannot reach. Sample "

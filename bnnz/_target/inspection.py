@@ -13,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from bnnz._target import tempering
+from bnnz._target import impurity, tempering
+from bnnz._target.convolutions import convolves
 from bnnz._target.coordinates import constrain, coordinate_shape
-from bnnz._target.execution import Prior, execute, log_likelihood, unwrap
+from bnnz._target.execution import Prior, execute, log_likelihood, state_of, unwrap
 
 _COPIES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze")
+_BLOCK_ELEMENTS = 2**27  # intermediate values; XLA keeps a fraction of them
 
 
 class ObservedShapeError(ValueError):
@@ -62,6 +64,10 @@ class Program:
 
     `thread_safe` is false for a model that calls back into Python or uses LAPACK. jaxlib's batched
     LAPACK routines wait for threads of the pool that they run on, so two at once can deadlock.
+
+    `is_random` is true if the densities use random numbers, as in dropout. `statistics` has the
+    name and shape of each running statistic, as in batch norm. `footprint` counts the intermediate
+    values of one row.
     """
 
     model: Callable[..., Any] = dataclasses.field(hash=False, compare=False)
@@ -72,6 +78,25 @@ class Program:
     thread_safe: bool
     data: tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]
     x64: bool
+    deterministic: tuple[str, ...]
+    is_random: bool
+    statistics: tuple[tuple[str, tuple[int, ...]], ...]
+    convolves: bool
+    footprint: int
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the likelihood is a fixed function of the latents."""
+        return not (self.is_random or self.statistics)
+
+    @property
+    def block_size(self) -> int:
+        """About how many rows fit in memory at once."""
+        return max(16, _BLOCK_ELEMENTS // self.footprint)
+
+    def is_heavy(self, num_rows: int) -> bool:
+        """Whether it is best run on one point, and one block of these rows, at a time."""
+        return self.convolves or num_rows > self.block_size
 
     @property
     def dimension(self) -> int:
@@ -108,8 +133,9 @@ def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
 def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
     latents: list[Latent] = []
     observed: dict[str, dist.Distribution] = {}
+    deterministic: list[str] = []
 
-    def probe(free: jax.Array, traced_x: jax.Array, traced_y: jax.Array) -> Any:
+    def probe(words: jax.Array, free: jax.Array, traced_x: jax.Array, traced_y: jax.Array) -> Any:
         log_priors = []
 
         def choose(prior: Prior) -> jax.Array:
@@ -118,7 +144,7 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
             log_priors.append(prior.log_prob(value))
             return value
 
-        sites = execute(model, traced_x, traced_y, choose)
+        sites = execute(model, traced_x, traced_y, choose, words)
         seen = [site for site in sites.values() if site.get("is_observed")]
         if not seen:
             raise ValueError("The model observes nothing. Pass obs=y to its last numpyro.sample.")
@@ -127,11 +153,13 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
         for site in seen:
             _require_matching_shape(site)
             observed[site["name"]] = unwrap(site["fn"])
-        everything = {name: site["value"] for name, site in sites.items()}
-        return [site["value"] for site in seen], log_priors, log_likelihood(sites), everything
+        deterministic.extend(n for n, site in sites.items() if site["type"] == "deterministic")
+        everything = {n: site["value"] for n, site in sites.items() if site["type"] != "mutable"}
+        densities = log_priors, log_likelihood(sites)
+        return [site["value"] for site in seen], densities, state_of(sites), everything
 
     try:
-        traced = jax.jit(probe).trace(0.0, x, y)
+        traced = jax.jit(probe).trace(np.zeros(2, np.uint32), 0.0, x, y)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             "The model needs the value of a traced array. bnnz traces x, y and every latent, so "
@@ -148,15 +176,32 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
     calls_back = "_callback" in text
     digest = hashlib.sha256(text.encode())
     for constant in traced.jaxpr.consts:
-        digest.update(np.asarray(constant).tobytes())
+        is_key = jnp.issubdtype(jnp.result_type(constant), jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     if calls_back:  # to Python code, which the trace does not show
         digest.update(str(id(model)).encode())
     thread_safe = not calls_back and "@lapack_" not in text
     values = {latent.name: traced.out_info[-1][latent.name] for latent in latents}
     modes = tempering.plan(model, x, y, values)
     planned = tuple(dataclasses.replace(latent, tempering=modes[latent.name]) for latent in latents)
+    state, is_random, statistics = traced.out_info[-2], False, tuple[str, ...]()
+    if state or _dependants(jaxpr, jaxpr.invars[0]):
+        is_random, statistics = impurity.find(model, x, y, values, state)
+    footprint = sum(variable.aval.size for variable in _dependants(jaxpr, jaxpr.invars[-2]))
     return Program(
-        model, planned, response, digest.hexdigest(), calls_back, thread_safe, (x, y), x64
+        model,
+        planned,
+        response,
+        digest.hexdigest(),
+        calls_back,
+        thread_safe,
+        (x, y),
+        x64,
+        tuple(deterministic),
+        is_random,
+        tuple((name, state[name].shape) for name in statistics),
+        convolves(jaxpr),
+        max(1, footprint // x.shape[0]),
     )
 
 
@@ -216,6 +261,15 @@ def _origin(jaxpr: Any, variable: Any) -> Any:
         if copies and equation.invars[0].aval.size == variable.aval.size:
             variable = equation.invars[0]
     return variable
+
+
+def _dependants(jaxpr: Any, source: Any) -> list[Any]:
+    """The variables that are computed from this one."""
+    found = {id(source): source}
+    for equation in jaxpr.eqns:
+        if any(id(variable) in found for variable in equation.invars):
+            found |= {id(variable): variable for variable in equation.outvars}
+    return [variable for variable in found.values() if variable is not source]
 
 
 def _describe_response(name: str, base: dist.Distribution, y: Any) -> Response:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import constraints
 
 from bnnz._core.temperature import Temperature
 from bnnz._target import coordinates, quantiles, tempering
@@ -21,7 +22,7 @@ Position = jax.Array | Values  # one flat vector, or its pieces by site
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=("x", "y", "likelihood_temperature", "prior_temperature"),
+    data_fields=("x", "y", "likelihood_temperature", "prior_temperature", "words", "start"),
     meta_fields=("program", "is_centred"),
 )
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Target:
 
     A target is a pytree. Its data and temperatures are traced, so targets that differ only in
     their values share compiled code. Every method takes one point, and every density is tempered.
+
+    `words` fix the random numbers of a model that uses any. `start` has the user's first values.
     """
 
     program: Program
@@ -38,6 +41,8 @@ class Target:
     likelihood_temperature: Any = 1.0
     prior_temperature: Any = 1.0
     is_centred: bool = False
+    words: jax.Array | None = None
+    start: Values | None = None
 
     @property
     def dimension(self) -> int:
@@ -69,11 +74,17 @@ class Target:
         """This target with the weights themselves as coordinates."""
         return dataclasses.replace(self, is_centred=True)
 
-    def on_rows(self, rows: jax.Array) -> "Target":
-        """This target with a minibatch's likelihood, scaled to stand for all the rows."""
+    def on_rows(self, rows: Any, words: Any = None) -> "Target":
+        """This target with a minibatch's likelihood, scaled to stand for all the rows.
+
+        None keeps all the rows. `words` give the model new random numbers, if it uses any.
+        """
+        target = dataclasses.replace(self, words=words if self.program.is_random else None)
+        if rows is None:
+            return target
         temperature = self.likelihood_temperature * len(rows) / len(self.x)
         return dataclasses.replace(
-            self, x=self.x[rows], y=self.y[rows], likelihood_temperature=temperature
+            target, x=self.x[rows], y=self.y[rows], likelihood_temperature=temperature
         )
 
     @jax.jit
@@ -118,6 +129,8 @@ class Target:
 
         def value(prior: Prior) -> jax.Array:
             latent = self.program.latent(prior.name)
+            if not latent.proper:
+                return _initial_value(prior)
             if quantiles.has_quick_quantile(prior):
                 return quantiles.from_scores(prior, latent.read(scores))
             batch_shape = prior.shape[: len(prior.shape) - prior.base.event_dim]
@@ -130,10 +143,15 @@ class Target:
 
         A draw from a wide prior would saturate a network. So a tensor starts near its prior's
         centre, with a spread of at most size^(-1/4), which for a square matrix is 1/sqrt(fan-in).
+        A Flax network starts near its own initial values, which `words` decide.
         """
 
         def value(prior: Prior) -> jax.Array:
             own = self.program.latent(prior.name).read(scores)
+            if self.start and prior.name in self.start:
+                return self.start[prior.name]
+            if prior.initial is not None and prior.base.support is constraints.real:
+                return prior.initial + 0.1 * jnp.std(prior.initial) * own
             if coordinates.has_location_and_scale(prior):
                 spread = jnp.minimum(prior.base.scale, math.prod(prior.shape) ** -0.25)
                 return prior.base.loc + spread * own
@@ -180,7 +198,7 @@ class Target:
                 prior = prior._replace(base=base)
             return choose(prior)
 
-        return execute(self.program.model, self.x, self.y, choose_tempered)
+        return execute(self.program.model, self.x, self.y, choose_tempered, self.words)
 
     def _log_likelihood(self, sites: Sites) -> jax.Array:
         return log_likelihood(sites) / self.likelihood_temperature
@@ -195,6 +213,7 @@ def map_points(
     """Apply a method of `Target` to many points, in blocks of one size that compile once."""
     count = len(jax.tree.leaves(points)[0])
     block = int(np.clip(2**20 // max(target.dimension, len(target.x)), 1, 1024))
+    block = 1 if target.program.is_heavy(len(target.x)) else block
     parts = []
     for start in range(0, count, block):
         rows = np.minimum(np.arange(start, start + block), count - 1)
@@ -214,20 +233,17 @@ def _position(target: Target, values: Values) -> Values:
     return {"position": target._position_of(lambda prior: values[prior.name])}
 
 
-def densities_at(target: Target, points: dict[str, np.ndarray]) -> np.ndarray:
-    """Each point's log prior and log-likelihood, as the model states them: with no temperature."""
-    return map_points(_stated_densities, target, points)["densities"]
-
-
-def _stated_densities(target: Target, values: Values) -> Values:
-    sites = execute(target.program.model, target.x, target.y, lambda prior: values[prior.name])
-    log_prior = sum(jnp.sum(sites[name]["fn"].log_prob(value)) for name, value in values.items())
-    return {"densities": jnp.stack([log_prior, log_likelihood(sites)])}
-
-
 @partial(jax.jit, static_argnums=0)
 def _map_block(method: Callable[..., Values], target: Target, points: jax.Array) -> Values:
     return jax.vmap(partial(method, target))(points)
+
+
+def _initial_value(prior: Prior) -> jax.Array:
+    if prior.initial is None:
+        raise ValueError(
+            f"Site {prior.name!r} has an improper prior, which has no draws. Give it a proper one."
+        )
+    return prior.initial
 
 
 def _require_temperable(target: Target) -> None:

@@ -63,7 +63,8 @@ def simulate(
     def advance(i: jax.Array, phase: Phase) -> Phase:
         factor, temperature = steps.factor[i], steps.temperature[i]
         h = factor * step
-        score = jax.grad(on_batch(target, steps.rows, i).log_density)(phase.position)
+        batch = on_batch(target, steps.rows, i, steps.words[i])
+        score = jax.grad(batch.log_density)(phase.position)
         position, momentum = {}, {}
         for latent in target.program.latents:
             theta, m, mass = (part[latent.name] for part in phase)

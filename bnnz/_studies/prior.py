@@ -1,0 +1,64 @@
+"""What a model predicts before it sees the targets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnz._core import tables
+from bnnz._core.errors import require_count, require_seed
+from bnnz._networks.likelihoods import Classification
+from bnnz._results.blockwise import make_mixture
+from bnnz._results.prediction import Prediction
+from bnnz._running.preparation import prepare
+from bnnz._target.rows import blocks_of, with_statistics
+from bnnz._target.target import Target, Values, map_points
+
+
+def prior_predictive(
+    model: Callable[..., Any],
+    x: Any,
+    y: Any = None,
+    *,
+    num_draws: int = 100,
+    seed: int = 0,
+    standardize: bool | None = None,
+) -> Prediction:
+    """The distribution of y at x under the prior. `plot.prior_predictive` draws it.
+
+    A Flax parameter with a flat prior keeps its initial value, and each draw's batch-norm
+    statistics are those of x.
+
+    Args:
+        model, x, standardize: As for `fit`.
+        y: The targets, which give only the class labels, or the units.
+        num_draws: The number of networks drawn from the prior.
+        seed: The same seed gives the same networks.
+
+    Example:
+        >>> import bnnz
+        >>> prediction = bnnz.prior_predictive(bnnz.MLP((4,)), [0.0, 1.0, 2.0])
+        >>> prediction.sample(5).shape
+        (5, 3)
+    """
+    require_count("num_draws", num_draws)
+    require_seed(seed)
+    if y is None:
+        if getattr(model, "likelihood", None) == Classification():
+            raise ValueError("The number of classes is unknown. Pass y, or give num_classes.")
+        y = np.zeros(len(tables.as_array("x", x)), int)
+    target, encoding = prepare(model, x, y, standardize)
+    words = np.random.default_rng(seed).integers(2**32, size=(num_draws, 2), dtype=np.uint32)
+    blocks = blocks_of(len(target.x), target.program.block_size)
+    points = with_statistics(target, map_points(_draw, target.centred(), words), blocks)
+    weights = np.full(num_draws, 1 / num_draws)
+    mixture = make_mixture(target.program, points, weights, target.x, encoding.y.row_shape)
+    return Prediction(mixture, encoding.y)
+
+
+def _draw(target: Target, words: jax.Array) -> Values:
+    scores_key, key = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    scores = jax.random.normal(scores_key, (target.dimension,), jnp.result_type(float))
+    return target.values(target.draw(scores, key))
