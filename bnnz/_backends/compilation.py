@@ -56,7 +56,8 @@ def _jit(static: tuple[str, ...], options: dict[str, Any]) -> Decorator:
         def compiled(convolves: bool) -> Callable[..., Any]:
             own, known = function, options
             if convolves and not on_accelerator():
-                own, known = with_quick_convolutions(function), _CONVOLUTION_OPTIONS
+                own = with_quick_convolutions(function)
+                known = options if options is _ONCE_OPTIONS else _CONVOLUTION_OPTIONS
             known = known if _options_serve() else {}
             return jax.jit(own, static_argnames=static, compiler_options=known)
 

@@ -30,7 +30,7 @@ def fit(
     """Sample a model's posterior, and compute its evidence where the backend can.
 
     Args:
-        model: A built-in network, or any NumPyro function `model(x, y=None)` with continuous latents.
+        model: A built-in network, or a NumPyro function `model(x, y=None)` of continuous latents.
         x: The inputs, one row per case: an array, a list, a Series or a DataFrame.
         y: The targets or class labels, likewise.
         backend: A backend's settings, such as `Nested(num_live=2000)`, or its name in lower case.
