@@ -1,0 +1,114 @@
+"""Fit and score the study's runs. Each is fitted once, however many experiments use it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import bnnz
+from cold.presets import Problem
+
+Data = tuple[np.ndarray, np.ndarray]
+FIGURES = ("kinetic_temperature", "configurational_temperature", "fraction_in_interval")
+_PARTS = {"full": ("likelihood", "prior"), "likelihood": ("likelihood",), "prior": ("prior",)}
+
+
+class Run(NamedTuple):
+    """One fit. `MAP` has no temperature, which NaN stands for."""
+
+    problem: Problem
+    backend: Any
+    temperature: float
+    seed: int
+    tempering: str = "full"
+    start: "Run | None" = None  # whose last draw it starts from
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """Where the data are, and where and how the fits are made."""
+
+    directory: Path
+    cifar10: str | None = None
+    imdb: str | None = None
+    executor: Any = None
+
+    def data(self, problem: Problem) -> tuple[Data, Data]:
+        """The problem's training and test data."""
+        sizes = problem.num_train, problem.num_test
+        return _subsets(problem.data, getattr(self, problem.data), sizes, problem.shrink)
+
+    def results(self, runs: list[Run]) -> Mapping[str, bnnz.Result]:
+        """Fit what is not in the directory yet. The keys are those of `name_of`."""
+        jobs = {name_of(run): self._job(run) for run in runs}
+        results = bnnz.fit_many(jobs, directory=self.directory, executor=self.executor)
+        for error in results.failures.values():
+            raise error
+        return results
+
+    def result(self, run: Run) -> bnnz.Result:
+        return self.results([run])[name_of(run)]
+
+    def table(self, series: Mapping[str, list[Run]]) -> pd.DataFrame:
+        """A row for each run, as from `bnnz.sweep`, with its series' name under `backend`."""
+        results, rows = self.results([run for runs in series.values() for run in runs]), []
+        for label, runs in series.items():
+            for run in runs:
+                result = results[name_of(run)]
+                row = {"backend": label, "tempering": run.tempering}
+                row |= {"temperature": run.temperature, "seed": run.seed}
+                row |= result.score(*self.data(run.problem)[1])
+                row |= {name: result.diagnostics.get(name) for name in FIGURES}
+                failed = result.diagnose().table.query("not ok")["check"]
+                row |= {"ok": failed.empty, "failed": " ".join(failed)}
+                rows.append(row | {"seconds": results.seconds[name_of(run)]})
+        return pd.DataFrame(rows)
+
+    def _job(self, run: Run) -> dict[str, Any]:
+        x, y = self.data(run.problem)[0]
+        job = dict(model=run.problem.network, x=x, y=y, backend=run.backend, seed=run.seed)
+        if not math.isnan(run.temperature):
+            parts = dict.fromkeys(_PARTS[run.tempering], run.temperature)
+            job["temperature"] = bnnz.Temperature(**parts)
+        if run.start:
+            job["start"] = {name: draws[-1] for name, draws in self.result(run.start).draws.items()}
+        return job
+
+
+def sampled(problem: Problem, tempering: str = "full", **changes: Any) -> list[Run]:
+    """SGHMC at each of the problem's temperatures and seeds."""
+    return [
+        Run(problem, problem.sghmc(**changes), level, seed, tempering)
+        for level in problem.temperatures
+        for seed in problem.seeds
+    ]
+
+
+def optimised(problem: Problem) -> list[Run]:
+    """The baseline, for each seed."""
+    return [Run(problem, problem.sgd(), math.nan, seed) for seed in problem.seeds]
+
+
+def name_of(run: Run) -> str:
+    """All that decides the run's result."""
+    problem, tempering = run.problem, "full" if run.temperature == 1 else run.tempering
+    parts = (problem.data, problem.num_train, problem.shrink, run.temperature, tempering, run.seed)
+    return repr((*parts, problem.network, run.backend, run.start and name_of(run.start)))
+
+
+@functools.cache
+def _subsets(name: str, path: str | None, sizes: tuple[int, int], shrink: int) -> tuple[Data, Data]:
+    def halves() -> Iterator[Data]:
+        for (x, y), size in zip(getattr(bnnz.datasets, name)(path), sizes, strict=True):
+            x = x[:size]
+            if shrink > 1:
+                x = x.reshape(len(x), -1, shrink, x.shape[2] // shrink, shrink, 3).mean(axis=(2, 4))
+            yield x.copy(), y[:size]
+
+    train, test = halves()
+    return train, test
