@@ -22,16 +22,7 @@ HE = bnnz.NormalPrior(weight_scale=2**0.5, bias_scale=0.05, fan_in=True)
 def teachers(num_votes: int) -> Iterator[Split]:
     """Data from six networks drawn from the He prior. A row is kept if all its votes agree."""
     for seed in range(6):
-        rng = np.random.default_rng(seed)
-        x = logits = rng.normal(size=(100_000, 5))
-        for layer, (fan_in, fan_out) in enumerate([(5, 10), (10, 10), (10, 3)]):
-            logits = np.maximum(logits, 0) if layer else logits
-            logits = logits @ rng.normal(0, (2 / fan_in) ** 0.5, (fan_in, fan_out))
-            logits += rng.normal(0, 0.05, fan_out)
-        votes = (logits + rng.gumbel(size=(num_votes, *logits.shape))).argmax(axis=-1)
-        agreed = (votes == votes[0]).all(axis=0)
-        x, y = x[agreed], votes[0, agreed]
-        yield (x[:100], y[:100]), (x[100:3100], y[100:3100])
+        yield bnnz.datasets.teacher((10, 10), num_votes=num_votes, seed=seed)
 
 
 def digits() -> Iterator[Split]:

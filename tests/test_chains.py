@@ -220,3 +220,17 @@ def test_map_that_diverges_or_stops_short():
         PROBLEM.fit(bnnz.MAP(optimizer="sgd", learning_rate=100.0))
     with pytest.warns(bnnz.SamplingWarning, match="Raise num_steps"):
         PROBLEM.fit(bnnz.MAP(num_steps=20))
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_a_start_is_where_a_run_begins():
+    problem, start = Conjugate(), {"w": np.array([5.0, -5.0, 1.0])}
+    crawl = bnnz.MAP(num_steps=1, learning_rate=1e-6)
+    np.testing.assert_allclose(problem.fit(crawl, start=start).draws["w"][0], start["w"], atol=1e-4)
+    for backend, wrong, message in [
+        ("smc", start, "begin at the prior"),
+        ("hmc", {"v": 0.0}, "latent sites are"),
+        ("hmc", {"w": np.zeros((9, 3))}, "take one"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            problem.fit(backend, start=wrong)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.linear_model import LogisticRegression
 
 import bnnz
 from tests.problems import reference
@@ -34,3 +35,12 @@ def test_raw_table_and_raw_split():
 def test_bad_split(split):
     with pytest.raises((ValueError, TypeError), match="split"):
         bnnz.datasets.boston(split=split)
+
+
+def test_teacher_is_seeded_and_curation_leaves_the_easier_rows():
+    train, test = bnnz.datasets.teacher((10,), num_train=50, num_test=2000, seed=3)
+    assert (train.x.shape, test.x.shape, set(test.y)) == ((50, 5), (2000, 5), {0, 1, 2})
+    np.testing.assert_equal(bnnz.datasets.teacher((10,), num_train=50, seed=3)[0], train)
+    curated = bnnz.datasets.teacher((10,), num_test=2000, num_votes=4, seed=3)[1]
+    plain, easy = (LogisticRegression().fit(*data).score(*data) for data in (test, curated))
+    assert easy > plain + 4 * (0.5 / 2000) ** 0.5

@@ -10,7 +10,9 @@ MODULES = [
     "bnnz._running.fit",
     "bnnz._studies.bracket",
     "bnnz._studies.compare",
+    "bnnz._studies.prior",
     "bnnz.datasets._boston",
+    "bnnz.datasets._teacher",
 ]
 
 

@@ -35,6 +35,11 @@ def standard_error(readings: np.ndarray, sd: float | None = None) -> float:
 def check_mixing(r_hat: float, ess: float, remedy: str) -> tuple[Check, Check]:
     """Whether the chains agree with each other, and hold enough independent draws."""
     subject = "the predictions and the log-likelihood"
+    if np.isnan(r_hat):
+        finding = "The draws are too few, or too alike, to judge the mixing."
+        return Check("r_hat", False, r_hat, finding, remedy), Check(
+            "ess", False, ess, finding, remedy
+        )
     return (
         Check(
             "r_hat",

@@ -21,6 +21,12 @@ def augment(key: jax.Array, images: jax.Array) -> jax.Array:
     return jax.vmap(partial(jax.lax.dynamic_slice, slice_sizes=images.shape[1:]))(padded, corners)
 
 
+def _head(module: nn.Module, num_outputs: int) -> nn.Dense:
+    """The last layer. At prediction no y tells the number of outputs, but the parameters do."""
+    given = module.get_variable("params", "dense")
+    return nn.Dense(len(given["bias"]) if given else num_outputs, name="dense")
+
+
 class _FilterResponseNorm(nn.Module):
     """Divide each channel of each image by its root mean square (Singh and Krishnan 2020)."""
 
@@ -76,7 +82,7 @@ class ResNet(nn.Module):
                 x = _Block(self.width * 2**stage, self.norm, stride, self.dropout, name=name)(
                     x, training
                 )
-        return nn.Dense(self.num_outputs, name="dense")(x.mean(axis=(1, 2)))
+        return _head(self, self.num_outputs)(x.mean(axis=(1, 2)))
 
 
 class CNNLSTM(nn.Module):
@@ -100,4 +106,4 @@ class CNNLSTM(nn.Module):
         length = x.shape[1] // self.pool_size
         x = x[:, : length * self.pool_size].reshape(len(x), length, self.pool_size, -1).max(axis=2)
         cell = nn.OptimizedLSTMCell(self.lstm_size, param_dtype=x.dtype, name="lstm")
-        return nn.Dense(self.num_outputs, name="dense")(nn.RNN(cell)(x)[:, -1])
+        return _head(self, self.num_outputs)(nn.RNN(cell)(x)[:, -1])

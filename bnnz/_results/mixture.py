@@ -115,12 +115,16 @@ class Mixture:
         keys = jax.random.split(jax.random.key(seed), count)
         return np.concatenate([v for _, v in self._blocks(Component.sample, chosen, keys, True)])
 
-    def first_means(self, count: int) -> np.ndarray:
-        """The mean of y under each of the first points, for points of equal weight."""
-        chosen = np.arange(min(count, len(self._weights)))
-        return np.concatenate(
-            [v[0] for _, v in self._blocks(Component.moments, chosen, None, False)]
-        )
+    def some_means(self, count: int) -> np.ndarray:
+        """The mean of y under each of up to `count` points, which then weigh alike."""
+        count = min(count, len(self._weights))
+        chosen = np.searchsorted(np.cumsum(self._weights), (np.arange(count) + 0.5) / count)
+        blocks = self._blocks(Component.moments, chosen, None, False)
+        return np.concatenate([means for _, (means, _) in blocks])
+
+    def pointwise(self, y: np.ndarray) -> np.ndarray:
+        """Each row's log density under each point, in their order if they weigh alike."""
+        return np.concatenate([values for _, values in self._weighted(Component.log_prob, y)])
 
     def _weighted(self, statistic: Statistic, argument: Any) -> Iterator[tuple[np.ndarray, Any]]:
         everyone = np.arange(len(self._weights))

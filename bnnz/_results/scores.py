@@ -13,32 +13,53 @@ _CALIBRATION_BINS = 10
 
 def score(prediction: Prediction, y: Any) -> dict[str, float]:
     """The scores that `Result.score` describes."""
-    log_density, encoding = float(prediction.log_prob(y).mean()), prediction._encoding
-    if isinstance(encoding, Labels):
-        scores = _class_scores(prediction.mean, encoding.encode(y).ravel(), log_density)
+    log_density, truth = float(prediction.log_prob(y).mean()), targets(prediction, y)
+    if prediction.classes is None:
+        scores = _regression_scores(prediction, truth)
     else:
-        targets = tables.as_numbers("y", tables.match_columns("y", y, encoding.columns))
-        scores = _regression_scores(prediction, targets.reshape(prediction.mean.shape))
+        scores = _class_scores(prediction.mean, truth, log_density)
     return {"log_density": log_density, **{name: float(value) for name, value in scores.items()}}
+
+
+def targets(prediction: Prediction, y: Any) -> np.ndarray:
+    """y, checked: as numbers in the user's units and the prediction's shape, or as class numbers."""
+    encoding = prediction._encoding
+    encoded = encoding.encode(y)
+    if isinstance(encoding, Labels):
+        return encoded.ravel()
+    numbers = tables.as_numbers("y", tables.match_columns("y", y, encoding.columns))
+    return numbers.reshape(encoded.shape)
+
+
+def covered(prediction: Prediction, y: np.ndarray, prob: float) -> np.ndarray:
+    """Which entries of y lie in their central interval."""
+    lower, upper = prediction.interval(prob)
+    return (lower <= y) & (y <= upper)
+
+
+def by_confidence(probabilities: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """In each used bin of the top probability: the rows, the sum of it, and the rows got right."""
+    confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == y
+    bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+    sums = np.array([np.bincount(bins, part) for part in (np.ones(len(y)), confidence, correct)])
+    return sums[:, sums[0] > 0]
 
 
 def _regression_scores(prediction: Prediction, y: np.ndarray) -> dict[str, Any]:
     residuals = y - prediction.mean
-    lower, upper = prediction.interval(0.9)
     return {
         "mse": np.mean(residuals**2),
         "mse_error": 2 * np.linalg.norm(residuals * prediction.epistemic_std) / y.size,
-        "coverage_90": np.mean((lower <= y) & (y <= upper)),
+        "coverage_90": covered(prediction, y, 0.9).mean(),
     }
 
 
 def _class_scores(probabilities: np.ndarray, y: np.ndarray, log_density: float) -> dict[str, Any]:
-    confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == y
-    bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+    _, confidence, correct = by_confidence(probabilities, y)
     indicators = y[:, None] == np.arange(probabilities.shape[1])
     return {
-        "accuracy": correct.mean(),
+        "accuracy": correct.sum() / len(y),
         "cross_entropy": -log_density,
         "brier": np.sum((probabilities - indicators) ** 2, axis=1).mean(),
-        "ece": np.abs(np.bincount(bins, correct - confidence)).sum() / len(y),
+        "ece": np.abs(correct - confidence).sum() / len(y),
     }

@@ -1,14 +1,19 @@
-"""The corner plot."""
+"""Plots of a posterior's parameters."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bnnz._networks.priors import HierarchicalPrior
 from bnnz._results.result import Result
+from bnnz.plot._shared import given_or_new, label_rows, require_result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _BY_DEFAULT, _AT_MOST = 6, 16
 _BINS = 30
@@ -25,8 +30,7 @@ def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = No
             in all. By default six, from the smallest sites on.
         axes: A square array of axes, with one row for each number.
     """
-    if not isinstance(result, Result):
-        raise TypeError(f"result must be what fit returns, not {type(result).__name__}.")
+    require_result(result)
     if len(result._outcome.log_likelihood) == 1:
         raise ValueError("This result is a single point, with no spread to draw.")
     columns = _columns(result, names)
@@ -59,6 +63,31 @@ def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = No
     if not result.diagnose().ok:
         axes[0, 0].set_title("Failed a check", fontsize="medium")
     return axes
+
+
+def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
+    """Rank the inputs of an `MLP` under `HierarchicalPrior("input")`, by their weights' prior sd.
+
+    Dots are medians, and bars hold 50% and 90% of the posterior. An input that the network needs
+    gets a large sd. One that it ignores falls only as far as the hyperprior lets it, so a small
+    `rate`, such as 0.01, gives a sharper contrast.
+    """
+    require_result(result)
+    prior = getattr(result._target.program.model, "prior", None)
+    if not isinstance(prior, HierarchicalPrior) or prior.granularity != "input":
+        raise ValueError('Relevance needs an MLP with prior=HierarchicalPrior("input").')
+    scales = result.draws["weight_precision_1"].astype(float) ** -0.5
+    names = result._encoding.x.columns or [f"x[{i}]" for i in range(scales.shape[1])]
+    order, places = np.argsort(-np.median(scales, axis=0)), np.arange(len(names))
+    quantiles = np.quantile(scales[:, order], [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)
+    ax = given_or_new(ax, rows=len(names))
+    ax.hlines(places, *quantiles[[0, 4]], color="C0", linewidth=1, label="90%")
+    ax.hlines(places, *quantiles[[1, 3]], color="C0", linewidth=4, label="50%")
+    ax.plot(quantiles[2], places, "ko", markerfacecolor="white", label="median")
+    label_rows(ax, [str(names[i]) for i in order])
+    ax.set(xscale="log", xlabel="Prior sd of the input's weights", ylabel="Input")
+    ax.legend(loc="lower right")
+    return ax
 
 
 def _columns(result: Result, names: Iterable[str] | None) -> dict[str, np.ndarray]:

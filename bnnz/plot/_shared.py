@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from bnnz._core.errors import require_choice
+from bnnz._results.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,13 +24,27 @@ _LABELS = {
 }
 
 
-def given_or_new(ax: Axes | None) -> Axes:
-    """The user's axes, or those of a new figure."""
+def given_or_new(ax: Axes | None, rows: int = 0) -> Axes:
+    """The user's axes, or those of a new figure, tall enough for that many labelled rows."""
     if ax is not None:
         return ax
     from matplotlib import pyplot  # only now, so that importing bnnz starts no graphics
 
-    return pyplot.subplots(layout="constrained")[1]
+    width, height = pyplot.rcParams["figure.figsize"]
+    return pyplot.subplots(figsize=(width, max(height, 1 + rows / 7)), layout="constrained")[1]
+
+
+def label_rows(ax: Axes, names: Any) -> None:
+    """Name the heights 0, 1, 2 and so on, from the top down."""
+    ax.set_yticks(range(len(names)), names, fontsize="medium" if len(names) < 20 else "x-small")
+    ax.set_ylim(len(names) - 0.5, -0.5)
+
+
+def require_result(result: Any, *others: type) -> None:
+    """Raise unless it is what `fit` returns, or of one of the other classes."""
+    if not isinstance(result, (Result, *others)):
+        also = "".join(f", or an {kind.__name__}" for kind in others)
+        raise TypeError(f"result must be what fit returns{also}, not {type(result).__name__}.")
 
 
 def choose_score(table: pd.DataFrame, score: str | None) -> str:

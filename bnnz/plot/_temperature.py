@@ -10,7 +10,7 @@ import pandas as pd
 
 from bnnz._diagnostics.convergence import standard_error
 from bnnz._results.result import Result
-from bnnz.plot._shared import STYLES, choose_score, given_or_new, label_of
+from bnnz.plot._shared import STYLES, choose_score, given_or_new, label_of, label_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,7 +72,8 @@ def thermometers(result: Result, *, ax: Axes | None = None) -> Axes:
         raise ValueError("Only a result of backend='sghmc' or 'hmc' has thermometers.")
     table = result.diagnostics["thermometers"].query("sampling")
     target = table["target"].iloc[0]
-    ax = given_or_new(ax)
+    names = table["tensor"].unique()
+    ax = given_or_new(ax, rows=len(names))
     for place, (_, readings) in enumerate(table.groupby("tensor", sort=False)):
         hidden = "_" if place else ""  # one legend entry of each kind
         if readings["kinetic"].notna().any():
@@ -101,15 +102,10 @@ def thermometers(result: Result, *, ax: Axes | None = None) -> Axes:
             capsize=2,
             label=f"{hidden}configurational",
         )
-    names = table["tensor"].unique()
     if np.ptp(ax.get_xlim()) > 20:  # a wild reading would hide the intervals
         ax.set_xscale("symlog", linthresh=2)
     ax.axvline(1.0, color="0.3", linewidth=0.8)
-    ax.set_yticks(range(len(names)), names)
-    ax.set(
-        xlabel=f"Reading / T, at T = {target:g}",
-        ylabel="Tensor",
-        ylim=(len(names) - 0.5, -0.5),
-    )
+    label_rows(ax, names)
+    ax.set(xlabel=f"Reading / T, at T = {target:g}", ylabel="Tensor")
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1.0), ncols=3, frameon=False)
     return ax

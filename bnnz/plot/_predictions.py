@@ -1,0 +1,172 @@
+"""Plots of predictive distributions."""
+
+from __future__ import annotations
+
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from bnnz._core import tables
+from bnnz._core.errors import require_count
+from bnnz._results import scores
+from bnnz._results.ensemble import Ensemble
+from bnnz._results.mixture import Mixture
+from bnnz._results.prediction import Prediction
+from bnnz._results.result import Result
+from bnnz.plot._shared import STYLES, given_or_new, require_result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_GRID = 200
+_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95])
+
+
+def bands(
+    result: Result | Ensemble,
+    x: Any,
+    y: Any = None,
+    *,
+    along: Any = None,
+    limits: tuple[float, float] | None = None,
+    prob: float = 0.9,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the prediction along one input, with the others held at their medians.
+
+    For regression the light band holds y with probability `prob`. The dark one is as many
+    `epistemic_std` wide as a normal interval would be. For classes, each band holds a probability.
+
+    Args:
+        result: A posterior or an ensemble.
+        x: Some inputs, usually those of the fit.
+        y: Their targets, to draw as points. With several inputs they lie off the slice.
+        along: The input's column name or number, unless there is only one.
+        limits: The input's range. By default that in x, and a quarter more on each side.
+        prob: The bands' probability.
+    """
+    require_result(result, Ensemble)
+    name, values, grid, inputs = _slice(x, along, limits)
+    prediction = result.predict(inputs)
+    mean, spread, lower, upper = (
+        np.reshape(part, (_GRID, -1)).T
+        for part in (prediction.mean, prediction.epistemic_std, *prediction.interval(prob))
+    )
+    reach, classes = stats.norm.ppf((1 + prob) / 2) * spread, prediction.classes
+    targets = None if y is None or classes is not None else scores.targets(prediction, y)
+    if targets is not None:
+        tables.require_same_order(x, y)
+        tables.require_equal_rows(len(values), len(targets))
+    ax = given_or_new(ax)
+    columns = getattr(prediction._encoding, "columns", None) or range(len(mean))
+    labels = classes if classes is not None else columns if len(mean) > 1 else ["mean"]
+    for i, (label, (marker, line)) in enumerate(zip(labels, cycle(STYLES))):
+        (drawn,) = ax.plot(grid, mean[i], linestyle=line, label=str(label))
+        fill, hidden = {"color": drawn.get_color(), "linewidth": 0}, "_" if i else ""
+        what = "the probability" if classes is not None else "y"
+        label = f"{hidden}{prob:.0%} for {what}"
+        ax.fill_between(grid, lower[i], upper[i], alpha=0.15, label=label, **fill)
+        if classes is None:
+            ends, label = (mean[i] - reach[i], mean[i] + reach[i]), f"{prob:.0%} for the mean"
+            ax.fill_between(grid, *ends, alpha=0.35, label=hidden + label, **fill)
+        if targets is not None:
+            points = targets.reshape(len(values), -1)[:, i]
+            ax.plot(values, points, marker, color="k", markersize=3, label=f"{hidden}data")
+    y_names = tables.column_names(y) or ()
+    y_name = str(y_names[0]) if len(y_names) == 1 else "y"
+    ax.set(xlabel=name, ylabel=y_name if classes is None else "Probability")
+    ax.legend()
+    return ax
+
+
+def calibration(result: Result | Ensemble, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw how often predictions come true on held-out data, against how often they should.
+
+    For regression those are the central intervals. For classes they are the likeliest labels, in
+    ten bins of their probability. Below the diagonal the model is too sure. Each bar is a 95%
+    interval for the observed share. Intervals for counts hold more than they claim.
+    """
+    require_result(result, Ensemble)
+    tables.require_same_order(x, y)
+    prediction = result.predict(x)
+    targets = scores.targets(prediction, y)
+    tables.require_equal_rows(len(prediction.mean), len(targets))
+    if prediction.classes is None:
+        claimed, counts = _LEVELS, np.full(len(_LEVELS), targets.size)
+        hits = np.array([scores.covered(prediction, targets, level).sum() for level in _LEVELS])
+        ax_labels = "Probability of the central interval", "Share of y inside it"
+    else:
+        counts, confidence, hits = scores.by_confidence(prediction.mean, targets)
+        claimed, ax_labels = confidence / counts, ("Probability of the top class", "Accuracy")
+    trials = [stats.binomtest(int(k), int(n)) for k, n in zip(hits, counts, strict=True)]
+    ends = np.transpose([trial.proportion_ci(method="wilson") for trial in trials])
+    ax = given_or_new(ax)
+    ax.plot([0, 1], [0, 1], ":", color="0.3", label="calibrated")
+    ax.errorbar(claimed, hits / counts, abs(ends - hits / counts), fmt="o-", label="observed")
+    ax.set(xlabel=ax_labels[0], ylabel=ax_labels[1])
+    ax.legend(loc="upper left")
+    return ax
+
+
+def prior_predictive(
+    prediction: Prediction, x: Any = None, *, num_draws: int = 30, ax: Axes | None = None
+) -> Axes:
+    """Draw what single networks predict, for what `bnnz.prior_predictive` or a result gave.
+
+    For classes, each line of the picture is one network, and shows the share of the rows that it
+    puts in each class. For regression, each curve is one network's mean.
+
+    Args:
+        prediction: The predictive distribution.
+        x: For regression, each row's place on the horizontal axis. By default its number.
+        num_draws: The most networks to draw.
+    """
+    if not isinstance(prediction, Prediction) or not isinstance(prediction._mixture, Mixture):
+        raise TypeError("Pass what bnnz.prior_predictive or Result.predict returns.")
+    require_count("num_draws", num_draws)
+    means, classes = prediction._mixture.some_means(num_draws), prediction.classes
+    if classes is None:
+        num_rows = means.shape[1]
+        places = np.arange(num_rows) if x is None else np.ravel(tables.as_numbers("x", x))
+        if len(places) != num_rows:
+            raise ValueError(f"x must hold one number for each of the {num_rows} rows.")
+        curves = np.moveaxis(prediction._decode(means), 1, 0).reshape(num_rows, -1)
+        ax = given_or_new(ax)
+        ax.plot(np.sort(places), curves[np.argsort(places)], color="C0", linewidth=0.8, alpha=0.6)
+        ax.set(xlabel="Row" if x is None else "x", ylabel="One network's mean")
+        return ax
+    shares = (means.argmax(axis=2)[..., None] == np.arange(len(classes))).mean(axis=1)
+    ax = given_or_new(ax)
+    image = ax.imshow(shares, cmap="Greys", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    ax.figure.colorbar(image, ax=ax, label="Share of the rows")
+    ax.set_xticks(range(len(classes)), map(str, classes))
+    ax.set(xlabel="Likeliest class", ylabel="Network")
+    ax.set_title(f"On average, {shares.max(axis=1).mean():.0%} in one class", fontsize="medium")
+    return ax
+
+
+def _slice(x: Any, along: Any, limits: Any) -> tuple[str, np.ndarray, np.ndarray, Any]:
+    """The chosen input's name and values, a grid of it, and whole rows for that grid."""
+    array, columns = tables.as_numbers("x", x).astype(float), tables.column_names(x)
+    if array.ndim > 2:
+        raise ValueError(f"x must be a table, but has shape {array.shape}.")
+    table = array.reshape(len(array), -1)
+    names, numbers = list(columns or ()), list(range(table.shape[1]))
+    along = 0 if along is None and len(numbers) == 1 else along
+    if along not in names + numbers:
+        raise ValueError(f"along must be one of the inputs {names or numbers}, not {along!r}.")
+    column = names.index(along) if along in names else along
+    values = table[:, column]
+    margin = np.ptp(values) / 4 or 1.0
+    limits = (values.min() - margin, values.max() + margin) if limits is None else limits
+    if np.shape(limits) != (2,):
+        raise ValueError(f"limits must be a pair of numbers, not {limits!r}.")
+    rows = np.tile(np.median(table, axis=0), (_GRID, 1))
+    rows[:, column] = grid = np.linspace(limits[0], limits[1], _GRID)
+    if isinstance(x, pd.DataFrame):
+        return str(names[column]), values, grid, pd.DataFrame(rows, columns=x.columns)
+    name = str(names[0]) if names else "x" if len(numbers) == 1 else f"x[{column}]"
+    return name, values, grid, rows.reshape(_GRID, *array.shape[1:])
