@@ -1,5 +1,7 @@
 """Bayesian neural networks in JAX: evidence, model choice and tempered posteriors."""
 
+import importlib as _importlib
+
 from bnnz import datasets, plot
 from bnnz._backends.hmc import HMC
 from bnnz._backends.map import MAP
@@ -55,3 +57,9 @@ __all__ = [
     "prior_predictive",
     "sweep",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "sklearn":  # imported when it is first used, since scikit-learn is optional
+        return _importlib.import_module("bnnz.sklearn")
+    raise AttributeError(f"module 'bnnz' has no attribute {name!r}")

@@ -27,6 +27,11 @@ class Network(abc.ABC):
         """The shape in which it takes one row of x. Raises ValueError if it cannot take this x."""
 
     @property
+    def _dims(self) -> dict[str, tuple[str, ...]]:
+        """Names for the axes of its sites. "input" and "output" go with the columns of x and y."""
+        return {"y": ("row", "output"), "noise_precision": ("output",)}
+
+    @property
     def _is_constant(self) -> bool:
         """Whether its fields say all that it computes. A user's subclass may compute anything."""
         parts = (self, self.prior, self.likelihood)

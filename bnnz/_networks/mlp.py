@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -82,6 +83,15 @@ class MLP(Network):
             if is_hidden:
                 units = _ACTIVATIONS[self.activation](units)
         self.likelihood._observe(units, y)
+
+    @property
+    def _dims(self) -> dict[str, tuple[str, ...]]:
+        dims = super()._dims
+        units = ("input", *(f"hidden_{i + 1}" for i in range(len(self.hidden))), "output")
+        for layer, (inputs, outputs) in enumerate(pairwise(units), start=1):
+            dims[f"weight_{layer}"] = (outputs, inputs)
+            dims[f"bias_{layer}"], dims[f"weight_precision_{layer}"] = (outputs,), (inputs,)
+        return dims
 
     def _row_shape(self, x: np.ndarray) -> tuple[int, ...]:
         if x.ndim > 2:

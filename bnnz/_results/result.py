@@ -16,13 +16,15 @@ from bnnz._backends.base import Backend, Outcome
 from bnnz._backends.nested_run import reweigh
 from bnnz._core import archive, tables
 from bnnz._core.encoding import Encoding
-from bnnz._core.errors import SamplingWarning
+from bnnz._core.errors import SamplingWarning, require_flag
 from bnnz._core.temperature import Temperature
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.evidence import effective_size
 from bnnz._diagnostics.report import Report
 from bnnz._networks.base import Network
-from bnnz._results import exports, scores, storage
+from bnnz._results import scores, storage
+from bnnz._results.anesthetic import to_anesthetic
+from bnnz._results.arviz import to_arviz
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.prediction import Prediction
 from bnnz._target.target import Target, map_points
@@ -163,10 +165,35 @@ class Result:
         outcome, target = reweigh(self._outcome, contours), self._target.at(temperature)
         return warn_if_failed(Result(outcome, target, self._encoding, self.backend, self.seed))
 
+    def to_arviz(self, *, log_likelihood: bool = True) -> Any:
+        """`draws` as ArviZ data: `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.
+
+        A nested or SMC run becomes one chain of resampled draws, whose R-hat and effective size
+        mean nothing. A slash in a site's name becomes a full stop.
+
+        Args:
+            log_likelihood: Add each training row's, untempered and in your units, for `loo`. It
+                takes 8 bytes for each draw and row.
+        """
+        require_flag("log_likelihood", log_likelihood)
+        attributes: dict[str, Any] = {
+            "backend": repr(self.backend),
+            "likelihood_temperature": self.temperature.likelihood,
+            "prior_temperature": self.temperature.prior,
+            "verdict": self._verdict,
+        }
+        if self.log_evidence is not None:
+            attributes["log_evidence"] = self.log_evidence
+            attributes["log_evidence_error"] = self.log_evidence_error
+        chains = getattr(self.backend, "num_chains", 1)
+        return to_arviz(
+            self.draws, chains, self._target, self._encoding, attributes, log_likelihood
+        )
+
     def to_anesthetic(self) -> Any:
         """A nested run as `anesthetic.NestedSamples`, whose `logZ(n).mean()` is log Z."""
         contours = self._contours().tempered(1.0, self._log_jacobian)
-        return exports.to_anesthetic(self._outcome.points, contours)
+        return to_anesthetic(self._outcome.points, contours)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result, with its training data, to one file that `load` reads.
@@ -184,8 +211,7 @@ class Result:
             )
         if self.log_evidence is not None:
             lines.append(f"  log evidence  {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}")
-        verdict = self.diagnose().failures.replace("\n", "\n" + " " * 16) or "passed every check"
-        lines.append(f"  verdict       {verdict}")
+        lines.append("  verdict       " + self._verdict.replace("\n", "\n" + " " * 16))
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -224,6 +250,10 @@ class Result:
         if self._outcome.weights is None:
             return np.arange(len(self._outcome.log_likelihood))
         return _resample(self._outcome.weights, self.seed)
+
+    @property
+    def _verdict(self) -> str:
+        return self.diagnose().failures or "passed every check"
 
     @property
     def _parts(self) -> storage.Parts:

@@ -111,10 +111,14 @@ class Target:
         """Each latent site's value at a position."""
         return self._latent_values(self.sites(position))
 
+    def sites_at(self, values: Values) -> Sites:
+        """The model's sites, given the latent ones' values, at any time after the fit."""
+        self.program.require_unchanged()
+        return self._execute(lambda prior: values[prior.name])
+
     def derived(self, values: Values) -> Values:
         """The deterministic sites, given the latent ones."""
-        self.program.require_unchanged()
-        sites = self._execute(lambda prior: values[prior.name])
+        sites = self.sites_at(values)
         return {n: site["value"] for n, site in sites.items() if site["type"] == "deterministic"}
 
     def split(self, position: jax.Array) -> Values:

@@ -1,4 +1,4 @@
-"""A run in other libraries' formats."""
+"""A nested run as anesthetic's samples."""
 
 from typing import Any
 

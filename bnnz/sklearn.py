@@ -1,0 +1,133 @@
+"""Bayesian neural networks as scikit-learn estimators, for pipelines and cross-validation."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+    from sklearn.utils import check_random_state
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        "bnnz.sklearn needs scikit-learn 1.6 or later: pip install --upgrade scikit-learn"
+    ) from error
+
+from bnnz._backends.base import Backend
+from bnnz._core import tables
+from bnnz._core.temperature import Temperature
+from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._networks.mlp import MLP
+from bnnz._networks.priors import HierarchicalPrior, Prior
+from bnnz._results.prediction import Prediction
+from bnnz._running.fit import fit
+
+__all__ = ["BNNClassifier", "BNNRegressor"]
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        hidden: Sequence[int] = (8,),
+        *,
+        activation: str = "tanh",
+        prior: Prior | None = None,
+        backend: Backend | str = "sghmc",
+        temperature: Temperature | float = 1.0,
+        random_state: int | np.random.RandomState | None = 0,
+        progress: bool = False,
+    ) -> None:
+        self.hidden = hidden
+        self.activation = activation
+        self.prior = prior
+        self.backend = backend
+        self.temperature = temperature
+        self.random_state = random_state
+        self.progress = progress
+
+    def predict_interval(self, X: Any, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval `(lower, upper)` of y, or of each class's probability."""
+        return self._prediction(X).interval(prob)
+
+    def _fit(self, x: np.ndarray, y: np.ndarray, likelihood: Regression | Classification) -> Self:
+        prior = HierarchicalPrior("layer") if self.prior is None else self.prior
+        network = MLP(self.hidden, activation=self.activation, prior=prior, likelihood=likelihood)
+        state: Any = self.random_state
+        seed = state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
+        self.result_ = fit(
+            network,
+            self._named(x),
+            y,
+            backend=self.backend,
+            temperature=self.temperature,
+            seed=int(seed),
+            progress=self.progress,
+        )
+        return self
+
+    def _prediction(self, x: Any) -> Prediction:
+        check_is_fitted(self, "result_")
+        return self.result_.predict(validate_data(self, x, reset=False))
+
+    def _named(self, x: np.ndarray) -> Any:
+        """x with its column names again, for the result's plots and exports."""
+        names = getattr(self, "feature_names_in_", None)
+        return x if names is None else pd.DataFrame(x, columns=names)
+
+
+class BNNRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
+    """An `MLP` with learned normal noise. It whitens X and y itself.
+
+    Args:
+        hidden, activation: As for `MLP`.
+        prior: Likewise. None is `HierarchicalPrior("layer")`.
+        backend, temperature, progress: As for `fit`. "smc" also gives the evidence.
+        random_state: The seed; or a `RandomState`, or None, to draw one from.
+
+    Attributes:
+        result_: The `Result`, with the verdict, the draws and any evidence.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
+        tables.require_same_order(X, y)
+        X, y = validate_data(self, X, y, y_numeric=True, multi_output=True)
+        return self._fit(X, y, Regression())
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive mean, and with `return_std` also the sd of y, noise included."""
+        prediction = self._prediction(X)
+        return (prediction.mean, prediction.std) if return_std else prediction.mean
+
+
+class BNNClassifier(ClassifierMixin, _Estimator):
+    """An `MLP` with a softmax. The arguments are those of `BNNRegressor`.
+
+    Attributes:
+        result_: The `Result`, with the verdict, the draws and any evidence.
+        classes_: The labels, sorted.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
+        tables.require_same_order(X, y)
+        X, y = validate_data(self, X, y)
+        check_classification_targets(y)
+        self._fit(X, y, Classification())
+        self.classes_ = np.unique(y)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest labels."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+    def predict_proba(self, X: Any, return_std: bool = False) -> Any:
+        """The probabilities of `classes_`, and with `return_std` also their posterior sd."""
+        prediction = self._prediction(X)
+        mean = prediction.mean / prediction.mean.sum(axis=1, keepdims=True)  # to float64's digits
+        return (mean, prediction.epistemic_std) if return_std else mean
