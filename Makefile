@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint package benchmarks
+.PHONY: demo test test-ecosystem test-slow lint package benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/rank_networks.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The tests that depend most on the releases of ArviZ, scikit-learn, Flax and JAX.
+test-ecosystem: $(VENV)/.dev
+	$(BIN)/python -m pip list 2> /dev/null | grep -E '^(arviz|flax|jax|scikit-learn) '
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(patsubst %,tests/test_%.py,api arviz deep flax sklearn)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow

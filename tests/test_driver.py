@@ -11,10 +11,20 @@ import pytest
 import bnnz
 from bnnz._backends.nested_replicates import Replicates
 from bnnz._running import driver
-from tests.problems import Conjugate, fit
+from tests.problems import Conjugate, assert_identical, fit
+from tests.quick import QUICK
 
 PROBLEM = Conjugate()
 SMALL = [bnnz.Nested(num_live=101), bnnz.SMC(num_particles=256)]
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+@pytest.mark.parametrize("backend", ["hmc", "sghmc", "map"])
+def test_a_chain_is_the_same_with_a_bar_and_in_silence(backend, capsys):
+    silent = PROBLEM.fit(QUICK[backend])
+    assert capsys.readouterr() == ("", "")
+    assert_identical(PROBLEM.fit(QUICK[backend], progress=True), silent)
+    assert "100%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("backend", SMALL, ids=str)
@@ -98,6 +108,6 @@ import bnnz
 assert all(jax.config.values[name] == value for name, value in before[0].items())
 assert pandas.get_option("plotting.backend") == before[1]
 jax.config.update("jax_num_cpu_devices", 3)  # an error once the backend has started
-assert not {"anesthetic", "matplotlib.pyplot"} & sys.modules.keys()
+assert not {"anesthetic", "arviz", "flax", "matplotlib.pyplot", "sklearn"} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -83,6 +83,16 @@ def test_standardize(model, standardize, whitened):
         np.testing.assert_allclose(seen.ravel(), expected, rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("error")
+def test_data_that_float32_cannot_hold_warn_unless_they_are_whitened():
+    seconds = 1_800_000_000 + 60 * np.arange(4)
+    for x, y, name in ((seconds, Y, "x"), (Y, 1e7 + Y / 3, "y")):
+        with pytest.warns(UserWarning, match=f"a column of {name} is rounded.*standardize=True"):
+            prepare(line, x, y, None)
+        prepare(line, x, y, True)
+    prepare(line, np.full(4, 0.1), 1e6 * Y, None)
+
+
 @given(arrays(float, (6, 2), elements=st.floats(-1e9, 1e9)))
 def test_whitening_is_undone(table):
     encoding = Numbers("y", None, (2,)).whitening(table)
@@ -141,6 +151,13 @@ def test_bad_data(model, x, y, message, compilations):
 def test_bad_options(options, error, message, compilations):
     with pytest.raises(error, match=message):
         fit(NETWORK, X, Y, **options)
+    assert not compilations
+
+
+@pytest.mark.parametrize("backend", ["nested", "smc", "polychord"])
+def test_a_network_too_large_for_the_evidence(backend, compilations):
+    with pytest.raises(ValueError, match=r"2,708 dimensions.* stop at 2,000.*'hmc' or 'sghmc'"):
+        fit(bnnz.MLP((50, 50)), X["a"], Y, backend=backend)
     assert not compilations
 
 

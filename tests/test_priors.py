@@ -45,6 +45,8 @@ def moment(prior, power):
     [
         "nested",
         "smc",
+        "hmc",
+        "sghmc",
         pytest.param(bnnz.PolyChord(num_live=100, num_repeats=18), marks=needs_polychord),
     ],
     ids=str,
@@ -52,11 +54,20 @@ def moment(prior, power):
 def test_common_priors(backend):
     result = fit(model, np.arange(8), np.full(8, OBSERVED), backend=backend)
     assert result.dimension == 9
-    assert_evidence(result, sum(np.log(moment(prior, 0)) for prior in MARGINALS.values()))
+    if backend not in ("hmc", "sghmc"):
+        assert_evidence(result, sum(np.log(moment(prior, 0)) for prior in MARGINALS.values()))
     for name, prior in MARGINALS.items():
         mean, square = (moment(prior, power) / moment(prior, 0) for power in (1, 2))
         draws = result.draws[name].reshape(len(result.draws[name]), -1)[:, 0]
         assert draws.mean() == pytest.approx(mean, abs=4 * np.sqrt((square - mean**2) / 300)), name
+
+
+def test_common_priors_have_their_modes_under_map():
+    result = fit(model, np.arange(8), np.full(8, OBSERVED), backend="map")
+    grid = np.linspace(0.001, 0.999, 999)
+    for name, prior in list(MARGINALS.items())[:-1]:  # a joint mode is not that of its marginal
+        mode = grid[np.argmax(prior.pdf(grid) * stats.norm.pdf(OBSERVED, grid, NOISE))]
+        assert result.draws[name] == pytest.approx(mode, abs=0.002), name
 
 
 @pytest.mark.parametrize(

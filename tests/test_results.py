@@ -1,5 +1,8 @@
 """Draws, predictions, scores and exports, against closed forms."""
 
+import subprocess
+import sys
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -60,6 +63,31 @@ def test_prediction(result):
     assert draws.shape == (2000, 20)
     assert stats.kstest(exact.cdf(draws)[:, 0], "uniform").pvalue > 1e-3
     np.testing.assert_array_equal(draws, prediction.sample(2000, seed=1))
+
+
+MANY_ROWS = """
+import bnnz, numpy as np
+
+rng = np.random.default_rng(0)
+x = rng.normal(size=(100_000, 2))
+y = x.sum(axis=1) + rng.normal(size=len(x))
+backend = bnnz.HMC(num_warmup=100, num_leapfrog=3)
+result = bnnz.fit(bnnz.MLP(()), x[:1000], y[:1000], backend=backend, progress=False)
+prediction = result.predict(x)
+lower, upper = prediction.interval(0.9)
+assert len(result.draws["bias_1"]) == 4000 and (lower < prediction.mean).all()
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(np.mean((lower < y) & (y < upper)), 1024 * int(peak.split()[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
+def test_4000_draws_on_100_000_rows_take_under_2_gb():
+    output = subprocess.check_output([sys.executable, "-c", MANY_ROWS], text=True)
+    coverage, peak = map(float, output.split())
+    # 1,000 rows give the noise's sd to 2.2%, and so the coverage to 0.0076.
+    assert coverage == pytest.approx(0.9, abs=4 * 0.0076)
+    assert peak < 2e9
 
 
 def test_regression_scores(result):

@@ -22,7 +22,7 @@ def score(prediction: Prediction, y: Any) -> dict[str, float]:
 
 
 def targets(prediction: Prediction, y: Any) -> np.ndarray:
-    """y, checked: as numbers in the user's units and the prediction's shape, or as class numbers."""
+    """y, checked: in the user's units and the prediction's shape, or as class numbers."""
     encoding = prediction._encoding
     encoded = encoding.encode(y)
     if isinstance(encoding, Labels):

@@ -1,0 +1,99 @@
+"""Write docs/api.md from the docstrings. A test fails while that page is out of date."""
+
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import bnnz
+from bnnz._diagnostics.report import Report
+from bnnz._results.result import Weighted
+from bnnz._running.many import Results
+from bnnz._studies.bracket import Bracket
+from bnnz._studies.compare import Comparison
+
+PAGE = Path(__file__).with_name("api.md")
+_RETURNED = (Bracket, Comparison, Report, Results, Weighted)
+_NEVER_MADE_BY_HAND = (*_RETURNED, bnnz.Result, bnnz.Prediction)
+_INTRODUCTION = """# API reference
+
+`python docs/make_api.py` writes this page from the docstrings. The names here keep working in every
+later release. Anything else is private.
+"""
+
+
+def sections() -> dict[str, dict[str, Any]]:
+    """The public functions and classes, by module."""
+    found = {}
+    for module in (bnnz, bnnz.datasets, bnnz.plot, bnnz.sklearn):
+        items = {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
+        by_kind = sorted(items.items(), key=lambda pair: inspect.isclass(pair[1]))
+        found[module.__name__] = {name: item for name, item in by_kind if callable(item)}
+    return found | {"Returned objects": {kind.__name__: kind for kind in _RETURNED}}
+
+
+def members(item: Any) -> dict[str, Any]:
+    """A class's public methods and properties, without those inherited from other libraries."""
+    ours = [kind for kind in getattr(item, "__mro__", ()) if kind.__module__.startswith("bnnz")]
+    return {
+        name: member
+        for kind in reversed(ours)
+        for name, member in vars(kind).items()
+        if not name.startswith(("_", "set_"))
+        and (inspect.isfunction(member) or isinstance(member, property | functools.cached_property))
+    }
+
+
+def signature(name: str, item: Any) -> str:
+    """How it is called, without the annotations, whose spelling varies with Python's version."""
+    is_error = inspect.isclass(item) and issubclass(item, Exception)
+    if not callable(item) or is_error or item in _NEVER_MADE_BY_HAND:
+        return name
+    parameters = inspect.signature(item).parameters.values()
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"{name}{inspect.Signature(plain)}"
+
+
+def signatures() -> Iterator[str]:
+    """Every public name, with its arguments."""
+    for items in sections().values():
+        for name, item in items.items():
+            yield signature(name, item)
+            yield from (signature(f"{name}.{part}", m) for part, m in members(item).items())
+
+
+def markdown(item: Any) -> str:
+    """A docstring, with its sections of named entries as lists, and its examples as code."""
+    text, *rest = re.split(r"^([A-Z]\w+):\n", inspect.getdoc(item) or "", flags=re.MULTILINE)
+    blocks = [text.strip()]
+    for title, body in zip(rest[::2], rest[1::2], strict=True):
+        body = re.sub(r"^    ", "", body, flags=re.MULTILINE).strip()
+        if title == "Example":
+            blocks.append(f"```pycon\n{body}\n```")
+        elif title in ("Args", "Attributes", "Raises", "Warns"):
+            entries = re.sub(r"^(\w[\w, ]*):", r"- `\1`:", re.sub(r"\n +", " ", body), flags=re.M)
+            blocks.append(entries if title == "Args" else f"{title}:\n\n{entries}")
+        else:
+            blocks.append(f"{title}: {body}")
+    return "\n\n".join(blocks)
+
+
+def page() -> str:
+    blocks = [_INTRODUCTION.strip()]
+    for title, items in sections().items():
+        blocks.append(f"## {title}")
+        for name, item in items.items():
+            blocks += [
+                f"### {name.rpartition('.')[2]}",
+                f"`{signature(name, item)}`",
+                markdown(item),
+            ]
+            for part, member in members(item).items():
+                blocks.append(f"**`{signature('.' + part, member)}`** {markdown(member)}".strip())
+    return "\n\n".join(blocks) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

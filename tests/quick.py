@@ -1,0 +1,28 @@
+"""Run the manual's and the notebooks' code as it stands, but with short runs in one process."""
+
+import dataclasses
+
+import bnnz
+from bnnz._running import job, scheduler
+from bnnz._running.pools import Here
+
+QUICK = {
+    "nested": bnnz.Nested(num_live=50, num_moves=2),
+    "smc": bnnz.SMC(num_particles=32, target_ess=0.7, num_leapfrog=5),
+    "hmc": bnnz.HMC(num_chains=2, num_draws=20, num_warmup=30, num_leapfrog=4),
+    "sghmc": bnnz.SGHMC(num_chains=1, num_cycles=4, cycle_length=10, num_burn_in=1),
+    "map": bnnz.MAP(num_steps=100),
+}
+
+
+def shrink(patch=setattr):
+    """Check each job's backend as ever, and then run the quick one of its kind."""
+    as_backend, make_pool = job.as_backend, scheduler.make_pool
+
+    def quick(backend):
+        given = as_backend(backend)
+        kept = {"batch_size": given.batch_size} if hasattr(given, "batch_size") else {}
+        return dataclasses.replace(QUICK[type(given).__name__.lower()], **kept)
+
+    patch(job, "as_backend", quick)
+    patch(scheduler, "make_pool", lambda given, size: make_pool(given, size) if given else Here())

@@ -1,0 +1,23 @@
+"""The public names and signatures are kept for ever, and the reference shows them."""
+
+from pathlib import Path
+
+from docs import make_api
+
+PINNED = Path(__file__).parent / "data" / "api.txt"
+
+
+def test_names_and_signatures_are_those_pinned():
+    """Edit the file by hand, and only to add a name, or an argument that has a default."""
+    assert sorted(make_api.signatures()) == PINNED.read_text().splitlines()
+
+
+def test_the_reference_is_current():
+    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "Run docs/make_api.py."
+
+
+def test_every_public_name_has_a_docstring():
+    for items in make_api.sections().values():
+        for name, item in items.items():
+            assert item.__doc__, name
+            assert all(member.__doc__ for member in make_api.members(item).values()), name
