@@ -32,11 +32,11 @@ __all__ = ["BNNClassifier", "BNNRegressor"]
 class _Estimator(BaseEstimator):
     def __init__(
         self,
-        hidden: Sequence[int] = (8,),
+        hidden: Sequence[int] = (4,),
         *,
         activation: str = "tanh",
         prior: Prior | None = None,
-        backend: Backend | str = "sghmc",
+        backend: Backend | str = "smc",
         temperature: Temperature | float = 1.0,
         random_state: int | np.random.RandomState | None = 0,
         progress: bool = False,
@@ -85,7 +85,8 @@ class BNNRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     Args:
         hidden, activation: As for `MLP`.
         prior: Likewise. None is `HierarchicalPrior("layer")`.
-        backend, temperature, progress: As for `fit`. "smc" also gives the evidence.
+        backend, temperature, progress: As for `fit`. Above a few hundred weights, "hmc" or
+            "sghmc" is quicker than "smc".
         random_state: The seed; or a `RandomState`, or None, to draw one from.
 
     Attributes:
