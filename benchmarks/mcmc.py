@@ -1,4 +1,4 @@
-"""Time SGHMC's step beside Optax's, and HMC beside NumPyro's NUTS, in one run.
+"""Time SGHMC's step beside Optax's, and HMC beside NumPyro's NUTS; measure deep networks' memory.
 
 docs/benchmarks.md has the method and the current figures.
 """
@@ -17,6 +17,7 @@ import numpyro
 import optax
 from arviz_stats.base import array_stats
 from numpyro.infer import MCMC, NUTS
+from studies import deep
 
 import bnnz
 from bnnz._backends.batches import batch_rows
@@ -145,11 +146,19 @@ def compare_hmc(num_seeds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3, help="runs of each HMC sampler")
+    parts = {
+        "memory": deep.memory,  # first, since a child process inherits its parent's peak
+        "mlp": compare_steps,
+        "deep": deep.steps,
+        "hmc": lambda: compare_hmc(arguments.seeds),
+    }
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
     numpyro.set_host_device_count(4)  # so that NumPyro's chains run in parallel too
     print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}, {os.cpu_count()} cores")
-    compare_steps()
-    compare_hmc(arguments.seeds)
+    for name, part in parts.items():
+        if name in arguments.only:
+            part()
 
 
 if __name__ == "__main__":
