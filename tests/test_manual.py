@@ -1,0 +1,61 @@
+"""The manual's examples run, with short fits, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import dask.distributed
+import numpy as np
+import pytest
+from matplotlib import pyplot
+
+import bnnz
+from tests.problems import fit
+from tests.quick import shrink
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    """Small stand-ins for the downloads, and a cluster inside this process for the remote one."""
+    rng, client = np.random.default_rng(0), dask.distributed.Client
+    images = rng.random((16, 8, 8, 3)), np.arange(16) % 2
+    monkeypatch.setattr(bnnz.datasets, "cifar10", lambda path=None: (images, images))
+    monkeypatch.setattr(bnnz.datasets, "imdb", lambda path=None: (None, None))
+    local = {"processes": False, "n_workers": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    monkeypatch.setattr(dask.distributed, "Client", lambda address: client(**local))
+    monkeypatch.chdir(tmp_path)
+    shrink(monkeypatch.setattr)
+    yield
+    pyplot.close("all")
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(page, offline):
+    names = {"__name__": "__main__"}
+    if page.name != "README.md":  # the other pages go on from its example
+        train, test = bnnz.datasets.boston(split=7)
+        net = bnnz.MLP((2,))
+        names |= {"bnnz": bnnz, "np": np, "train": train, "test": test, "net": net}
+        names["posterior"] = fit(net, *train)
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / path if path else page
+        assert linked.exists(), path
+        assert not anchor or anchor in anchors(linked), f"{path}#{anchor}"
