@@ -44,8 +44,21 @@ def test_bands_of_a_regression(regression):
     np.testing.assert_allclose(mean, prediction.mean)
     outer, inner = (band.get_paths()[0].vertices[:, 1] for band in ax.collections)
     assert outer.max() == pytest.approx(prediction.interval(0.8)[1].max())
-    assert inner.max() == pytest.approx((mean + 1.28155 * prediction.epistemic_std).max())
+    # The posterior is nearly normal, and 1,000 draws give its 90% point to 0.054 of its sd.
+    score = (inner.max() - mean[-1]) / prediction.epistemic_std[-1]
+    assert score == pytest.approx(1.2816, abs=4 * 0.054)
     np.testing.assert_array_equal(ax.lines[1].get_xydata(), np.c_[X["dose"], Y])
+
+
+def test_an_ensembles_dark_band_spans_its_members_by_their_weights():
+    nets = {s: bnnz.MLP((), prior=bnnz.NormalPrior(weight_scale=s)) for s in (0.01, 1)}
+    members = {s: fit(n, X["dose"], Y, backend="map", standardize=s < 1) for s, n in nets.items()}
+    ends = sorted(member.predict([5.0]).mean[0] for member in members.values())
+    for weights, expected in (([0.5, 0.5], ends), ([0.01, 0.99], [ends[1]] * 2)):
+        ensemble = bnnz.Ensemble(members, weights=weights)
+        band = drawn(bnnz.plot.bands, ensemble, X["dose"], limits=(0, 5)).collections[1]
+        right = [y for x, y in band.get_paths()[0].vertices if x == 5]
+        np.testing.assert_allclose([min(right), max(right)], expected, rtol=1e-5)
 
 
 def test_bands_of_classes_differ_without_colour(classes):

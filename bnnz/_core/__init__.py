@@ -1,1 +1,7 @@
 """Errors, checked and scaled data, and the temperature."""
+
+import warnings
+
+# NumPyro imports this module, which in a notebook asks for ipywidgets. Our bars need none.
+with warnings.catch_warnings(action="ignore"):
+    import tqdm.auto  # noqa: F401

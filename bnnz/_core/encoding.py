@@ -111,7 +111,8 @@ class Labels:
             row = int(codes.isna().argmax())
             raise ValueError(
                 f"y holds the label {labels.tolist()[row]!r} in row {row}, which training never "
-                f"saw. The classes are {self.classes.tolist()}."
+                f"saw. The classes are {self.classes.tolist()}. Drop such rows, or declare every "
+                "class in the model, as in Classification(num_classes)."
             )
         return codes.to_numpy(np.int32).reshape(len(codes), *self.row_shape)
 

@@ -36,6 +36,7 @@ class Blend:
     ) -> None:
         self.shape: tuple[int, ...] = mixtures[0].shape
         self.discrete: bool = mixtures[0].discrete
+        self.num_points: int = sum(mixture.num_points for mixture in mixtures)
         shifts, scales = zip(*map(_units, encodings), strict=True)
         self._members = [
             _Member(mixture, (shift - shifts[0]) / scales[0], scale / scales[0])
@@ -70,6 +71,16 @@ class Blend:
                 draws = member.mixture.sample(int(share), int(rng.integers(2**32)))
                 parts.append(draws if member.is_common else member.shift + member.scale * draws)
         return rng.permutation(np.concatenate(parts))
+
+    def some_means(self, count: int) -> np.ndarray:
+        shares = np.diff(np.round(count * np.cumsum(self._weights)), prepend=0).astype(int)
+        return np.concatenate(
+            [
+                member.shift + member.scale * member.mixture.some_means(share)
+                for member, share in zip(self._members, shares, strict=True)
+                if share
+            ]
+        )
 
 
 def _units(encoding: Numbers | Labels) -> tuple[np.ndarray, np.ndarray]:

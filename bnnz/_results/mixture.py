@@ -82,7 +82,7 @@ class Mixture:
         if program.is_random:  # it may drop units at prediction too, anew for each draw
             rng = np.random.default_rng(0)
             self._points[_WORDS] = rng.integers(2**32, size=(len(kept), 2), dtype=np.uint32)
-        self._weights = weights[kept] / weights[kept].sum()
+        self._weights, self.num_points = weights[kept] / weights[kept].sum(), len(kept)
         self._block = int(np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, 256))
 
     def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -116,8 +116,7 @@ class Mixture:
         return np.concatenate([v for _, v in self._blocks(Component.sample, chosen, keys, True)])
 
     def some_means(self, count: int) -> np.ndarray:
-        """The mean of y under each of up to `count` points, which then weigh alike."""
-        count = min(count, len(self._weights))
+        """The mean of y under each of `count` points, so chosen that they weigh alike."""
         chosen = np.searchsorted(np.cumsum(self._weights), (np.arange(count) + 0.5) / count)
         blocks = self._blocks(Component.moments, chosen, None, False)
         return np.concatenate([means for _, (means, _) in blocks])

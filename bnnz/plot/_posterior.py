@@ -86,6 +86,8 @@ def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
     ax.plot(quantiles[2], places, "ko", markerfacecolor="white", label="median")
     label_rows(ax, [str(names[i]) for i in order])
     ax.set(xscale="log", xlabel="Prior sd of the input's weights", ylabel="Input")
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:.0e}"[0] in "25" else "")
     ax.legend(loc="lower right")
     return ax
 

@@ -13,7 +13,6 @@ from bnnz._core import tables
 from bnnz._core.errors import require_count
 from bnnz._results import scores
 from bnnz._results.ensemble import Ensemble
-from bnnz._results.mixture import Mixture
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result
 from bnnz.plot._shared import STYLES, given_or_new, require_result
@@ -21,7 +20,7 @@ from bnnz.plot._shared import STYLES, given_or_new, require_result
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_GRID = 200
+_GRID, _CURVES = 200, 2000
 _LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95])
 
 
@@ -37,8 +36,8 @@ def bands(
 ) -> Axes:
     """Draw the prediction along one input, with the others held at their medians.
 
-    For regression the light band holds y with probability `prob`. The dark one is as many
-    `epistemic_std` wide as a normal interval would be. For classes, each band holds a probability.
+    For regression the light band holds y with probability `prob`, and the dark one its mean, which
+    leaves out the noise. For classes, each band holds a probability.
 
     Args:
         result: A posterior or an ensemble.
@@ -51,11 +50,12 @@ def bands(
     require_result(result, Ensemble)
     name, values, grid, inputs = _slice(x, along, limits)
     prediction = result.predict(inputs)
-    mean, spread, lower, upper = (
-        np.reshape(part, (_GRID, -1)).T
-        for part in (prediction.mean, prediction.epistemic_std, *prediction.interval(prob))
+    classes, outer = prediction.classes, prediction.interval(prob)
+    means = prediction._decode(prediction._mixture.some_means(_CURVES))
+    inner = np.quantile(means, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
+    mean, lower, upper, least, most = (
+        np.reshape(part, (_GRID, -1)).T for part in (prediction.mean, *outer, *inner)
     )
-    reach, classes = stats.norm.ppf((1 + prob) / 2) * spread, prediction.classes
     targets = None if y is None or classes is not None else scores.targets(prediction, y)
     if targets is not None:
         tables.require_same_order(x, y)
@@ -70,8 +70,8 @@ def bands(
         label = f"{hidden}{prob:.0%} for {what}"
         ax.fill_between(grid, lower[i], upper[i], alpha=0.15, label=label, **fill)
         if classes is None:
-            ends, label = (mean[i] - reach[i], mean[i] + reach[i]), f"{prob:.0%} for the mean"
-            ax.fill_between(grid, *ends, alpha=0.35, label=hidden + label, **fill)
+            label = f"{hidden}{prob:.0%} for the mean"
+            ax.fill_between(grid, least[i], most[i], alpha=0.35, label=label, **fill)
         if targets is not None:
             points = targets.reshape(len(values), -1)[:, i]
             ax.plot(values, points, marker, color="k", markersize=3, label=f"{hidden}data")
@@ -124,10 +124,11 @@ def prior_predictive(
         x: For regression, each row's place on the horizontal axis. By default its number.
         num_draws: The most networks to draw.
     """
-    if not isinstance(prediction, Prediction) or not isinstance(prediction._mixture, Mixture):
+    if not isinstance(prediction, Prediction):
         raise TypeError("Pass what bnnz.prior_predictive or Result.predict returns.")
     require_count("num_draws", num_draws)
-    means, classes = prediction._mixture.some_means(num_draws), prediction.classes
+    mixture, classes = prediction._mixture, prediction.classes
+    means = mixture.some_means(min(num_draws, mixture.num_points))
     if classes is None:
         num_rows = means.shape[1]
         places = np.arange(num_rows) if x is None else np.ravel(tables.as_numbers("x", x))
