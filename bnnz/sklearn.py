@@ -71,7 +71,15 @@ class _Estimator(BaseEstimator):
 
     def _prediction(self, x: Any) -> Prediction:
         check_is_fitted(self, "result_")
-        return self.result_.predict(validate_data(self, x, reset=False))
+        return self.result_.predict(self._checked(x, reset=False))
+
+    def _checked(self, x: Any, *y: Any, **options: Any) -> Any:
+        """A frame gets our checks first, which name the column and the row of a fault."""
+        if isinstance(x, pd.DataFrame):
+            tables.as_numbers("x", x)
+        if y:
+            tables.require_same_order(x, *y)
+        return validate_data(self, x, *y, **options)
 
     def _named(self, x: np.ndarray) -> Any:
         """x with its column names again, for the result's plots and exports."""
@@ -95,8 +103,7 @@ class BNNRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
-        tables.require_same_order(X, y)
-        X, y = validate_data(self, X, y, y_numeric=True, multi_output=True)
+        X, y = self._checked(X, y, y_numeric=True, multi_output=True)
         return self._fit(X, y, Regression())
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -115,8 +122,7 @@ class BNNClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
-        tables.require_same_order(X, y)
-        X, y = validate_data(self, X, y)
+        X, y = self._checked(X, y)
         check_classification_targets(y)
         self._fit(X, y, Classification())
         self.classes_ = np.unique(y)

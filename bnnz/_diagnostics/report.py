@@ -29,6 +29,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether every check passed."""
         return all(check.ok for check in self._checks)
 
     @property
