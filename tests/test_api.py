@@ -1,7 +1,10 @@
 """The public names and signatures are kept for ever, and the reference shows them."""
 
+import inspect
 from pathlib import Path
 
+import bnnz
+from bnnz._running.job import make_job
 from docs import make_api
 
 PINNED = Path(__file__).parent / "data" / "api.txt"
@@ -10,6 +13,14 @@ PINNED = Path(__file__).parent / "data" / "api.txt"
 def test_names_and_signatures_are_those_pinned():
     """Edit the file by hand, and only to add a name, or an argument that has a default."""
     assert sorted(make_api.signatures()) == PINNED.read_text().splitlines()
+
+
+def test_a_job_of_fit_many_has_the_arguments_and_defaults_of_fit():
+    of_fit, of_job = (
+        {name: parameter.default for name, parameter in inspect.signature(f).parameters.items()}
+        for f in (bnnz.fit, make_job)
+    )
+    assert of_job | {"progress": True} == of_fit
 
 
 def test_the_reference_is_current():

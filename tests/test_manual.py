@@ -41,7 +41,9 @@ def offline(monkeypatch, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+)
 def test_examples_run(page, offline):
     names = {"__name__": "__main__"}
     if page.name != "README.md":  # the other pages go on from its example

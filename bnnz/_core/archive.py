@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bnnz._core.errors import expanded_path
+
 _MANIFEST = "manifest.json"
 _OPENED_BY = {"bnnz result": "Open it with load.", "bnnz checkpoint": "Resume it with fit."}
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError)
@@ -24,11 +26,10 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, Valu
 
 def as_path(path: Any, name: str = "path") -> Path:
     """A user's path, with any ~ expanded. It must name a file."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{name} must be a string or a Path, not {type(path).__name__}.")
-    if os.fspath(path).endswith(("/", os.sep)) or Path(path).expanduser().is_dir():
+    expanded = expanded_path(name, path)
+    if os.fspath(path).endswith(("/", os.sep)) or expanded.is_dir():
         raise IsADirectoryError(f"{path} is a directory. Give the name of a file.")
-    return Path(path).expanduser()
+    return expanded
 
 
 def write(path: Path, kind: str, version: int, content: Any) -> None:

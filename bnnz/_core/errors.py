@@ -1,8 +1,10 @@
 """The package's error and warning, and the checks that settings share."""
 
 import math
+import os
 from collections.abc import Collection
 from numbers import Integral, Real
+from pathlib import Path
 
 
 class SamplingError(RuntimeError):
@@ -51,6 +53,13 @@ def require_flag(name: str, value: object) -> None:
     """Raise unless `value` is True or False."""
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
+def expanded_path(name: str, value: object) -> Path:
+    """A user's path, with any ~ expanded. Raises TypeError if it is none."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a Path, not {type(value).__name__}.")
+    return Path(value).expanduser()
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

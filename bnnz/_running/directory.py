@@ -6,7 +6,6 @@ locks by which processes share out the jobs. The system frees the locks of a pro
 
 import contextlib
 import hashlib
-import os
 import re
 import tempfile
 import unicodedata
@@ -19,6 +18,7 @@ import filelock
 import numpy as np
 
 from bnnz._core import archive
+from bnnz._core.errors import expanded_path
 from bnnz._results import storage
 from bnnz._results.result import Result, load
 from bnnz._running.job import CODE_DIFFERS, Job, describe, differences, environment
@@ -37,9 +37,7 @@ class Directory:
     """The files of the jobs in one folder."""
 
     def __init__(self, path: Any) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"directory must be a string or a Path, not {type(path).__name__}.")
-        self.path = Path(path).expanduser().absolute()
+        self.path = expanded_path("directory", path).absolute()
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"directory must be a folder, but {path} is a file.")
         self._unfinished = self.path / ".unfinished"

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bnnz._core.errors import expanded_path
+
 
 class Data(NamedTuple):
     """Inputs and targets, with one row per case."""
@@ -21,9 +23,7 @@ class Data(NamedTuple):
 def locate(path: Any, url: str, sha256: str) -> Path:
     """The user's path, or else the official archive, which is downloaded the first time."""
     if path is not None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"path must be a string or a Path, not {type(path).__name__}.")
-        return Path(path).expanduser().resolve(strict=True)
+        return expanded_path("path", path).resolve(strict=True)
     import pooch
 
     cache = Path(os.environ.get("BNNZ_DATA") or pooch.os_cache("bnnz")).expanduser()
