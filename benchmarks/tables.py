@@ -1,7 +1,7 @@
 """The estimators at their defaults on three of scikit-learn's tables, beside simpler models.
 
 docs/tables.md has the method and the current figures. Rows are kept as they come, so run it again
-to resume.
+to resume, and delete the folder to start afresh.
 """
 
 import argparse

@@ -129,7 +129,8 @@ def test_batch_statistics_serve_the_likelihood_and_are_no_parameters():
     rng = np.random.default_rng(0)
     x, y = rng.random((16, 8, 8, 1)), np.arange(16) % 2
     result = fit(bnnz.ResNet(8, width=2), x, y, backend=bnnz.MAP(num_steps=2))
-    data = result.to_arviz()
+    with pytest.warns(UserWarning, match="loo is wrong"):
+        data = result.to_arviz()
     assert sum(array.size for array in data.posterior.data_vars.values()) == result.dimension
     expected = result.predict(x).log_prob(y)
     np.testing.assert_allclose(data.log_likelihood["y"][0, 0], expected, rtol=1e-5)
@@ -137,7 +138,7 @@ def test_batch_statistics_serve_the_likelihood_and_are_no_parameters():
 
 def test_a_tempered_likelihood_warns_of_loo():
     result = PROBLEM.fit("smc", temperature=0.5)
-    with pytest.warns(UserWarning, match="loo .* is wrong"):
+    with pytest.warns(UserWarning, match="loo is wrong"):
         values = result.to_arviz().log_likelihood["y"][0]
     expected = stats.norm.logpdf(PROBLEM.y, result.draws["w"] @ PROBLEM.x.T, PROBLEM.noise_sd)
     np.testing.assert_allclose(values, expected, atol=1e-4)

@@ -1,6 +1,8 @@
 """A user's own Flax networks."""
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -98,3 +100,45 @@ def test_batch_norm_and_dropout(model):
     assert result.score(x, PROBLEM.y)["mse"] < PROBLEM.y.var() / 2
     with pytest.raises(ValueError, match="dropout"):
         fit(model, x, PROBLEM.y, backend="hmc")
+
+
+def test_a_site_named_like_a_parameter_is_not_taken_for_it():
+    def model(x, y=None):
+        net = random_flax_module("net", nn.Dense(3), PRIOR, input_shape=x.shape)
+        mean = net(x).sum(axis=1) + numpyro.sample("net_bias", PRIOR)
+        numpyro.sample("y", dist.Normal(mean, PROBLEM.noise_sd), obs=y)
+
+    assert fit(model, PROBLEM.x, PROBLEM.y, backend="map").draws["net_bias"].shape == (1,)
+
+
+def dropping(inputs=lambda x: x, always=False, rows=None):
+    def model(x, y=None):
+        w, x = numpyro.sample("w", PRIOR.expand([3])), inputs(x)
+        if always or y is not None:
+            x = x * jax.random.bernoulli(numpyro.prng_key(), 0.95, x.shape)
+        with numpyro.plate("rows", rows or len(x)):
+            numpyro.sample("y", dist.Normal(x @ w, PROBLEM.noise_sd), obs=y)
+
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_chance_does_not_hide_that_rows_depend_on_each_other():
+    backend = bnnz.MAP(batch_size=10, num_steps=10)
+    for model in (dropping(), dropping(always=True), linen_normed):
+        assert fit(model, PROBLEM.x, PROBLEM.y, backend=backend).backend.batch_size == 10
+    with pytest.raises(ValueError, match="treats each by itself"):
+        fit(dropping(lambda x: jnp.roll(x, 1, axis=0)), PROBLEM.x, PROBLEM.y, backend=backend)
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+@pytest.mark.parametrize("options", [{}, {"rows": 90}, {"always": True}], ids=str)
+def test_a_saved_model_with_dropout_outlasts_jaxs_random_numbers(options, tmp_path):
+    x, y, path = np.tile(PROBLEM.x, (3, 1)), np.tile(PROBLEM.y, 3), tmp_path / "saved"
+    result = fit(dropping(**options), x, y, backend=bnnz.MAP(num_steps=100))
+    result.save(path)
+    with jax.threefry_partitionable(not jax.config.jax_threefry_partitionable):
+        np.testing.assert_equal(bnnz.load(path, model=dropping(**options)).draws, result.draws)
+    if "always" not in options:
+        with pytest.raises(ValueError, match="its likelihood differs"):
+            bnnz.load(path, model=dropping(jnp.tanh, **options))

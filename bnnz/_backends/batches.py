@@ -35,8 +35,6 @@ def resolve_batch_size(target: Target, batch_size: int | None) -> int:
 
 
 def _takes_batches(target: Target, size: int) -> bool:
-    if target.program.response is None:
-        return False
     try:
         position = first_position(head(target), jax.random.key(0))
     except (ValueError, TypeError, AssertionError):  # sizes written into the model

@@ -15,7 +15,8 @@ from bnnz._diagnostics import convergence, thermometers
 from bnnz._diagnostics.report import Check
 from bnnz._target import tempering
 from bnnz._target.component import Component
-from bnnz._target.rows import WHOLE, Blocks, head, mean_over, with_statistics
+from bnnz._target.rows import WHOLE, Blocks, head, mean_over
+from bnnz._target.statistics import with_statistics
 from bnnz._target.target import Target, Values, map_points
 
 _WATCHED_ROWS = 16

@@ -21,7 +21,9 @@ from bnnz._core.errors import (
     require_positive,
 )
 from bnnz._diagnostics.report import Check
-from bnnz._target.rows import mean_over, with_statistics
+from bnnz._target.execution import random_words
+from bnnz._target.rows import mean_over
+from bnnz._target.statistics import with_statistics
 from bnnz._target.target import Target, Values, map_points
 
 _SETTLED = 0.01  # nats per row
@@ -103,7 +105,7 @@ class _Optimiser(OneRound[_Descent]):
             state.seed, len(self.target.x), self.batch_size, state.step, self.chunk
         )
         rng = np.random.default_rng([state.seed, state.step, 1])
-        words = rng.integers(2**32, size=(self.chunk, 2), dtype=np.uint32)
+        words = random_words(rng, self.chunk)
         position, optimiser = jax.block_until_ready(
             _descend(self.target, *state[:2], rows, words, count, self.settings)
         )

@@ -11,6 +11,7 @@ from bnnz._backends.moves import reflective, slicing
 from bnnz._backends.moves.metric import initial_whitener, updated_whitener
 from bnnz._backends.moves.reflective import Moved, Slopes
 from bnnz._backends.population import Points, take
+from bnnz._target.execution import random_words
 from bnnz._target.target import Target
 
 
@@ -108,5 +109,5 @@ def _move(
         )
 
     start = take((live.points, live.slopes), parents)
-    words = population.random_words(rng, len(start[0].position))
+    words = random_words(rng, len(start[0].position))
     return population.in_blocks(block, target, (words, start), batch_size(len(live.birth)))

@@ -13,6 +13,7 @@ import numpy as np
 
 from bnnz._backends.compilation import jit_once, on_accelerator
 from bnnz._core.errors import SamplingError
+from bnnz._target.execution import as_key, random_words
 from bnnz._target.layout import rearranged
 from bnnz._target.target import Target
 
@@ -117,16 +118,6 @@ def nothing_found(count: int, num_nans: int) -> SamplingError:
         "Check that y lies in the support of the observed site and that its scales are positive, "
         "or use more points."
     )
-
-
-def random_words(rng: np.random.Generator, count: int) -> np.ndarray:
-    """For each row, the makings of a JAX key."""
-    return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
-
-
-def as_key(words: jax.Array) -> jax.Array:
-    """Keys from `random_words`, whichever generator the user has made JAX's default."""
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 @jit_once()

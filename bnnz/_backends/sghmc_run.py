@@ -16,6 +16,7 @@ from bnnz._backends.moves.langevin import Phase, Steps, kinetic_temperatures, si
 from bnnz._backends.schedules import Cycles
 from bnnz._core.errors import SamplingError
 from bnnz._diagnostics import convergence, thermometers
+from bnnz._target.execution import random_words
 from bnnz._target.rows import mean_over
 from bnnz._target.target import Target, Values
 
@@ -212,14 +213,14 @@ class SGHMCSampler(OneRound[_Chain]):
         rows = batches.batch_rows(
             state.seed + stream, self.num_rows, self.settings.batch_size, first, count
         )
-        return rng.integers(2**32, size=(count, 2), dtype=np.uint32), rows
+        return random_words(rng, count), rows
 
     def _was_stable(self, target: Target, state: _Chain, phase: Phase) -> bool:
         """Whether the energy, on one fixed batch, rose by no more than heat and chance explain."""
         rows = batches.batch_rows(state.seed, self.num_rows, self.settings.batch_size, 0, 1)
         before, after = (float(_total_energy(target, end, rows)) for end in (state.phase, phase))
         allowed = target.heat * (2 * target.dimension + 50) + 1e-4 * abs(before)
-        if rows is not None:  # the loss of one batch wanders
+        if rows is not None or target.program.is_random:  # one batch's, or mask's, loss wanders
             allowed += self.num_rows
         if not self._tunes_step(state):  # a bold but stable step has a large energy error at first
             allowed += self.num_rows + abs(before)

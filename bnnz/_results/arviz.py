@@ -61,16 +61,16 @@ def to_arviz(
 def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
     """Each observed site's untempered log densities. Those of y are by row, in the user's units."""
     program, num_rows = target.program, len(target.y)
-    if target.temperature.likelihood != 1:
+    if target.temperature.likelihood != 1 or not program.is_pure:
         warnings.warn(
-            "ArviZ's loo takes the draws to come from the untempered likelihood, so it is wrong "
-            "for this result. Score held-out rows instead, and pass log_likelihood=False.",
+            "ArviZ's loo is wrong for draws from a tempered likelihood, or from one with dropout, "
+            "augmentation or batch norm. Score held-out rows, and pass log_likelihood=False.",
             stacklevel=4,
         )
     if program.is_pure and not program.is_heavy(num_rows):
         latents = {latent.name: draws[latent.name] for latent in program.latents}
         found = map_points(_log_densities, target, latents)
-    else:  # as at prediction: in blocks, with the draw's statistics and no augmentation
+    else:  # y's alone, as at prediction: in blocks, with the draw's own statistics
         count = len(draws[program.latents[0].name])
         x, y = np.asarray(target.x), np.asarray(target.y)
         mixture = make_mixture(program, draws, np.full(count, 1 / count), x, y.shape[1:])

@@ -78,9 +78,13 @@ class _Blockwise(Mixture):
         some = np.random.default_rng(0).permutation(size)[: size // 2]
         try:
             among_all, alone = np.asarray(means(np.arange(size)))[some], means(some)
+            if self.program.is_random:  # chance goes by a row's place, so these must keep theirs
+                company = np.roll(np.arange(size), 1)
+                company[some] = some
+                alone = np.asarray(means(company))[some]
         except (ValueError, TypeError, AssertionError, NotImplementedError):
             return False
-        return self.program.is_random or np.allclose(among_all, alone, rtol=1e-3, atol=1e-4)
+        return np.allclose(among_all, alone, rtol=1e-3, atol=1e-4)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnz._target.component import Component
-from bnnz._target.execution import Prior, execute
+from bnnz._target.execution import Prior, execute, from_values, random_words
 from bnnz._target.inspection import Program, Response
 from bnnz._target.target import Target
 
@@ -47,12 +47,8 @@ def require_predictions(target: Target, x: np.ndarray, row_shape: tuple[int, ...
 
 def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) -> Any:
     """The distribution of y at x, under one point and its running statistics."""
-
-    def choose(prior: Prior) -> jax.Array:
-        return point.get(prior.name, jnp.zeros(prior.shape))  # without y, its site is latent
-
     try:
-        sites = execute(program.model, x, None, choose, point.get(_WORDS), point)
+        sites = execute(program.model, x, None, from_values(point), point.get(_WORDS), point)
     except (TypeError, AttributeError) as error:
         error.add_note(
             "To predict, bnnz calls model(x, None), with x as floats. Take sizes from x, not y, "
@@ -81,7 +77,7 @@ class Mixture:
         self._points = {name: values[kept] for name, values in points.items()}
         if program.is_random:  # it may drop units at prediction too, anew for each draw
             rng = np.random.default_rng(0)
-            self._points[_WORDS] = rng.integers(2**32, size=(len(kept), 2), dtype=np.uint32)
+            self._points[_WORDS] = random_words(rng, len(kept))
         self._weights, self.num_points = weights[kept] / weights[kept].sum(), len(kept)
         self._block = int(np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, 256))
 

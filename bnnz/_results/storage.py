@@ -23,7 +23,7 @@ from bnnz._networks import PARTS
 from bnnz._networks.base import is_built_in
 from bnnz._networks.likelihoods import Classification
 from bnnz._target.inspection import inspect_model, require_model
-from bnnz._target.rows import densities_at
+from bnnz._target.probes import densities_at
 from bnnz._target.target import Target
 
 KIND, VERSION = "bnnz result", 1

@@ -22,7 +22,7 @@ from bnnz._core.errors import expanded_path
 from bnnz._results import storage
 from bnnz._results.result import Result, load
 from bnnz._running.job import CODE_DIFFERS, Job, describe, differences, environment
-from bnnz._target.rows import densities_at
+from bnnz._target.probes import densities_at
 from bnnz._target.target import Target, map_points
 
 

@@ -93,11 +93,13 @@ def _warn_of_rounding(encoding: Numbers | Labels, table: Any, encoded: np.ndarra
     rows = slice(None, None, -(-len(encoded) // _ROWS_CHECKED))
     exact = np.asarray(table)[rows].astype(np.float64)
     errors = exact - encoded[rows].reshape(exact.shape)
-    if (errors.std(axis=0) > 0.01 * exact.std(axis=0) + 1e-14 * abs(exact).max(axis=0)).any():
+    lost = errors.std(axis=0) > 0.01 * exact.std(axis=0) + 1e-14 * abs(exact).max(axis=0)
+    if lost.any():
+        column = (encoding.columns or range(lost.size))[int(lost.argmax())]
         warnings.warn(
-            f"In float32, a column of {encoding.name} is rounded by over 1% of its spread. "
-            "Subtract its mean, pass standardize=True, or set jax_enable_x64.",
-            stacklevel=5,
+            f"In float32, column {column!r} of {encoding.name} is rounded by over 1% of its "
+            "spread. Subtract its mean, pass standardize=True, or set jax_enable_x64.",
+            stacklevel=6,
         )
 
 

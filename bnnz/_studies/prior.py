@@ -13,7 +13,9 @@ from bnnz._networks.likelihoods import Classification
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.prediction import Prediction
 from bnnz._running.preparation import prepare
-from bnnz._target.rows import blocks_of, with_statistics
+from bnnz._target.execution import as_key, random_words
+from bnnz._target.rows import blocks_of
+from bnnz._target.statistics import with_statistics
 from bnnz._target.target import Target, Values, map_points
 
 
@@ -50,7 +52,7 @@ def prior_predictive(
             raise ValueError("The number of classes is unknown. Pass y, or give num_classes.")
         y = np.zeros(len(tables.as_array("x", x)), int)
     target, encoding = prepare(model, x, y, standardize)
-    words = np.random.default_rng(seed).integers(2**32, size=(num_draws, 2), dtype=np.uint32)
+    words = random_words(np.random.default_rng(seed), num_draws)
     blocks = blocks_of(len(target.x), target.program.block_size)
     points = with_statistics(target, map_points(_draw, target.centred(), words), blocks)
     weights = np.full(num_draws, 1 / num_draws)
@@ -59,6 +61,6 @@ def prior_predictive(
 
 
 def _draw(target: Target, words: jax.Array) -> Values:
-    scores_key, key = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    scores_key, key = jax.random.split(as_key(words))
     scores = jax.random.normal(scores_key, (target.dimension,), jnp.result_type(float))
     return target.values(target.draw(scores, key))

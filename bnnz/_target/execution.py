@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
@@ -68,6 +69,21 @@ def execute(
     return recorder.sites
 
 
+def from_values(values: dict[str, jax.Array]) -> Choose:
+    """Choose these values, to predict. Without y its site is latent too, and gets zeros."""
+    return lambda prior: values.get(prior.name, jnp.zeros(prior.shape))
+
+
+def random_words(rng: np.random.Generator, count: int) -> np.ndarray:
+    """For each row, the makings of a JAX key."""
+    return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+def as_key(words: jax.Array) -> jax.Array:
+    """Keys from `random_words`, whichever generator the user has made JAX's default."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
 def state_of(sites: Sites) -> dict[str, jax.Array]:
     """The real arrays of the mutable sites, as the model left them."""
     states = (modules.read_state(n, s["value"]) for n, s in sites.items() if s["type"] == "mutable")
@@ -121,8 +137,7 @@ class _Recorder(Messenger):
 
     def _next_key(self) -> jax.Array:
         words = jnp.zeros(2, jnp.uint32) if self.words is None else self.words
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        return jax.random.fold_in(key, next(self.key_numbers))
+        return jax.random.fold_in(as_key(words), next(self.key_numbers))
 
 
 def _problem(msg: dict[str, Any]) -> str | None:

@@ -26,8 +26,8 @@ class Module:
 
     def initial_value(self, site: str) -> jax.Array | None:
         """What the network's own initialiser gave this site, if it is one of its parameters."""
-        is_own = site.startswith(self.name)
-        return self.initial.get(site[len(self.name) + 1 :]) if is_own else None
+        prefix = f"{self.name}/"
+        return self.initial.get(site.removeprefix(prefix)) if site.startswith(prefix) else None
 
     def require_priors(self) -> None:
         """Raise, once the model has run, if any tensor was left at its initial value."""

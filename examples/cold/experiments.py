@@ -44,8 +44,9 @@ def simulation(study: Study, preset: Preset) -> pd.DataFrame:
 def bias(study: Study, preset: Preset) -> pd.DataFrame:
     """2. Does the lack of an accept step matter? Compare with HMC, where the model is true."""
     draws, classes = preset.teacher_draws, bnnz.Classification(3)
+    paper = {"momentum_decay": 0.9, "batch_size": 32, "cycle_length": 400, "num_chains": 2}
     backends = {
-        "SGHMC": bnnz.SGHMC(num_chains=2, num_cycles=draws, cycle_length=400),
+        "SGHMC": preset.hypotheses.sghmc(num_cycles=draws, **paper),
         "HMC": bnnz.HMC(num_chains=2, num_draws=5 * draws, num_warmup=500, num_leapfrog=100),
     }
     jobs, tests = {}, {}
@@ -64,7 +65,7 @@ def bias(study: Study, preset: Preset) -> pd.DataFrame:
                         seed=seed,
                         standardize=False,
                     )
-    results = bnnz.fit_many(jobs, directory=study.directory, executor=study.executor)
+    results = study.fit_all(jobs)
     return pd.DataFrame(
         dict(zip(("layers", "seed", "backend", "temperature"), name, strict=True))
         | {"tempering": "full", **result.score(*tests[name[:2]]), "ok": result.diagnose().ok}
@@ -73,11 +74,12 @@ def bias(study: Study, preset: Preset) -> pd.DataFrame:
 
 
 def batches(study: Study, preset: Preset) -> pd.DataFrame:
-    """3. Is it the noise of minibatches? Change their size, for as many epochs."""
-    problem = preset.hypotheses
-    return study.table(
-        {f"Batch {size}": sampled(problem.but(batch_size=size)) for size in preset.batch_sizes}
-    )
+    """3. Is it the noise of minibatches? Change their size, for as many steps."""
+    problem, series = preset.hypotheses, {}
+    for size in preset.batch_sizes:
+        epochs = problem.epochs_per_cycle * size / problem.batch_size
+        series[f"Batch {size}"] = sampled(problem.but(batch_size=size, epochs_per_cycle=epochs))
+    return study.table(series)
 
 
 def draws(study: Study, preset: Preset) -> pd.DataFrame:

@@ -54,7 +54,7 @@ class Problem:
         return bnnz.MAP(
             optimizer="sgd",
             learning_rate=0.1,
-            momentum_decay=0.9,
+            momentum_decay=self.momentum_decay,
             batch_size=self.batch_size,
             num_steps=self.cycle_length * (self.num_burn_in + self.num_draws),
         )

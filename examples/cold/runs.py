@@ -43,13 +43,16 @@ class Study:
         sizes = problem.num_train, problem.num_test
         return _subsets(problem.data, getattr(self, problem.data), sizes, problem.shrink)
 
-    def results(self, runs: list[Run]) -> Mapping[str, bnnz.Result]:
-        """Fit what is not in the directory yet. The keys are those of `name_of`."""
-        jobs = {name_of(run): self._job(run) for run in runs}
+    def fit_all(self, jobs: Mapping[Any, Mapping[str, Any]]) -> Mapping[Any, bnnz.Result]:
+        """Fit what is not in the directory yet, and raise the error of any job that fails."""
         results = bnnz.fit_many(jobs, directory=self.directory, executor=self.executor)
         for error in results.failures.values():
             raise error
         return results
+
+    def results(self, runs: list[Run]) -> Mapping[str, bnnz.Result]:
+        """The keys are those of `name_of`."""
+        return self.fit_all({name_of(run): self._job(run) for run in runs})
 
     def result(self, run: Run) -> bnnz.Result:
         return self.results([run])[name_of(run)]

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 
 from bnnz._backends.compilation import jit_small
 from bnnz._backends.moves.metric import JITTER
-from bnnz._backends.population import Points, as_key, for_each, meets_nan, select
+from bnnz._backends.population import Points, for_each, meets_nan, select
+from bnnz._target.execution import as_key
 from bnnz._target.target import Target
 
 _ACCEPTANCE = 0.45

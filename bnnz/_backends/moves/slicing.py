@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from bnnz._backends.compilation import jit_small
 from bnnz._backends.moves.reflective import Moved
-from bnnz._backends.population import Points, as_key, evaluate, meets_nan, select
+from bnnz._backends.population import Points, evaluate, meets_nan, select
+from bnnz._target.execution import as_key
 from bnnz._target.target import Target
 
 _ACCEPTANCE = 0.3  # of single evaluations

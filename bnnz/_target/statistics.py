@@ -1,0 +1,40 @@
+"""A model's running statistics, such as batch norm's, for each point of a posterior."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnz._target.execution import execute, state_of
+from bnnz._target.rows import Blocks, each, mean_over
+from bnnz._target.target import Target, Values
+
+_STATISTICS_ROWS = 4096  # enough to fix a mean to 2% of its standard deviation
+
+
+def with_statistics(
+    target: Target, points: dict[str, np.ndarray], blocks: Blocks
+) -> dict[str, np.ndarray]:
+    """The points, each with its own running statistics.
+
+    They are where the running averages would settle if the point stood still. So they never lag
+    behind a chain, and do not depend on the momentum of the averages.
+    """
+    if not target.program.statistics:
+        return points
+    some = blocks if blocks[0] is None else blocks[: -(-_STATISTICS_ROWS // len(blocks[0]))]
+    found = [jax.device_get(mean_over(some, _settled, target, point)) for point in each(points)]
+    return points | {name: np.stack([own[name] for own in found]) for name in found[0]}
+
+
+@jax.jit
+def _settled(target: Target, rows: jax.Array | None, words: jax.Array, values: Values) -> Values:
+    """The fixed point of s -> momentum * s + news, from its values at two starts."""
+    program, batch, far = target.program, target.on_rows(rows), 2.0**60
+
+    def renewed(given: Values) -> Values:
+        sites = execute(program.model, batch.x, batch.y, lambda p: values[p.name], words, given)
+        return {name: value for name, value in state_of(sites).items() if name in given}
+
+    shapes = {name: jnp.zeros(shape) for name, shape in program.statistics}
+    news, kept = renewed(shapes), renewed({name: zeros + far for name, zeros in shapes.items()})
+    return {name: news[name] / (1 - (kept[name] - news[name]) / far) for name in news}
