@@ -1,6 +1,7 @@
 """The Flax modules inside `ResNet` and `CNNLSTM`, and the augmentation of images."""
 
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -23,7 +24,7 @@ def augment(key: jax.Array, images: jax.Array) -> jax.Array:
 
 def _head(module: nn.Module, num_outputs: int) -> nn.Dense:
     """The last layer. At prediction no y tells the number of outputs, but the parameters do."""
-    given = module.get_variable("params", "dense")
+    given: Any = module.get_variable("params", "dense")
     return nn.Dense(len(given["bias"]) if given else num_outputs, name="dense")
 
 
@@ -106,4 +107,5 @@ class CNNLSTM(nn.Module):
         length = x.shape[1] // self.pool_size
         x = x[:, : length * self.pool_size].reshape(len(x), length, self.pool_size, -1).max(axis=2)
         cell = nn.OptimizedLSTMCell(self.lstm_size, param_dtype=x.dtype, name="lstm")
-        return _head(self, self.num_outputs)(nn.RNN(cell)(x)[:, -1])
+        states: Any = nn.RNN(cell)(x)
+        return _head(self, self.num_outputs)(states[:, -1])

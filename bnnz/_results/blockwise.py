@@ -18,7 +18,7 @@ def make_mixture(
     program: Program,
     points: dict[str, np.ndarray],
     weights: np.ndarray,
-    x: np.ndarray,
+    x: Any,
     row_shape: tuple[int, ...],
 ) -> Mixture:
     """A model's predictions at `x`, in the way that suits its size."""

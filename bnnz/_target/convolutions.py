@@ -50,6 +50,7 @@ def _evaluate(closed: Any, *arguments: Any) -> list[Any]:
     for equation in jaxpr.eqns:
         primitive, operands = equation.primitive, read(equation.invars)
         params = {name: _rewritten(value) for name, value in equation.params.items()}
+        results: Any
         with equation.ctx.manager:
             if primitive.name == _CONVOLUTION:
                 results = _channels_last(primitive, params, *operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
@@ -65,13 +66,12 @@ def bands(
     labels = classes if classes is not None else columns if len(mean) > 1 else ["mean"]
     for i, (label, (marker, line)) in enumerate(zip(labels, cycle(STYLES))):
         (drawn,) = ax.plot(grid, mean[i], linestyle=line, label=str(label))
-        fill, hidden = {"color": drawn.get_color(), "linewidth": 0}, "_" if i else ""
+        fill = partial(ax.fill_between, grid, color=drawn.get_color(), linewidth=0)
+        hidden = "_" if i else ""  # one legend entry of each kind
         what = "the probability" if classes is not None else "y"
-        label = f"{hidden}{prob:.0%} for {what}"
-        ax.fill_between(grid, lower[i], upper[i], alpha=0.15, label=label, **fill)
+        fill(lower[i], upper[i], alpha=0.15, label=f"{hidden}{prob:.0%} for {what}")
         if classes is None:
-            label = f"{hidden}{prob:.0%} for the mean"
-            ax.fill_between(grid, least[i], most[i], alpha=0.35, label=label, **fill)
+            fill(least[i], most[i], alpha=0.35, label=f"{hidden}{prob:.0%} for the mean")
         if targets is not None:
             points = targets.reshape(len(values), -1)[:, i]
             ax.plot(values, points, marker, color="k", markersize=3, label=f"{hidden}data")
