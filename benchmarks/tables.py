@@ -38,7 +38,7 @@ def fit(model: str, x: np.ndarray, y: np.ndarray, is_regression: bool) -> Any:
         kind = bnnz.sklearn.BNNRegressor if is_regression else bnnz.sklearn.BNNClassifier
         return kind().fit(x, y).result_
     if model == "5 MAP networks":
-        # A hierarchical prior has its joint mode at zero weights, so these get a fixed one.
+        # A fixed prior is the usual weight decay.
         likelihood = bnnz.Regression() if is_regression else bnnz.Classification()
         net = bnnz.MLP((4,), prior=bnnz.NormalPrior(), likelihood=likelihood)
         members = {s: bnnz.fit(net, x, y, backend="map", seed=s, progress=False) for s in range(5)}

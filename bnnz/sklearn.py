@@ -103,6 +103,8 @@ class BNNRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
+        if isinstance(y, pd.Series) and not pd.api.types.is_numeric_dtype(y.infer_objects()):
+            raise ValueError(f"y has the dtype {y.dtype}. For class labels, use BNNClassifier.")
         X, y = self._checked(X, y, y_numeric=True, multi_output=True)
         return self._fit(X, y, Regression())
 
@@ -122,6 +124,8 @@ class BNNClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
+        if isinstance(y, pd.Series):
+            tables.as_labels("y", y)
         X, y = self._checked(X, y)
         check_classification_targets(y)
         self._fit(X, y, Classification())

@@ -115,7 +115,7 @@ def test_bad_input_leaves_no_figure(regression, classes):
         (ValueError, "rows", lambda: bnnz.plot.calibration(regression, X, Y[:5])),
         (ValueError, "input", lambda: bnnz.plot.relevance(classes)),
         (ValueError, "no nested run", lambda: bnnz.plot.progress(regression)),
-        (TypeError, "what fit returns", lambda: bnnz.plot.bands(regression.predict(X), X)),
+        (TypeError, "what bnnz.fit returns", lambda: bnnz.plot.bands(regression.predict(X), X)),
     ]:
         with pytest.raises(error, match=message):
             call()

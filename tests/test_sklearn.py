@@ -78,3 +78,16 @@ def test_bad_input_names_its_column_and_row():
         BNNRegressor().fit(X.assign(b=np.nan), PROBLEM.y)
     with pytest.raises(ValueError, match="'tanh', 'relu'"):
         BNNClassifier(activation="than").fit(X, LABELS)
+    with pytest.raises(ValueError, match="use BNNClassifier"):
+        BNNRegressor().fit(X, pd.Series(LABELS))
+    with pytest.raises(ValueError, match=r"y has a missing value .* row 0"):
+        BNNClassifier().fit(X, pd.Series(LABELS).shift())
+
+
+@pytest.mark.filterwarnings("error")
+def test_data_that_skipped_the_pipeline_warn():
+    raw = X.assign(b=100 * X["b"])
+    pipeline = make_pipeline(StandardScaler(), BNNRegressor(**CHEAP)).fit(raw, PROBLEM.y)
+    pipeline.predict(3 * raw)
+    with pytest.warns(UserWarning, match="column 1 of x.* Check its units"):
+        pipeline[-1].result_.predict(raw)

@@ -1,6 +1,7 @@
 """The map between a user's units and labels and the arrays that a model sees."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -8,6 +9,9 @@ import numpy as np
 import pandas as pd
 
 from bnnz._core import tables
+
+_FAR = 10  # training ranges
+_ROWS_CHECKED = 1000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +41,8 @@ class Numbers:
         }:
             raise ValueError(
                 f"{self.name} has shape {array.shape}, but the model was fitted to rows of shape "
-                f"{self.row_shape}. Keep the row axis, even for a single row."
+                f"{self.row_shape}. Keep the row axis even for a single row, as in x[[0]] or "
+                "x.iloc[[0]]."
             )
         array = array.reshape(len(array), *self.row_shape)
         if not self.keeps_integers and array.dtype.kind != "f":
@@ -56,6 +61,38 @@ class Numbers:
     def decode_spread(self, array: np.ndarray) -> np.ndarray:
         """Standard deviations in the user's units."""
         return array if self.scale is None else array * self.scale
+
+    def warn_if_rounded(self, table: Any, encoded: np.ndarray) -> None:
+        """Unwhitened data far from zero, such as dates, can lose their spread in float32."""
+        if self.scale is not None or encoded.dtype != np.float32:
+            return
+        rows = slice(None, None, -(-len(encoded) // _ROWS_CHECKED))
+        exact = np.asarray(table)[rows].astype(np.float64)
+        errors = exact - encoded[rows].reshape(exact.shape)
+        lost = errors.std(axis=0) > 0.01 * exact.std(axis=0) + 1e-14 * abs(exact).max(axis=0)
+        if lost.any():
+            warnings.warn(
+                f"In float32, {self._first_of(lost)} is rounded by over 1% of its spread. "
+                "Subtract its mean, pass standardize=True, or set jax_enable_x64.",
+                stacklevel=6,
+            )
+
+    def warn_if_far(self, encoded: np.ndarray, training: Any) -> None:
+        """Other units, or a pipeline's step left out, would give plausible and wrong answers."""
+        if self.scale is None:
+            return
+        least, most = np.min(np.asarray(training), axis=0), np.max(np.asarray(training), axis=0)
+        beyond = np.maximum(least - encoded.min(axis=0), encoded.max(axis=0) - most)
+        if (far := beyond > _FAR * np.maximum(most - least, 1)).any():
+            warnings.warn(
+                f"In {self._first_of(far)}, a value lies over {_FAR} times the training range "
+                "outside it, where predictions mean little. Check its units, and any transform.",
+                stacklevel=4,
+            )
+
+    def _first_of(self, marked: np.ndarray) -> str:
+        column = (self.columns or range(marked.size))[int(marked.argmax())]
+        return f"column {column!r} of {self.name}"
 
     @property
     def log_jacobian(self) -> float:

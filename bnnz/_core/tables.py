@@ -141,7 +141,7 @@ def _refuse_missing(where: str, column: np.ndarray) -> None:
     if missing.size:
         raise ValueError(
             f"{where} has a missing value (NaN) in row {missing[0]}, and {missing.size} in all. "
-            "Drop those rows or fill them in."
+            "Drop those rows or fill them in. Rows count from 0, by position."
         )
 
 

@@ -242,6 +242,7 @@ class Result:
         inputs, model = self._encoding.x.encode(x), self._target.program.model
         if isinstance(model, Network):
             model._row_shape(inputs)
+        self._encoding.x.warn_if_far(inputs, self._target.x)
         return inputs
 
     @cached_property

@@ -1,7 +1,6 @@
 """From a model and a user's tables to a checked target."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,8 +14,6 @@ from bnnz._networks.base import Network
 from bnnz._networks.likelihoods import Classification
 from bnnz._target.inspection import ObservedShapeError, Response, inspect_model, require_model
 from bnnz._target.target import Target
-
-_ROWS_CHECKED = 1000
 
 
 def prepare(
@@ -80,27 +77,11 @@ def _complete(
     else:
         y_encoding = _encode_for_function(model, inputs, y, whiten)
     targets = y_encoding.encode(y)
-    _warn_of_rounding(x_encoding, x, inputs)
-    _warn_of_rounding(y_encoding, y, targets)
+    x_encoding.warn_if_rounded(x, inputs)
+    if isinstance(y_encoding, Numbers):
+        y_encoding.warn_if_rounded(y, targets)
     program = inspect_model(model, inputs, targets)
     return Target(program, *jax.device_put((inputs, targets))), Encoding(x_encoding, y_encoding)
-
-
-def _warn_of_rounding(encoding: Numbers | Labels, table: Any, encoded: np.ndarray) -> None:
-    """Unwhitened data far from zero, such as dates, can lose their spread in float32."""
-    if isinstance(encoding, Labels) or encoding.scale is not None or encoded.dtype != np.float32:
-        return
-    rows = slice(None, None, -(-len(encoded) // _ROWS_CHECKED))
-    exact = np.asarray(table)[rows].astype(np.float64)
-    errors = exact - encoded[rows].reshape(exact.shape)
-    lost = errors.std(axis=0) > 0.01 * exact.std(axis=0) + 1e-14 * abs(exact).max(axis=0)
-    if lost.any():
-        column = (encoding.columns or range(lost.size))[int(lost.argmax())]
-        warnings.warn(
-            f"In float32, column {column!r} of {encoding.name} is rounded by over 1% of its "
-            "spread. Subtract its mean, pass standardize=True, or set jax_enable_x64.",
-            stacklevel=6,
-        )
 
 
 def _encode_for_network(model: Any, y: Any, whiten: bool) -> tuple[Network, Numbers | Labels]:

@@ -147,7 +147,11 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
         sites = execute(model, traced_x, traced_y, choose, words)
         seen = [site for site in sites.values() if site.get("is_observed")]
         if not seen:
-            raise ValueError("The model observes nothing. Pass obs=y to its last numpyro.sample.")
+            raise ValueError(
+                "The model observes nothing. Pass obs=y to its last numpyro.sample, and make y its "
+                "second argument. Put other data in columns of x, or bind them by keyword with "
+                "functools.partial."
+            )
         if not latents:
             raise ValueError("The model has no latent site. Give it a prior with numpyro.sample.")
         for site in seen:
@@ -165,6 +169,9 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
             "The model needs the value of a traced array. bnnz traces x, y and every latent, so "
             "use jax.numpy on them, not numpy or Python's if, and take sizes from their shapes."
         ) from error
+    except (TypeError, IndexError, AttributeError) as error:
+        error.add_note(f"The model gets x as an array of shape {x.shape}, with no column names.")
+        raise
     jaxpr = traced.jaxpr.jaxpr
     of_y = [
         name
@@ -213,7 +220,7 @@ def require_model(model: Any) -> None:
     if isinstance(model, type) or not callable(model):
         raise TypeError(
             "The first argument must be a network, such as MLP((4,)), or a function, "
-            f"not {type(model).__name__}."
+            f"not {f'the class {model.__name__}' if callable(model) else type(model).__name__}."
         )
     try:
         inspect.signature(model).bind("x", "y")
@@ -250,7 +257,8 @@ def _require_matching_shape(site: dict[str, Any]) -> None:
     if not matches:
         raise ObservedShapeError(
             f"Site {site['name']!r} observes values of shape {value} with a distribution of shape "
-            f"{expected}, so rows would not be paired one to one. Make the shapes equal."
+            f"{expected}, so rows would not be paired one to one. Make the shapes equal. If x is a "
+            "table of one column, use x[:, 0]."
         )
 
 

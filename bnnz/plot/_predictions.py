@@ -67,7 +67,7 @@ def bands(
     for i, (label, (marker, line)) in enumerate(zip(labels, cycle(STYLES))):
         (drawn,) = ax.plot(grid, mean[i], linestyle=line, label=str(label))
         fill = partial(ax.fill_between, grid, color=drawn.get_color(), linewidth=0)
-        hidden = "_" if i else ""  # one legend entry of each kind
+        hidden = "_" if i < len(mean) - 1 else ""  # one legend entry of each kind
         what = "the probability" if classes is not None else "y"
         fill(lower[i], upper[i], alpha=0.15, label=f"{hidden}{prob:.0%} for {what}")
         if classes is None:
@@ -78,6 +78,9 @@ def bands(
     y_names = tables.column_names(y) or ()
     y_name = str(y_names[0]) if len(y_names) == 1 else "y"
     ax.set(xlabel=name, ylabel=y_name if classes is None else "Probability")
+    if np.size(inputs) > _GRID:
+        points_too = "" if targets is None else "; the data's are not"
+        ax.set_title(f"The other inputs are at their medians{points_too}", fontsize="medium")
     ax.legend()
     return ax
 

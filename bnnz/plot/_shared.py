@@ -44,7 +44,10 @@ def require_result(result: Any, *others: type) -> None:
     """Raise unless it is what `fit` returns, or of one of the other classes."""
     if not isinstance(result, (Result, *others)):
         also = "".join(f", or an {kind.__name__}" for kind in others)
-        raise TypeError(f"result must be what fit returns{also}, not {type(result).__name__}.")
+        raise TypeError(
+            f"result must be what bnnz.fit returns{also}, not {type(result).__name__}. "
+            "An estimator keeps that in its result_."
+        )
 
 
 def choose_score(table: pd.DataFrame, score: str | None) -> str:
