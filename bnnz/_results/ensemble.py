@@ -120,7 +120,7 @@ def _by_name(results: Any) -> dict[Any, Result]:
     for name, result in members.items():
         if not isinstance(result, Result):
             raise TypeError(
-                f"Member {name!r} must be what fit returns, not {type(result).__name__}."
+                f"Member {name!r} must be what bnnz.fit returns, not {type(result).__name__}."
             )
     return members
 
