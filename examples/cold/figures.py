@@ -65,7 +65,8 @@ def _main_sweep(table: pd.DataFrame, study: Study, problem: Problem) -> Figure:
     ratios = means.mean().apply(lambda readings: readings / readings.index)
     ratios.plot(ax=for_means, style=["o-", "s--"], logx=True)
     for_means.axhline(1, color="0.3", linewidth=0.8)
-    for_means.set_yscale("symlog", linthresh=2)
+    if ratios.abs().max(axis=None) > 20:
+        for_means.set_yscale("symlog", linthresh=2)
     for_means.set(xlabel="Temperature", ylabel="Mean reading / T")
     bnnz.plot.thermometers(study.result(sampled(problem)[0]), ax=right.subplots())
     return figure
