@@ -18,7 +18,12 @@ BRIEF |= {"epochs_per_cycle": 1, "temperatures": (1, 0.1), "seeds": (0,), "shrin
 RESNET = SMALL.cifar10.but(**BRIEF).with_network(width=2)
 LSTM = SMALL.imdb.but(**BRIEF).with_network(num_words=9, embedding_size=2, lstm_size=2)
 TINY = SMALL._replace(
-    cifar10=RESNET, imdb=LSTM, hypotheses=RESNET, batch_sizes=(8, 16), num_teachers=1
+    cifar10=RESNET,
+    imdb=LSTM,
+    hypotheses=RESNET,
+    costly_hypotheses=RESNET,
+    batch_sizes=(8, 16),
+    num_teachers=1,
 )
 ROWS = {"cifar10": 3, "imdb": 3, "simulation": 4, "bias": 12, "batches": 4, "draws": 10}
 ROWS |= {"likelihood": 4, "priors": 12, "starts": 2}

@@ -8,16 +8,18 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
 
 import bnnz
+from bnnz._backends import batches
 from bnnz._networks import layers
 from bnnz._running.preparation import prepare
 
-_ROUNDS = 3
+_ROUNDS, _BLOCKS = 3, 8
 
 
 class Case(NamedTuple):
@@ -120,6 +122,10 @@ def _peak_gb(name: str) -> float:
     case = CASES[name]
     train, test = case.data(case.num_train), case.data(case.num_test)
     backend = case.sghmc(cycle_length=10, num_burn_in=1, num_cycles=1, preconditioner="adaptive")
-    with warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning):
+    full_pass = batches.full_pass  # each block's memory is freed, so the first few stand for all
+    with (
+        mock.patch.object(batches, "full_pass", lambda *given: full_pass(*given)[:_BLOCKS]),
+        warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning),
+    ):
         bnnz.fit(case.network, *train, backend=backend, progress=False).score(*test)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
