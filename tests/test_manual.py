@@ -32,7 +32,8 @@ def offline(monkeypatch, tmp_path):
     images = rng.random((16, 8, 8, 3)), np.arange(16) % 2
     monkeypatch.setattr(bnnz.datasets, "cifar10", lambda path=None: (images, images))
     monkeypatch.setattr(bnnz.datasets, "imdb", lambda path=None: (None, None))
-    local = {"processes": False, "n_workers": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    local = {"processes": False, "n_workers": 1, "dashboard_address": None}
+    local |= {"protocol": "tcp://", "host": "127.0.0.1"}
     monkeypatch.setattr(dask.distributed, "Client", lambda address: client(**local))
     monkeypatch.chdir(tmp_path)
     shrink(monkeypatch.setattr)
