@@ -74,8 +74,10 @@ class _Estimator(BaseEstimator):
         return self.result_.predict(self._checked(x, reset=False))
 
     def _checked(self, x: Any, *y: Any, **options: Any) -> Any:
-        """A frame gets our checks first, which name the column and the row of a fault."""
-        if isinstance(x, pd.DataFrame):
+        """A frame with the right columns gets our checks first, which name a fault's row."""
+        if isinstance(x, pd.DataFrame) and (
+            y or list(x) == list(getattr(self, "feature_names_in_", x))
+        ):
             tables.as_numbers("x", x)
         if y:
             tables.require_same_order(x, *y)

@@ -7,7 +7,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from flax import nnx
 from numpyro.contrib.module import random_flax_module, random_nnx_module
 
 import bnnz
@@ -25,7 +24,13 @@ def linen_model(prior=PRIOR, use_bias=False):
     return model
 
 
+def import_nnx():
+    """Some releases of Flax's NNX cannot be imported with the newest JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def nnx_model(prior=PRIOR, use_bias=False):
+    nnx = import_nnx()
     layer = nnx.Linear(3, 1, use_bias=use_bias, rngs=nnx.Rngs(0))
 
     def model(x, y=None):
@@ -72,28 +77,31 @@ def linen_normed(x, y=None):
     numpyro.sample("y", dist.Normal(mean, 0.5), obs=y)
 
 
-class NormedNNX(nnx.Module):
-    def __init__(self, rngs):
-        self.norm, self.dense = nnx.BatchNorm(3, rngs=rngs), nnx.Linear(3, 1, rngs=rngs)
-        self.dropout = nnx.Dropout(0.05, rngs=rngs)
+def nnx_normed():
+    nnx = import_nnx()
 
-    def __call__(self, x, training):
-        x = self.norm(x, use_running_average=not training)
-        return self.dense(self.dropout(x, deterministic=not training))[:, 0]
+    class Normed(nnx.Module):
+        def __init__(self, rngs):
+            self.norm, self.dense = nnx.BatchNorm(3, rngs=rngs), nnx.Linear(3, 1, rngs=rngs)
+            self.dropout = nnx.Dropout(0.05, rngs=rngs)
 
+        def __call__(self, x, training):
+            x = self.norm(x, use_running_average=not training)
+            return self.dense(self.dropout(x, deterministic=not training))[:, 0]
 
-NORMED_NNX = NormedNNX(nnx.Rngs(0))
+    network = Normed(nnx.Rngs(0))
 
+    def model(x, y=None):
+        mean = random_nnx_module("net", network, PRIOR)(x, y is not None)
+        numpyro.sample("y", dist.Normal(mean, 0.5), obs=y)
 
-def nnx_normed(x, y=None):
-    mean = random_nnx_module("net", NORMED_NNX, PRIOR)(x, y is not None)
-    numpyro.sample("y", dist.Normal(mean, 0.5), obs=y)
+    return model
 
 
 @pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
-@pytest.mark.parametrize("model", [linen_normed, nnx_normed])
-def test_batch_norm_and_dropout(model):
-    x = PROBLEM.x + 10
+@pytest.mark.parametrize("make", [lambda: linen_normed, nnx_normed], ids=["linen", "nnx"])
+def test_batch_norm_and_dropout(make):
+    model, x = make(), PROBLEM.x + 10
     result = fit(model, x, PROBLEM.y, backend=bnnz.MAP(num_steps=2000))
     (mean,) = (values[0] for name, values in result.draws.items() if name.endswith(".mean"))
     np.testing.assert_allclose(mean, x.mean(axis=0), rtol=1e-4)
