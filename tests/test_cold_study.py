@@ -21,7 +21,7 @@ TINY = SMALL._replace(
     cifar10=RESNET,
     imdb=LSTM,
     hypotheses=RESNET,
-    costly_hypotheses=RESNET,
+    likelihood_seeds=(0,),
     batch_sizes=(8, 16),
     num_teachers=1,
 )

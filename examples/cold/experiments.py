@@ -75,7 +75,7 @@ def bias(study: Study, preset: Preset) -> pd.DataFrame:
 
 def batches(study: Study, preset: Preset) -> pd.DataFrame:
     """3. Is it the noise of minibatches? Change their size, for as many steps."""
-    problem, series = preset.costly_hypotheses, {}
+    problem, series = preset.hypotheses, {}
     for size in preset.batch_sizes:
         epochs = problem.epochs_per_cycle * size / problem.batch_size
         series[f"Batch {size}"] = sampled(problem.but(batch_size=size, epochs_per_cycle=epochs))
@@ -84,7 +84,7 @@ def batches(study: Study, preset: Preset) -> pd.DataFrame:
 
 def draws(study: Study, preset: Preset) -> pd.DataFrame:
     """4. Does T = 1 only need more draws? Score longer runs by their last few draws."""
-    problem = preset.costly_hypotheses
+    problem = preset.hypotheses
     ends = (max(problem.temperatures), min(problem.temperatures))
     runs = sampled(problem.but(num_draws=3 * problem.num_draws, temperatures=ends))
     study.results(runs)
@@ -99,7 +99,7 @@ def draws(study: Study, preset: Preset) -> pd.DataFrame:
 
 def likelihood(study: Study, preset: Preset) -> pd.DataFrame:
     """5. Is it that batch norm and augmentation are no true likelihood? Do without them."""
-    problem = preset.hypotheses
+    problem = preset.hypotheses.but(seeds=preset.likelihood_seeds)
     return study.table(
         {
             "Dirty: batch norm, augmentation": sampled(problem),
@@ -110,7 +110,7 @@ def likelihood(study: Study, preset: Preset) -> pd.DataFrame:
 
 def priors(study: Study, preset: Preset) -> pd.DataFrame:
     """6. Is it the prior? Change its family and scale, and temper it and the likelihood apart."""
-    problem = preset.costly_hypotheses
+    problem = preset.hypotheses
     ends = problem.but(temperatures=(max(problem.temperatures), min(problem.temperatures)))
     series = {name: sampled(ends.with_network(prior=prior)) for name, prior in PRIORS.items()}
     series |= {f"{part.title()} alone": sampled(ends, part) for part in ("likelihood", "prior")}

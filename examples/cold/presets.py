@@ -66,7 +66,7 @@ class Preset(NamedTuple):
     cifar10: Problem
     imdb: Problem
     hypotheses: Problem
-    costly_hypotheses: Problem  # those that need many runs, or long ones
+    likelihood_seeds: tuple[int, ...]
     batch_sizes: tuple[int, ...]
     num_teachers: int
     teacher_draws: int
@@ -108,12 +108,9 @@ _SMALL_RESNET = _RESNET.with_network(depth=8, width=8).but(
     temperatures=(1, 0.3, 0.1, 0.01),
     seeds=(0,),
 )
-_SMALLER_RESNET = _SMALL_RESNET.but(
-    num_train=2048, num_test=2000, shrink=2, temperatures=(1, 0.1, 0.01)
-)
 
 PRESETS = {
-    "paper": Preset(_RESNET, _LSTM, _RESNET, _RESNET, (32, 64, 128, 256), 10, 1000),
+    "paper": Preset(_RESNET, _LSTM, _RESNET, _RESNET.seeds, (32, 64, 128, 256), 10, 1000),
     "small": Preset(
         _SMALL_RESNET,
         _LSTM.but(
@@ -124,9 +121,9 @@ PRESETS = {
             temperatures=(1, 0.3, 0.1, 0.01, 0.001),
             seeds=(0,),
         ),
-        _SMALLER_RESNET.but(seeds=(0, 1)),
-        _SMALLER_RESNET,
-        (32, 64, 128),
+        _SMALL_RESNET.but(num_train=2048, num_test=2000, shrink=2, temperatures=(1, 0.1, 0.01)),
+        likelihood_seeds=(0, 1),
+        batch_sizes=(32, 64, 128),
         num_teachers=3,
         teacher_draws=100,
     ),
