@@ -5,7 +5,7 @@ import dataclasses
 import bnnz
 from bnnz._running import job, scheduler
 from bnnz._running.pools import Here
-from bnnz._studies import compare, sweep
+from bnnz._studies import sweep
 
 QUICK = {
     "nested": bnnz.Nested(num_live=50, num_moves=2),
@@ -25,6 +25,6 @@ def shrink(patch=setattr):
         kept = {"batch_size": given.batch_size} if hasattr(given, "batch_size") else {}
         return dataclasses.replace(QUICK[type(given).__name__.lower()], **kept)
 
-    for module in (job, compare, sweep):
+    for module in (job, sweep):
         patch(module, "as_backend", quick)
     patch(scheduler, "make_pool", lambda given, size: make_pool(given, size) if given else Here())

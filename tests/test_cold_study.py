@@ -25,7 +25,7 @@ TINY = SMALL._replace(
     batch_sizes=(8, 16),
     num_teachers=1,
 )
-ROWS = {"cifar10": 3, "imdb": 3, "simulation": 4, "bias": 12, "batches": 4, "draws": 10}
+ROWS = {"cifar10": 3, "imdb": 3, "simulation": 4, "bias": 12, "batches": 4, "draws": 4}
 ROWS |= {"likelihood": 4, "priors": 12, "starts": 2}
 
 

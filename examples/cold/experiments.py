@@ -83,10 +83,10 @@ def batches(study: Study, preset: Preset) -> pd.DataFrame:
 
 
 def draws(study: Study, preset: Preset) -> pd.DataFrame:
-    """4. Does T = 1 only need more draws? Score longer runs by their last few draws."""
+    """4. Does T = 1 only need more draws? Score the runs by their last few draws."""
     problem = preset.hypotheses
     ends = (max(problem.temperatures), min(problem.temperatures))
-    runs = sampled(problem.but(num_draws=3 * problem.num_draws, temperatures=ends))
+    runs = sampled(problem.but(temperatures=ends))
     study.results(runs)
     rows = []
     for run in runs:
