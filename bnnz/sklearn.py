@@ -95,8 +95,7 @@ class BNNRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     Args:
         hidden, activation: As for `MLP`.
         prior: Likewise. None is `HierarchicalPrior("layer")`.
-        backend, temperature, progress: As for `fit`. Above a few hundred weights, "hmc" or
-            "sghmc" is quicker than "smc".
+        backend, temperature, progress: As for `fit`.
         random_state: The seed; or a `RandomState`, or None, to draw one from.
 
     Attributes:
