@@ -107,5 +107,5 @@ def thermometers(result: Result, *, ax: Axes | None = None) -> Axes:
     ax.axvline(1.0, color="0.3", linewidth=0.8)
     label_rows(ax, names)
     ax.set(xlabel=f"Reading / T, at T = {target:g}", ylabel="Tensor")
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1.0), ncols=3, frameon=False)
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, columnspacing=1)
     return ax

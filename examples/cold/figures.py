@@ -56,7 +56,9 @@ def _sweep(table: pd.DataFrame, score: str, ax: Axes) -> None:
 
 
 def _main_sweep(table: pd.DataFrame, study: Study, problem: Problem) -> Figure:
-    figure = pyplot.figure(figsize=(12, 8), layout="constrained")
+    warm = study.result(sampled(problem)[0])
+    height = max(8, warm.diagnostics["thermometers"]["tensor"].nunique() / 7)
+    figure = pyplot.figure(figsize=(12, height), layout="constrained")
     left, right = figure.subfigures(1, 2)
     *for_scores, for_means = left.subplots(3)
     for score, ax in zip(_SCORES, for_scores, strict=True):
@@ -68,7 +70,7 @@ def _main_sweep(table: pd.DataFrame, study: Study, problem: Problem) -> Figure:
     if ratios.abs().max(axis=None) > 20:
         for_means.set_yscale("symlog", linthresh=2)
     for_means.set(xlabel="Temperature", ylabel="Mean reading / T")
-    bnnz.plot.thermometers(study.result(sampled(problem)[0]), ax=right.subplots())
+    bnnz.plot.thermometers(warm, ax=right.subplots())
     return figure
 
 
