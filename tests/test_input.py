@@ -87,8 +87,11 @@ def test_standardize(model, standardize, whitened):
 def test_data_that_float32_cannot_hold_warn_unless_they_are_whitened():
     seconds = 1_800_000_000 + 60 * np.arange(4)
     for x, y, name in ((seconds, Y, "x"), (Y, 1e7 + Y / 3, "y")):
-        with pytest.warns(UserWarning, match=f"column 0 of {name} is rounded.*standardize=True"):
+        with pytest.warns(
+            UserWarning, match=f"column 0 of {name} is rounded.*standardize=True"
+        ) as w:
             prepare(line, x, y, None)
+        assert w[0].filename == __file__
         prepare(line, x, y, True)
     prepare(line, np.full(4, 0.1), 1e6 * Y, None)
 

@@ -1,7 +1,6 @@
 """The map between a user's units and labels and the arrays that a model sees."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bnnz._core import tables
+from bnnz._core.errors import warn
 
 _FAR = 10  # training ranges
 _ROWS_CHECKED = 1000
@@ -71,10 +71,9 @@ class Numbers:
         errors = exact - encoded[rows].reshape(exact.shape)
         lost = errors.std(axis=0) > 0.01 * exact.std(axis=0) + 1e-14 * abs(exact).max(axis=0)
         if lost.any():
-            warnings.warn(
+            warn(
                 f"In float32, {self._first_of(lost)} is rounded by over 1% of its spread. "
-                "Subtract its mean, pass standardize=True, or set jax_enable_x64.",
-                stacklevel=6,
+                "Subtract its mean, pass standardize=True, or set jax_enable_x64."
             )
 
     def warn_if_far(self, encoded: np.ndarray, training: Any) -> None:
@@ -84,10 +83,9 @@ class Numbers:
         least, most = np.min(np.asarray(training), axis=0), np.max(np.asarray(training), axis=0)
         beyond = np.maximum(least - encoded.min(axis=0), encoded.max(axis=0) - most)
         if (far := beyond > _FAR * np.maximum(most - least, 1)).any():
-            warnings.warn(
+            warn(
                 f"In {self._first_of(far)}, a value lies over {_FAR} times the training range "
-                "outside it, where predictions mean little. Check its units, and any transform.",
-                stacklevel=4,
+                "outside it, where predictions mean little. Check its units, and any transform."
             )
 
     def _first_of(self, marked: np.ndarray) -> str:

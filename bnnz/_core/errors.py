@@ -1,7 +1,9 @@
 """The package's error and warning, and the checks that settings share."""
 
+import inspect
 import math
 import os
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 from pathlib import Path
@@ -13,6 +15,14 @@ class SamplingError(RuntimeError):
 
 class SamplingWarning(UserWarning):
     """A run gave a result that failed a check. `Result.diagnose` has the details."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, and name as the source the nearest line outside bnnz."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "bnnz":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def require_positive(name: str, value: object, *, optional: bool = False) -> None:

@@ -1,12 +1,12 @@
 """A result as ArviZ data: `InferenceData` for ArviZ 0.23, and a `DataTree` from 1.0 on."""
 
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
 from bnnz._core.encoding import Encoding, Labels
+from bnnz._core.errors import warn
 from bnnz._networks.base import Network
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.mixture import require_response
@@ -62,10 +62,9 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
     """Each observed site's untempered log densities. Those of y are by row, in the user's units."""
     program, num_rows = target.program, len(target.y)
     if target.temperature.likelihood != 1 or not program.is_pure:
-        warnings.warn(
+        warn(
             "ArviZ's loo is wrong for draws from a tempered likelihood, or from one with dropout, "
-            "augmentation or batch norm. Score held-out rows, and pass log_likelihood=False.",
-            stacklevel=4,
+            "augmentation or batch norm. Score held-out rows, and pass log_likelihood=False."
         )
     if program.is_pure and not program.is_heavy(num_rows):
         latents = {latent.name: draws[latent.name] for latent in program.latents}

@@ -1,7 +1,6 @@
 """Several models of the same data, weighted into one."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import pandas as pd
 from scipy.special import logsumexp, softmax
 
 from bnnz._core import tables
-from bnnz._core.errors import SamplingWarning, require_choice
+from bnnz._core.errors import SamplingWarning, require_choice, warn
 from bnnz._results import scores
 from bnnz._results.blend import Blend
 from bnnz._results.comparable import require_comparable
@@ -79,7 +78,7 @@ class Ensemble:
             }
             if weights == "evidence" and flagged:
                 message = f"The weights rest on runs that failed a check: {flagged}."
-                warnings.warn(message, SamplingWarning, stacklevel=2)
+                warn(message, SamplingWarning)
         self._shares = shares
 
     @property

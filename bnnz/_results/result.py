@@ -3,7 +3,6 @@
 import dataclasses
 import html
 import os
-import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from bnnz._backends.base import Backend, Outcome
 from bnnz._backends.nested_run import reweigh
 from bnnz._core import archive, tables
 from bnnz._core.encoding import Encoding
-from bnnz._core.errors import SamplingWarning, require_flag
+from bnnz._core.errors import SamplingWarning, require_flag, warn
 from bnnz._core.temperature import Temperature
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.evidence import effective_size
@@ -279,9 +278,9 @@ def load(path: str | os.PathLike[str], *, model: Callable[..., Any] | None = Non
 
 
 def warn_if_failed(result: Result) -> Result:
-    """Pass a result on, and warn the caller's caller of any check that it failed."""
+    """Pass a result on, and warn of any check that it failed."""
     if failures := result.diagnose().failures:
-        warnings.warn(failures, SamplingWarning, stacklevel=3)
+        warn(failures, SamplingWarning)
     return result
 
 

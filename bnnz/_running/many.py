@@ -2,12 +2,11 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from bnnz._core.errors import SamplingWarning
+from bnnz._core.errors import SamplingWarning, warn
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result
 from bnnz._running.directory import Directory
@@ -121,7 +120,7 @@ def fit_many(
             checked[name] = _from_keywords(keywords)
     results = run_many(checked, directory, executor, "Fits", progress)
     if failures := Report(results._checks).failures:
-        warnings.warn(failures, SamplingWarning, stacklevel=2)
+        warn(failures, SamplingWarning)
     return results
 
 

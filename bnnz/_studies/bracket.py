@@ -1,7 +1,6 @@
 """A second opinion on a result's evidence, from both sides."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from bnnz._core.errors import (
     require_flag,
     require_fraction,
     require_seed,
+    warn,
 )
 from bnnz._diagnostics import evidence, mixing, work
 from bnnz._diagnostics.report import Check, Report
@@ -117,7 +117,7 @@ def bracket_evidence(
     states = drive(rounds, target, int(rng.integers(2**32)), "Bracket", progress)
     bracket = _judge(result, states)
     if failures := bracket.diagnose().failures:
-        warnings.warn(failures, SamplingWarning, stacklevel=2)
+        warn(failures, SamplingWarning)
     return bracket
 
 

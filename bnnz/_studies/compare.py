@@ -3,7 +3,6 @@
 import html
 import os
 import textwrap
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import pandas as pd
 
 from bnnz._backends import as_backend
 from bnnz._backends.base import Backend
-from bnnz._core.errors import SamplingError, SamplingWarning
+from bnnz._core.errors import SamplingError, SamplingWarning, warn
 from bnnz._diagnostics import ranking
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.comparable import require_comparable
@@ -139,7 +138,7 @@ def compare(
     checks = (ranking.check_ranking(list(table.index[: len(results)]), *_evidences(table)),)
     comparison = Comparison(table, results, checks + results._checks)
     if failures := comparison.diagnose().failures:
-        warnings.warn(failures, SamplingWarning, stacklevel=2)
+        warn(failures, SamplingWarning)
     return comparison
 
 

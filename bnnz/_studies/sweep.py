@@ -20,6 +20,7 @@ from bnnz._core.errors import (
     require_choice,
     require_positive,
     require_seed,
+    warn,
 )
 from bnnz._core.temperature import Temperature
 from bnnz._results.result import Result
@@ -114,12 +115,11 @@ def sweep(
     table = table.reindex(columns=[*table.columns.difference(last, sort=False), *last])
     if not table["ok"].all():
         first = table[~table["ok"]].iloc[0]
-        warnings.warn(
+        warn(
             f"{(~table['ok']).sum()} of {len(table)} runs failed a check: see the columns 'ok' and "
             f"'warning'. The first is {first['backend']} at {first['temperature']:g}. "
             f"{first['warning']}",
             SamplingWarning,
-            stacklevel=2,
         )
     return table
 
