@@ -181,6 +181,27 @@ def test_bracket_contradicts_a_biased_run_and_doubts_its_own_haste():
         bracket(result, *TRAIN, target_ess=1e-30)
 
 
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+@pytest.mark.parametrize(
+    ("check", "log_likelihood", "shift"),
+    [
+        (
+            "order",
+            lambda t, _: jnp.logaddexp(-50 * (t[0] - 1) ** 2, -50 * (t[0] + 2) ** 2 - 20),
+            -3,
+        ),
+        ("drift", lambda t, _: -50 * (t[0] - 1) ** 2, 2),  # farther than the burn-in travels
+    ],
+    ids=["in a minor mode", "far out"],
+)
+def test_bracket_notices_draws_that_are(check, log_likelihood, shift):
+    result = fit_function(log_likelihood, "smc")
+    assert check not in failed(bracket(result, [[0.0]], [0.0]))
+    for values in result.weighted.points.values():
+        values[:, 0] += shift
+    assert check in failed(bracket(result, [[0.0]], [0.0]))
+
+
 def test_bracket_refuses_other_data_and_other_results():
     result = PROBLEM.fit("smc")
     for data in ((PROBLEM.x, PROBLEM.y + 0.01), (PROBLEM.x[1:], PROBLEM.y[1:])):
