@@ -21,8 +21,8 @@ TINY = SMALL._replace(
     cifar10=RESNET,
     imdb=LSTM,
     hypotheses=RESNET,
-    likelihood_seeds=(0,),
     batch_sizes=(8, 16),
+    most_draws=2,
     num_teachers=1,
 )
 ROWS = {"cifar10": 3, "imdb": 3, "simulation": 4, "bias": 12, "batches": 4, "draws": 4}

@@ -84,7 +84,7 @@ def batches(study: Study, preset: Preset) -> pd.DataFrame:
 
 def draws(study: Study, preset: Preset) -> pd.DataFrame:
     """4. Does T = 1 only need more draws? Score the runs by their last few draws."""
-    problem = preset.hypotheses
+    problem = preset.hypotheses.but(num_draws=preset.most_draws)
     ends = (max(problem.temperatures), min(problem.temperatures))
     runs = sampled(problem.but(temperatures=ends))
     study.results(runs)
@@ -99,7 +99,7 @@ def draws(study: Study, preset: Preset) -> pd.DataFrame:
 
 def likelihood(study: Study, preset: Preset) -> pd.DataFrame:
     """5. Is it that batch norm and augmentation are no true likelihood? Do without them."""
-    problem = preset.hypotheses.but(seeds=preset.likelihood_seeds)
+    problem = preset.hypotheses
     return study.table(
         {
             "Dirty: batch norm, augmentation": sampled(problem),

@@ -66,8 +66,8 @@ class Preset(NamedTuple):
     cifar10: Problem
     imdb: Problem
     hypotheses: Problem
-    likelihood_seeds: tuple[int, ...]
     batch_sizes: tuple[int, ...]
+    most_draws: int
     num_teachers: int
     teacher_draws: int
 
@@ -110,7 +110,7 @@ _SMALL_RESNET = _RESNET.with_network(depth=8, width=8).but(
 )
 
 PRESETS = {
-    "paper": Preset(_RESNET, _LSTM, _RESNET, _RESNET.seeds, (32, 64, 128, 256), 10, 1000),
+    "paper": Preset(_RESNET, _LSTM, _RESNET, (32, 64, 128, 256), _RESNET.num_draws, 10, 1000),
     "small": Preset(
         _SMALL_RESNET,
         _LSTM.but(
@@ -121,9 +121,11 @@ PRESETS = {
             temperatures=(1, 0.3, 0.1, 0.01, 0.001),
             seeds=(0,),
         ),
-        _SMALL_RESNET.but(num_train=2048, num_test=2000, shrink=2, temperatures=(1, 0.1, 0.01)),
-        likelihood_seeds=(0, 1),
+        _SMALL_RESNET.but(
+            num_train=2048, num_test=2000, shrink=2, temperatures=(1, 0.1, 0.01), seeds=(0, 1, 2)
+        ),
         batch_sizes=(32, 64, 128),
+        most_draws=27,
         num_teachers=3,
         teacher_draws=100,
     ),
