@@ -42,6 +42,14 @@ def test_each_result_is_that_of_fit(stored, tmp_path, capsys):
     assert not fit_many({})
 
 
+def test_jobs_with_equal_inputs_hold_them_once(runs):
+    copied, whitened = JOBS[0] | {"x": PROBLEM.x.copy()}, JOBS[0] | {"standardize": True}
+    fit_many({"first": JOBS[1], "copied": copied, "whitened": whitened})
+    inputs = {(run.seed, run.encoding.x.scale is None): run.target.x for run in runs}
+    assert inputs[1, True] is inputs[0, True]
+    assert not np.array_equal(inputs[0, True], inputs[0, False])
+
+
 def test_finished_jobs_are_never_redone_and_load_lazily(runs, tmp_path, monkeypatch):
     first = fit_many(JOBS, directory=tmp_path)
     loaded, read = [], directory.storage.read_run

@@ -61,6 +61,13 @@ def make_job(
     return Job(with_start(target.at(temperature), start), encoding, settings, int(seed), path)
 
 
+def sharing_inputs(job: Job, seen: dict[Any, Any]) -> Job:
+    """The job with any earlier copy of its x, from `seen`. A hundred copies would fill a GPU."""
+    x = job.target.x
+    x = seen.setdefault((x.dtype, _digest(x, job.encoding.x)), x)
+    return job._replace(target=dataclasses.replace(job.target, x=x))
+
+
 def describe(job: Job) -> dict[str, Any]:
     """Everything that decides a job's result, as plain values by name.
 

@@ -10,7 +10,7 @@ from bnnz._core.errors import SamplingWarning, warn
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result
 from bnnz._running.directory import Directory
-from bnnz._running.job import Job, make_job
+from bnnz._running.job import Job, make_job, sharing_inputs
 from bnnz._running.scheduler import Ended, about_job, run_jobs
 
 _MOST_NAMED = 5
@@ -115,9 +115,10 @@ def fit_many(
             f"jobs must be a dict of fit's keywords by name, not {type(jobs).__name__}."
         )
     checked = {}
+    seen: dict[Any, Any] = {}
     for name, keywords in jobs.items():
         with about_job(name):
-            checked[name] = _from_keywords(keywords)
+            checked[name] = sharing_inputs(_from_keywords(keywords), seen)
     results = run_many(checked, directory, executor, "Fits", progress)
     if failures := Report(results._checks).failures:
         warn(failures, SamplingWarning)

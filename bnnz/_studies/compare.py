@@ -16,7 +16,7 @@ from bnnz._diagnostics import ranking
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.comparable import require_comparable
 from bnnz._results.ensemble import Ensemble
-from bnnz._running.job import Job, make_job
+from bnnz._running.job import Job, make_job, sharing_inputs
 from bnnz._running.many import Results, run_many
 from bnnz._running.scheduler import about_job
 from bnnz._studies.held_out import require_test
@@ -123,9 +123,11 @@ def compare(
             "the results of fit_many with Ensemble(results, weights='equal')."
         )
     jobs = {}
+    seen: dict[Any, Any] = {}
     for name, model in models.items():
         with about_job(name):
-            jobs[name] = make_job(model, x, y, backend=settings, seed=seed, standardize=standardize)
+            job = make_job(model, x, y, backend=settings, seed=seed, standardize=standardize)
+            jobs[name] = sharing_inputs(job, seen)
             if test is not None:
                 require_test(test, jobs[name])
     require_comparable("Models", jobs)
