@@ -29,7 +29,7 @@ def run(names: list[str], study: Study, preset: Preset, output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiments", nargs="*", help=f"of {', '.join(EXPERIMENTS)}; default all")
-    parser.add_argument("--preset", choices=PRESETS, default="small", help="paper needs a GPU")
+    parser.add_argument("--preset", choices=PRESETS, default="small", help="others need a GPU")
     parser.add_argument("--cifar10", help="the data's path; by default they are downloaded")
     parser.add_argument("--imdb", help="likewise")
     parser.add_argument("--directory", default="cold_runs", type=Path, help="for fits and figures")

@@ -21,6 +21,7 @@ TINY = SMALL._replace(
     cifar10=RESNET,
     imdb=LSTM,
     hypotheses=RESNET,
+    cold=0.1,
     batch_sizes=(8, 16),
     most_draws=2,
     num_teachers=1,

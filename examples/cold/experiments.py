@@ -85,8 +85,7 @@ def batches(study: Study, preset: Preset) -> pd.DataFrame:
 def draws(study: Study, preset: Preset) -> pd.DataFrame:
     """4. Does T = 1 only need more draws? Score the runs by their last few draws."""
     problem = preset.hypotheses.but(num_draws=preset.most_draws)
-    ends = (max(problem.temperatures), min(problem.temperatures))
-    runs = sampled(problem.but(temperatures=ends))
+    runs = sampled(problem.but(temperatures=(1, preset.cold)))
     study.results(runs)
     rows = []
     for run in runs:
@@ -110,8 +109,7 @@ def likelihood(study: Study, preset: Preset) -> pd.DataFrame:
 
 def priors(study: Study, preset: Preset) -> pd.DataFrame:
     """6. Is it the prior? Change its family and scale, and temper it and the likelihood apart."""
-    problem = preset.hypotheses
-    ends = problem.but(temperatures=(max(problem.temperatures), min(problem.temperatures)))
+    ends = preset.hypotheses.but(temperatures=(1, preset.cold))
     series = {name: sampled(ends.with_network(prior=prior)) for name, prior in PRIORS.items()}
     series |= {f"{part.title()} alone": sampled(ends, part) for part in ("likelihood", "prior")}
     return study.table(series)

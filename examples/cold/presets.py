@@ -61,11 +61,15 @@ class Problem:
 
 
 class Preset(NamedTuple):
-    """The two main sweeps, and what the hypotheses are tried on."""
+    """The two main sweeps, and what the hypotheses are tried on.
+
+    Those that set T = 1 against one other temperature take `cold`, at which cooling still helps.
+    """
 
     cifar10: Problem
     imdb: Problem
     hypotheses: Problem
+    cold: float
     batch_sizes: tuple[int, ...]
     most_draws: int
     num_teachers: int
@@ -109,8 +113,21 @@ _SMALL_RESNET = _RESNET.with_network(depth=8, width=8).but(
     seeds=(0,),
 )
 
+_PAPER = Preset(
+    _RESNET,
+    _LSTM,
+    _RESNET,
+    cold=0.1,
+    batch_sizes=(32, 64, 128, 256),
+    most_draws=_RESNET.num_draws,
+    num_teachers=10,
+    teacher_draws=1000,
+)
+
 PRESETS = {
-    "paper": Preset(_RESNET, _LSTM, _RESNET, (32, 64, 128, 256), _RESNET.num_draws, 10, 1000),
+    "paper": _PAPER,
+    # The CIFAR-10 sweep whose figures the authors published with their code.
+    "short": _PAPER._replace(cifar10=_RESNET.but(num_draws=12, seeds=(0,))),
     "small": Preset(
         _SMALL_RESNET,
         _LSTM.but(
@@ -124,6 +141,7 @@ PRESETS = {
         _SMALL_RESNET.but(
             num_train=2048, num_test=2000, shrink=2, temperatures=(1, 0.1, 0.01), seeds=(0, 1, 2)
         ),
+        cold=0.01,
         batch_sizes=(32, 64, 128),
         most_draws=27,
         num_teachers=3,
