@@ -155,7 +155,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
     numpyro.set_host_device_count(4)  # so that NumPyro's chains run in parallel too
-    print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}, {os.cpu_count()} cores")
+    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}, {machine}")
     for name, part in parts.items():
         if name in arguments.only:
             part()

@@ -1,4 +1,4 @@
-"""The two deep networks at the paper's sizes, on random data: a step's cost, and peak memory."""
+"""The two deep networks at the paper's sizes, on random data: their speed and peak memory."""
 
 import functools
 import multiprocessing
@@ -16,6 +16,7 @@ import optax
 
 import bnnz
 from bnnz._backends import batches
+from bnnz._backends.compilation import on_accelerator
 from bnnz._networks import layers
 from bnnz._running.preparation import prepare
 
@@ -28,7 +29,11 @@ class Case(NamedTuple):
     num_train: int
     num_test: int
     batch_size: int
-    optax_steps: int  # in a round
+    optax_steps: int  # in a round on a CPU; an accelerator does an epoch
+
+    @property
+    def epoch(self) -> int:
+        return self.num_train // self.batch_size
 
     def data(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(0)
@@ -53,8 +58,8 @@ CASES = {
 }
 
 
-def optax_round(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], int]:
-    """The usual loop: one jitted step for each batch. In a jitted loop, convolutions crawl."""
+def optax_round(case: Case, x: np.ndarray, y: np.ndarray, is_scanned: bool) -> Callable[[], int]:
+    """SGD with momentum, in a Python loop of jitted steps or else in one jitted loop."""
     optimiser, rng = optax.sgd(0.01, momentum=0.9), np.random.default_rng(0)
     rest = jax.jit(case.module.init, static_argnums=2)(jax.random.key(0), x[:1], False)
     params = rest.pop("params")
@@ -64,45 +69,62 @@ def optax_round(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], int]:
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), rest
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def step(carry: Any, x: jax.Array, y: jax.Array) -> Any:
+    def step(carry: Any, x: jax.Array, y: jax.Array, rows: jax.Array) -> Any:
         params, rest, state = carry
-        gradient, rest = jax.grad(loss, has_aux=True)(params, rest, x, y)
+        gradient, rest = jax.grad(loss, has_aux=True)(params, rest, x[rows], y[rows])
         updates, state = optimiser.update(gradient, state)
         return optax.apply_updates(params, updates), rest, state
 
-    carry = params, rest, optimiser.init(params)
+    @functools.partial(jax.jit, donate_argnums=0)
+    def scan(carry: Any, x: jax.Array, y: jax.Array, batches: jax.Array) -> Any:
+        return jax.lax.scan(lambda carry, rows: (step(carry, x, y, rows), None), carry, batches)[0]
+
+    carry, data = (params, rest, optimiser.init(params)), jax.device_put((x, y))
+    count = case.epoch if on_accelerator() else case.optax_steps
 
     def run() -> int:
         nonlocal carry
-        for rows in rng.integers(len(x), size=(case.optax_steps, case.batch_size)):
-            carry = step(carry, x[rows], y[rows])
+        rows = rng.integers(len(x), size=(count, case.batch_size))
+        for part in [rows] if is_scanned else rows:
+            carry = (scan if is_scanned else step)(carry, *data, part)
         jax.block_until_ready(carry)
-        return case.optax_steps
+        return count
 
     return run
 
 
-def sghmc_round(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], int]:
-    """One stretch as `fit` runs it, with its augmentation, noise and check of stability."""
-    settings = case.sghmc(cycle_length=10_000, num_burn_in=1, preconditioner="none")
+def sghmc_round(case: Case, x: np.ndarray, y: np.ndarray, preconditioner: str) -> Callable[[], int]:
+    """Steps as `fit` takes them, with their augmentation, noise and checks of stability."""
+    settings = case.sghmc(cycle_length=10_000, num_burn_in=1, preconditioner=preconditioner)
     sampler = settings._prepare(prepare(case.network, x, y, None)[0])
     # In the first sampling cycle, where the noise is at its full strength.
     state = sampler.start(0, jax.random.key(0))._replace(step=10_000)
+    count = case.epoch if on_accelerator() else 1
 
     def run() -> int:
-        return jax.block_until_ready(sampler.advance(state)).step - state.step
+        end = state
+        while end.step < state.step + count:
+            end = sampler.advance(end)
+        return jax.block_until_ready(end).step - state.step
 
     return run
 
 
 def steps() -> None:
-    print(f"\nOne step at the paper's sizes, median of {_ROUNDS} alternating rounds")
+    print(f"\nOne step at the paper's sizes, median of {_ROUNDS} alternating rounds", flush=True)
     for name, case in CASES.items():
         data = case.data(case.num_train)
-        runs = [make(case, *data) for make in (optax_round, sghmc_round)]
-        rounds = [[_seconds_per_step(run) for run in runs] for _ in range(1 + _ROUNDS)]
-        plain, ours = 1e3 * np.median(rounds[1:], axis=0)
-        print(f"  {name:10} Optax {plain:.1f} ms, SGHMC {ours:.1f} ms: {ours / plain:.2f} of Optax")
+        runs = {"plain": optax_round(case, *data, False), "ours": sghmc_round(case, *data, "none")}
+        if on_accelerator():  # on a CPU an epoch takes minutes, and scanned convolutions crawl
+            runs["scanned"] = optax_round(case, *data, True)
+            runs["whole"] = sghmc_round(case, *data, "adaptive")
+        for run in runs.values():
+            run()
+        step = dict(zip(runs, 1e3 * _seconds_per_step(list(runs.values())), strict=True))
+        plain, ours = min(step["plain"], step.get("scanned", np.inf)), step["ours"]
+        print(f"  {name:10} Optax {plain:.2f} ms, SGHMC {ours:.2f} ms: {ours / plain:.2f} of Optax")
+        if "whole" in step:
+            print(f"  {name:10} {step['whole'] * case.epoch / 1e3:.2f} s an epoch, preconditioned")
 
 
 def memory() -> None:
@@ -112,10 +134,13 @@ def memory() -> None:
             print(f"  {name:10} {fresh.submit(_peak_gb, name).result():.2f} GB", flush=True)
 
 
-def _seconds_per_step(run: Callable[[], int]) -> float:
-    start = time.perf_counter()
-    count = run()
-    return (time.perf_counter() - start) / count
+def _seconds_per_step(runs: list[Callable[[], int]]) -> np.ndarray:
+    def timed(run: Callable[[], int]) -> float:
+        start = time.perf_counter()
+        count = run()
+        return (time.perf_counter() - start) / count
+
+    return np.median([[timed(run) for run in runs] for _ in range(_ROUNDS)], axis=0)
 
 
 def _peak_gb(name: str) -> float:
