@@ -18,7 +18,7 @@ import numpy as np
 
 from bnnz._backends import population
 from bnnz._backends.compilation import jit_small
-from bnnz._backends.moves.metric import JITTER
+from bnnz._backends.moves.metric import JITTER, times
 from bnnz._backends.population import Points
 from bnnz._target.target import Target
 
@@ -116,15 +116,15 @@ def _fly(
 
     def advance(_: jax.Array, carry: tuple) -> tuple:
         shift, velocity, heat, _ = carry
-        force = population.for_each(jax.grad(log_density), position + shift @ whitener)
-        velocity, gain = _turn(velocity, force @ whitener.T, step / freedom)
+        force = population.for_each(jax.grad(log_density), position + times(shift, whitener))
+        velocity, gain = _turn(velocity, times(force, whitener.T), step / freedom)
         return shift + step * velocity, velocity, heat + freedom * gain, force
 
     shift, velocity, heat, force = jax.lax.fori_loop(
         0, num_steps, advance, (step / 2 * velocity, velocity, jnp.zeros(len(step)), position)
     )
     shift -= step / 2 * velocity
-    end = population.evaluate(target, position + shift @ whitener)
+    end = population.evaluate(target, position + times(shift, whitener))
     return end, heat, force, jnp.sum(shift**2, axis=1)
 
 

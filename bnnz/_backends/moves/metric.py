@@ -6,9 +6,16 @@ Gradients measure the width of a mode. Positions would measure the distance betw
 many symmetric modes instead.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 JITTER = 0.3  # the sd of a log step size: it breaks resonances, and frees points in narrow places
+
+
+def times(rows: jax.Array, whitener: jax.Array) -> jax.Array:
+    """The product at full precision. At a GPU's default, a move reverses to only three digits."""
+    return jnp.matmul(rows, whitener, precision="highest")
 
 
 def initial_whitener(position: np.ndarray) -> np.ndarray:

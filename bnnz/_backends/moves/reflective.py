@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from bnnz._backends.compilation import jit_small
-from bnnz._backends.moves.metric import JITTER
+from bnnz._backends.moves.metric import JITTER, times
 from bnnz._backends.population import Points, for_each, meets_nan, select
 from bnnz._target.execution import as_key
 from bnnz._target.target import Target
@@ -82,9 +82,9 @@ def reflective_moves(
         def leapfrog(_: jax.Array, carry: tuple) -> tuple:
             _, shift, momentum, _, num_inside = carry
             shift += step * momentum
-            points, slopes = _differentiate(target, origin.position + shift @ whitener)
-            half_kick = step / 2 * (slopes.prior @ whitener.T)
-            normal = slopes.likelihood @ whitener.T
+            points, slopes = _differentiate(target, origin.position + times(shift, whitener))
+            half_kick = step / 2 * times(slopes.prior, whitener.T)
+            normal = times(slopes.likelihood, whitener.T)
             momentum += half_kick
             inside = points.log_likelihood > contour
             along = jnp.sum(momentum * normal, axis=1) / jnp.sum(normal**2, axis=1)
@@ -92,7 +92,7 @@ def reflective_moves(
             momentum -= jnp.where(bounces[:, None], 2 * along[:, None] * normal, 0.0)
             return (points, slopes), shift, momentum + half_kick, half_kick, num_inside + inside
 
-        half_kick = step / 2 * (slopes.prior @ whitener.T)
+        half_kick = step / 2 * times(slopes.prior, whitener.T)
         first = (
             (origin, slopes),
             jnp.zeros_like(initial),
