@@ -92,7 +92,8 @@ def state_of(sites: Sites) -> dict[str, jax.Array]:
 
 def log_density_of(site: dict[str, Any]) -> jax.Array:
     """An observed site's log densities, with any weights from `handlers.scale`."""
-    density = site["fn"].log_prob(site["value"])
+    with jax.default_matmul_precision("highest"):
+        density = site["fn"].log_prob(site["value"])
     return density if site["scale"] is None else density * site["scale"]
 
 
