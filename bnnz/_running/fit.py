@@ -35,7 +35,7 @@ def fit(
         y: The targets or class labels, likewise.
         backend: A backend's settings, such as `Nested(num_live=2000)`, or its name in lower case.
         temperature: A `Temperature`, or one number for both likelihood and prior. 1 is Bayes.
-        seed: The same seed gives the same result, on any number of cores.
+        seed: On a CPU the same seed gives the same result, on any number of cores.
         standardize: Whiten x, and y where it is real-valued. None does so for `MLP` alone.
             Priors then refer to whitened units; results are in yours.
         start: First values of some or all sites, such as one of a result's `draws`, for `HMC`,
