@@ -131,6 +131,22 @@ def test_an_unusable_checkpoint_of_the_directorys_own_is_replaced(tmp_path):
     assert not list(tmp_path.rglob("*.checkpoint"))
 
 
+@pytest.mark.filterwarnings("error:Job")
+def test_a_changed_job_says_that_it_starts_again(tmp_path):
+    folder = directory.Directory(tmp_path)
+    folder.create()
+    old = folder.checkpoint("a", job.make_job(**JOBS[0]))
+    fit(**JOBS[0], checkpoint=old)
+    content = old.read_bytes()
+    with pytest.warns(UserWarning, match="Job 'a' starts again") as caught:
+        new = folder.checkpoint("a", job.make_job(**JOBS[1]))
+    assert caught[0].filename == __file__
+    fit(**JOBS[1], checkpoint=new)
+    assert folder.checkpoint("a", job.make_job(**JOBS[0])).read_bytes() == content
+    with pytest.warns(UserWarning, match="Job 'a' starts again"):
+        assert fit_many({"a": JOBS[2]}, directory=tmp_path)["a"].seed == 2
+
+
 @pytest.mark.parametrize("threads", [False, True])
 def test_a_failure_loses_no_other_job_and_is_tried_again(threads, runs, tmp_path):
     jobs = {"bad": PROBLEM.job(DIVERGES), **JOBS, "rough": PROBLEM.job(bnnz.MAP(num_steps=2))}

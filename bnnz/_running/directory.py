@@ -9,7 +9,6 @@ import hashlib
 import re
 import tempfile
 import unicodedata
-import warnings
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import filelock
 import numpy as np
 
 from bnnz._core import archive
-from bnnz._core.errors import expanded_path
+from bnnz._core.errors import expanded_path, warn
 from bnnz._results import storage
 from bnnz._results.result import Result, load
 from bnnz._running.job import CODE_DIFFERS, Job, describe, differences, environment
@@ -90,7 +89,14 @@ class Directory:
     def checkpoint(self, name: Hashable, job: Job) -> Path:
         """Where to keep a job's checkpoint. If the job changes, it starts again in another file."""
         key = repr(describe(job) | environment())
-        return self._unfinished / f"{_stem(name)}.{_digest(key)}.checkpoint"
+        path = self._unfinished / f"{_stem(name)}.{_digest(key)}.checkpoint"
+        if (others := self._checkpoints(name)) and path not in others:
+            warn(
+                f"Job {name!r} starts again: it, or the version of bnnz or of a library, has "
+                "changed since its checkpoint. That is kept until the job ends, so you can stop, "
+                "undo the change, and resume."
+            )
+        return path
 
     def store(self, name: Hashable, job: Job, result: Result, receipt: Receipt) -> bool:
         """Save a finished job and delete its checkpoints, or else warn and return False."""
@@ -105,9 +111,9 @@ class Directory:
             storage.write(self._file(name), result._parts, about)
         except (OSError, ValueError) as error:
             message = f"Job {name!r} could not be stored ({error}). Its result is in memory only."
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn(message, RuntimeWarning)
             return False
-        for path in self._unfinished.glob(f"{_stem(name)}.*.checkpoint"):
+        for path in self._checkpoints(name):
             with contextlib.suppress(OSError):
                 path.unlink()
         return True
@@ -116,6 +122,9 @@ class Directory:
         """Give up any claim to a job."""
         if lock := self._locks.pop(name, None):
             lock.release()
+
+    def _checkpoints(self, name: Hashable) -> list[Path]:
+        return list(self._unfinished.glob(f"{_stem(name)}.*.checkpoint"))
 
     def _file(self, name: Hashable) -> Path:
         return self.path / f"{_stem(name)}.bnnz"
