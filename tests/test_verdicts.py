@@ -3,16 +3,20 @@
 import dataclasses
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import bnnz
-from bnnz._backends import smc_run
+from bnnz._backends import drift, smc_run
 from bnnz._diagnostics import evidence, mixing, work
 from bnnz._running import checkpoint, driver
+from bnnz._running.preparation import prepare
+from bnnz._target.target import positions_of
 from tests.problems import Conjugate, assert_evidence, fit, fit_function, paper_network, reference
 
 PROBLEM = Conjugate(num_weights=6)
@@ -46,6 +50,25 @@ def test_a_starved_run_is_flagged(starved, checks):
     assert result.log_evidence_error >= evidence.scatter(
         result.diagnostics["replicate_log_evidence"]
     )
+
+
+@pytest.mark.parametrize("heat", [1.0, 1.1])
+def test_further_moves_bring_draws_to_the_true_mean_in_many_dimensions(heat):
+    """A metric that is learned from the points that it moves would overshoot by 4."""
+    problem, rng = Conjugate(num_weights=156, num_rows=253, prior_sd=1.0), np.random.default_rng(0)
+    mean, covariance = problem.posterior()
+    exact = stats.norm.logpdf(problem.y, problem.x @ mean, problem.noise_sd).sum()
+    exact -= np.trace(problem.x @ covariance @ problem.x.T) / (2 * problem.noise_sd**2)
+    target = prepare(problem.model, problem.x, problem.y, None)[0]
+    draws = {"w": rng.multivariate_normal(mean, heat * covariance, 2000)}
+    walk = drift._Walk(target, positions_of(target, draws), np.ones(2000), 4)
+    ends = []
+    for lane in range(walk.num_lanes):
+        state = walk.start(lane, jax.random.key(lane))
+        while walk.progress(state) < 1:
+            state = walk.advance(state)
+        ends.extend(state.log_likelihood[-1].tolist())
+    assert np.mean(ends) == pytest.approx(exact, abs=3 * stats.sem(ends))
 
 
 def test_drift_is_calibrated_at_rest_and_sees_a_shift():

@@ -2,6 +2,9 @@
 
 A run that misjudges the prior mass inside its contours puts the posterior at the wrong
 likelihood. Exact Hamiltonian moves then carry the draws to the right one.
+
+A metric learned from the very points that it moves makes the moves inexact: in 156 dimensions it
+raises the log-likelihood of true draws by 4. So each half of a lane moves in the other's metric.
 """
 
 from typing import NamedTuple
@@ -18,14 +21,14 @@ from bnnz._backends.population import Points
 from bnnz._diagnostics import mixing
 from bnnz._target.target import Target
 
-_LANE_SIZE = 64
+_HALF_SIZE = 32
 _NUM_MOVES = 24
 _LENGTH = 3.0
 
 
 class _Walkers(NamedTuple):
-    points: Points
-    whitener: np.ndarray
+    halves: tuple[Points, ...]
+    whiteners: tuple[np.ndarray, ...]  # that which each half has learned
     step_size: float
     seed: int
     log_likelihood: tuple[np.ndarray, ...]
@@ -56,23 +59,34 @@ class _Walk(Round[_Walkers]):
 
     def start(self, lane: int, key: jax.Array) -> _Walkers:
         rng = np.random.default_rng(seed := host_seed(key))
-        position = self.position[population.resample(self.weights, _LANE_SIZE, rng)]
+        halves, whiteners = zip(*(self._new_half(rng) for _ in range(2)), strict=True)
+        return _Walkers(halves, whiteners, 0.2, seed, (population.join(halves).log_likelihood,))
+
+    def _new_half(self, rng: np.random.Generator) -> tuple[Points, np.ndarray]:
+        position = self.position[population.resample(self.weights, _HALF_SIZE, rng)]
         points, force = isokinetic.stand(self.target, position)
         whitener = initial_whitener(position)
         for _ in range(8):  # from the spread between modes down to their width
             whitener = updated_whitener(whitener, force)
-        return _Walkers(points, whitener, 0.2, seed, (points.log_likelihood,))
+        return points, whitener
 
     def advance(self, state: _Walkers) -> _Walkers:
         rng = np.random.default_rng([state.seed, len(state.log_likelihood)])
         num_steps = isokinetic.steps_for(_LENGTH, state.step_size, self.target.dimension)
-        tuning = Tuning(state.whitener, state.step_size, num_steps)
-        moved = isokinetic.move(self.target, rng, state.points, 1.0, tuning)
+        halves, whiteners, accepted = [], [], []
+        for half, own, other in zip(
+            state.halves, state.whiteners, state.whiteners[::-1], strict=True
+        ):
+            tuning = Tuning(other, state.step_size, num_steps)
+            moved = isokinetic.move(self.target, rng, half, 1.0, tuning)
+            halves.append(moved.points)
+            whiteners.append(updated_whitener(own, moved.force[moved.accepted]))
+            accepted.append(moved.accepted)
         return state._replace(
-            points=moved.points,
-            whitener=updated_whitener(state.whitener, moved.force[moved.accepted]),
-            step_size=isokinetic.next_step_size(tuning, moved.accepted),
-            log_likelihood=(*state.log_likelihood, moved.points.log_likelihood),
+            halves=tuple(halves),
+            whiteners=tuple(whiteners),
+            step_size=isokinetic.next_step_size(tuning, np.concatenate(accepted)),
+            log_likelihood=(*state.log_likelihood, population.join(halves).log_likelihood),
         )
 
     def progress(self, state: _Walkers) -> float:
