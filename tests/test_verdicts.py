@@ -55,20 +55,25 @@ def test_a_starved_run_is_flagged(starved, checks):
 @pytest.mark.parametrize("heat", [1.0, 1.1])
 def test_further_moves_bring_draws_to_the_true_mean_in_many_dimensions(heat):
     """A metric that is learned from the points that it moves would overshoot by 4."""
-    problem, rng = Conjugate(num_weights=156, num_rows=253, prior_sd=1.0), np.random.default_rng(0)
+    problem = Conjugate(num_weights=156, num_rows=253, prior_sd=1.0)
+    rng = np.random.default_rng(1)  # the problem's own data come from seed 0
     mean, covariance = problem.posterior()
     exact = stats.norm.logpdf(problem.y, problem.x @ mean, problem.noise_sd).sum()
     exact -= np.trace(problem.x @ covariance @ problem.x.T) / (2 * problem.noise_sd**2)
     target = prepare(problem.model, problem.x, problem.y, None)[0]
     draws = {"w": rng.multivariate_normal(mean, heat * covariance, 2000)}
     walk = drift._Walk(target, positions_of(target, draws), np.ones(2000), 4)
-    ends = []
+    lanes = []
     for lane in range(walk.num_lanes):
         state = walk.start(lane, jax.random.key(lane))
         while walk.progress(state) < 1:
             state = walk.advance(state)
-        ends.extend(state.log_likelihood[-1].tolist())
-    assert np.mean(ends) == pytest.approx(exact, abs=3 * stats.sem(ends))
+        lanes.append(state.log_likelihood)
+    traces = np.concatenate(lanes, axis=1, dtype=float)
+    later = traces[len(traces) // 2 :].mean(axis=0)
+    assert later.mean() == pytest.approx(exact, abs=3 * stats.sem(later))
+    found = mixing.measure_drift(traces, np.full(len(later), 1 / len(later)))
+    assert mixing.check_drift(found, "").ok == (heat == 1)
 
 
 def test_drift_is_calibrated_at_rest_and_sees_a_shift():
