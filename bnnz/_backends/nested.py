@@ -17,6 +17,7 @@ from bnnz._core.errors import require_choice, require_count
 from bnnz._target.target import Target
 
 _MIN_LIVE = 4  # in one replicate
+_USEFUL_ERROR = 0.5  # nats
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +92,8 @@ class Nested(Backend):
             num_moves=given(self.num_moves, num_moves),
             num_steps=given(self.num_steps, num_steps),
         )
-        return _NestedSampler(settings, target)
+        may_double = (self.num_live, self.num_replicates, self.target_error) == (None,) * 3
+        return _NestedSampler(settings, target, may_double)
 
 
 def _gradients_serve(target: Target, count: int) -> bool:
@@ -103,11 +105,21 @@ def _gradients_serve(target: Target, count: int) -> bool:
     return bool(len(slopes) and np.mean(np.isfinite(slopes).all(1) & slopes.any(1)) > 0.9)
 
 
+def _wants_more_replicates(outcome: Outcome) -> bool:
+    """Whether only the scatter of sound replicates keeps the error from being useful.
+
+    The scatter of four exceeds 1.5 times its true value in one run of twelve, by chance alone.
+    """
+    assert outcome.contours is not None and outcome.log_evidence_error is not None
+    is_sound = all(check.ok for check in outcome.checks)
+    return is_sound and outcome.contours.error() <= _USEFUL_ERROR < outcome.log_evidence_error
+
+
 class _NestedSampler(Replicated):
     mendable = ("replicates", "drift", "travel", "insertion")
 
-    def __init__(self, settings: Nested, target: Target) -> None:
-        self.settings, self.target = settings, target
+    def __init__(self, settings: Nested, target: Target, may_double: bool) -> None:
+        self.settings, self.target, self.may_double = settings, target, may_double
 
     def replicates(self, plan: None, first: int, count: int, mixing: float) -> Replicates:
         total, parts = self.settings.num_live, self.settings.num_replicates
@@ -121,6 +133,9 @@ class _NestedSampler(Replicated):
 
     def judge(self, plan: None, states: list[Any], mixing: float) -> Rounds[Outcome]:
         outcome, position = merge(self.target, states)
+        if self.may_double and _wants_more_replicates(outcome):
+            states = states + (yield self.replicates(plan, len(states), len(states), mixing))
+            outcome, position = merge(self.target, states)
         tuned = {
             "num_live": sum(len(state.levels) for state in states),
             "num_replicates": len(states),
