@@ -10,12 +10,17 @@ from tests.problems import Conjugate, assert_evidence, assert_identical
 PROBLEM = Conjugate(num_weights=6)
 
 
-@pytest.fixture
-def pretend(monkeypatch):
-    """Set the replicates' scatter and the useful error, in units of the ideal error."""
-    with monkeypatch.context() as patch:
+@pytest.fixture(scope="module")
+def ideal():
+    """The error of a default run whose replicates do not scatter."""
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(evidence, "scatter", lambda replicates: 0.0)
-        ideal = PROBLEM.fit("nested").log_evidence_error
+        return PROBLEM.fit("nested").log_evidence_error
+
+
+@pytest.fixture
+def pretend(monkeypatch, ideal):
+    """Set the replicates' scatter and the useful error, in units of the ideal error."""
 
     def set_errors(scatter, useful):
         monkeypatch.setattr(evidence, "scatter", lambda replicates: scatter * ideal)
