@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 # The tests that depend most on the releases of ArviZ, scikit-learn, Flax and JAX.
 test-ecosystem: $(VENV)/.dev
 	$(BIN)/python -m pip list 2> /dev/null | grep -E '^(arviz|flax|jax|scikit-learn) '
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(patsubst %,tests/test_%.py,api arviz deep flax sklearn)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(patsubst %,tests/test_%.py,api arviz cache deep flax internals layout sklearn)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow

@@ -20,8 +20,9 @@ from numpyro.infer import MCMC, NUTS
 from studies import deep
 
 import bnnz
-from bnnz._backends.batches import batch_rows
+from bnnz._backends.base import make_sampler
 from bnnz._running.preparation import prepare
+from bnnz._target.batches import batch_rows
 
 WIDTHS, NUM_ROWS, BATCH, NUM_STEPS = (256, 256, 128, 10), 8192, 128, 1000
 
@@ -72,7 +73,7 @@ def sghmc_steps(x: np.ndarray, y: np.ndarray, integrator: str) -> Callable[[], A
         num_burn_in=1,
         integrator=integrator,
     )
-    sampler = settings._prepare(prepare(network, x, y, False)[0])
+    sampler = make_sampler(settings, prepare(network, x, y, False)[0])
 
     def cycle(state: Any) -> Any:
         end = state.step + NUM_STEPS

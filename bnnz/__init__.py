@@ -3,12 +3,12 @@
 import importlib as _importlib
 
 from bnnz import datasets, plot
-from bnnz._backends.hmc import HMC
-from bnnz._backends.map import MAP
-from bnnz._backends.nested import Nested
-from bnnz._backends.polychord import PolyChord
-from bnnz._backends.sghmc import SGHMC
-from bnnz._backends.smc import SMC
+from bnnz._backends.chains.hmc.settings import HMC
+from bnnz._backends.chains.map import MAP
+from bnnz._backends.chains.sghmc.settings import SGHMC
+from bnnz._backends.evidence.nested.settings import Nested
+from bnnz._backends.evidence.polychord.run import PolyChord
+from bnnz._backends.evidence.smc.settings import SMC
 from bnnz._core.errors import SamplingError, SamplingWarning
 from bnnz._core.temperature import Temperature
 from bnnz._networks.deep import CNNLSTM, ResNet

@@ -20,7 +20,7 @@ except ImportError as error:
 from bnnz._backends.base import Backend
 from bnnz._core import tables
 from bnnz._core.temperature import Temperature
-from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._networks.likelihoods import Classification, Likelihood, Regression
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior, Prior
 from bnnz._results.prediction import Prediction
@@ -53,7 +53,7 @@ class _Estimator(BaseEstimator):
         """The central interval `(lower, upper)` of y, or of each class's probability."""
         return self._prediction(X).interval(prob)
 
-    def _fit(self, x: np.ndarray, y: np.ndarray, likelihood: Regression | Classification) -> Self:
+    def _fit(self, x: np.ndarray, y: np.ndarray, likelihood: Likelihood) -> Self:
         prior = HierarchicalPrior("layer") if self.prior is None else self.prior
         network = MLP(self.hidden, activation=self.activation, prior=prior, likelihood=likelihood)
         state: Any = self.random_state

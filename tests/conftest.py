@@ -1,11 +1,21 @@
 import contextlib
+import os
+from pathlib import Path
 
 import jax.monitoring
 import pytest
 from hypothesis import settings
 
-from bnnz._running import scheduler, worker
-from bnnz._running.pools import Here
+from bnnz._running.pool import scheduler, worker
+from bnnz._running.pool.pools import Here
+
+# JAX's persistent cache, for this process and for those that the tests start.
+for name, value in {
+    "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -13,7 +23,7 @@ settings.load_profile("quick")
 
 @pytest.fixture
 def compilations():
-    """A list that gains an entry whenever XLA compiles something."""
+    """A list that gains an entry whenever XLA compiles something, or reads it from the disk."""
     seen = []
 
     def listen(event, duration, **details):

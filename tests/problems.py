@@ -36,8 +36,9 @@ def paper_network(hidden, prior, activation="tanh", **options):
     return bnnz.MLP(tuple(map(int, hidden.split())), activation=activation or "tanh", **options)
 
 
-def assert_evidence(result, exact, error=0.0):
-    """Within three quoted errors. Flat likelihoods have none, so rounding is allowed for."""
+def assert_evidence(result, exact, error=0.0, most=0.5):
+    """Within three quoted errors, of at most `most`. A flat likelihood has only its rounding."""
+    assert result.log_evidence_error <= most
     allowed = 3 * np.hypot(result.log_evidence_error, error) + 1e-5
     assert result.log_evidence == pytest.approx(exact, abs=allowed)
 

@@ -3,8 +3,9 @@
 import dataclasses
 
 import bnnz
-from bnnz._running import job, scheduler
-from bnnz._running.pools import Here
+from bnnz._running import job
+from bnnz._running.pool import scheduler
+from bnnz._running.pool.pools import Here
 from bnnz._studies import sweep
 
 QUICK = {

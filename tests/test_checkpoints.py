@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import bnnz
-from bnnz._backends.population import Points
+from bnnz._backends.kernels.population import Points
 from bnnz._running import checkpoint, driver, job
 from bnnz._running.packing import pack, unpack
 from tests.problems import Conjugate, assert_identical, fit
@@ -29,10 +29,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
 @contextlib.contextmanager
 def interrupted(after=None, each_step=lambda: None):
     """Press Ctrl-C once `after` steps are done. Yields a list with an entry for each step."""
-    steps, run_lanes = [], driver._run_lanes
+    steps, run_round = [], driver._run_round
 
-    def watch(lanes, *rest):
-        advance = lanes.advance
+    def watch(replicates, *rest):
+        advance = replicates.advance
 
         def counted(state):
             if len(steps) == after:
@@ -40,11 +40,11 @@ def interrupted(after=None, each_step=lambda: None):
             steps.append(each_step())
             return advance(state)
 
-        lanes.advance = counted
-        return run_lanes(lanes, *rest)
+        replicates.advance = counted
+        return run_round(replicates, *rest)
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-        patch.setattr(driver, "_run_lanes", watch)
+        patch.setattr(driver, "_run_round", watch)
         patch.setattr(driver, "num_cores", lambda: 1)
         yield steps
 
@@ -251,12 +251,12 @@ def test_packing_loses_nothing(state):
         leaves, structure = jax.tree.flatten(tree)
         return structure, [(type(a), repr(a), np.isfortran(np.asarray(a))) for a in leaves]
 
-    assert flat(unpack(pack(state))) == flat(state)
+    assert flat(unpack(pack(state), ["bnnz"])) == flat(state)
 
 
 def test_packing_keeps_jaxs_types():
     state = (jnp.arange(3), jnp.asarray(0.1), jnp.float32(0.1), jax.random.key(5))
-    for old, new in zip(state, unpack(pack(state)), strict=True):
+    for old, new in zip(state, unpack(pack(state), ["bnnz"]), strict=True):
         assert jax.typeof(old) == jax.typeof(new)
         assert (old == new).all()
 
@@ -265,4 +265,4 @@ def test_a_checkpoint_cannot_name_code_to_run():
     for module, name in itertools.product(["os", "bnnz._core.child"], ["system", "Child"]):
         structure = f'["tuple", ["{module}", "{name}"], []]'.encode()
         with pytest.raises((ValueError, KeyError, TypeError)):
-            unpack((np.frombuffer(structure, np.uint8), np.zeros(0, np.uint8)))
+            unpack((np.frombuffer(structure, np.uint8), np.zeros(0, np.uint8)), ["bnnz"])

@@ -8,11 +8,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import expit, log_softmax
 
 import bnnz
+from bnnz._backends.base import make_sampler
+from bnnz._compile.convolutions import with_quick_convolutions
 from bnnz._networks import layers
 from bnnz._results import blockwise
 from bnnz._results.mixture import Mixture, distribution
 from bnnz._running.preparation import prepare
-from bnnz._target.convolutions import with_quick_convolutions
 from tests.problems import assert_identical, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")  # the runs are short
@@ -175,7 +176,7 @@ def test_a_resnet_is_saved_and_resumed_whole(dirty, tmp_path, monkeypatch):
     loaded = bnnz.load(tmp_path / "net.bnnz")
     np.testing.assert_array_equal(loaded.predict(x).mean, result.predict(x).mean)
 
-    sampler = type(BRIEF._prepare(result._target))
+    sampler = type(make_sampler(BRIEF, result._target))
     options = {"backend": BRIEF, "temperature": 0.1, "checkpoint": tmp_path / "run"}
     advance, steps = sampler.advance, []
 
@@ -196,7 +197,7 @@ def test_prediction_in_blocks_equals_that_of_all_rows_at_once(dirty, monkeypatch
     result, (x, y) = dirty[1], images(50, seed=1)
     expected = result.score(x, y)
     monkeypatch.setattr(type(result._target.program), "block_size", 16)
-    assert result.predict(x)._mixture._rows.shape == (4, 13)
+    assert np.shape(result.predict(x)._mixture._rows.rows) == (4, 13)
     assert result.score(x, y) == pytest.approx(expected, abs=1e-5)
     monkeypatch.setattr(blockwise, "_Blockwise", Mixture)
     assert result.score(x, y) == pytest.approx(expected, abs=1e-5)

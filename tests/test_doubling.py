@@ -3,7 +3,7 @@
 import pytest
 
 import bnnz
-from bnnz._backends import nested
+from bnnz._backends.evidence.nested import settings as nested
 from bnnz._diagnostics import evidence
 from tests.problems import Conjugate, assert_evidence, assert_identical
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bnnz
-from bnnz._backends.nested_replicates import Replicates
+from bnnz._backends.evidence.nested.replicates import Replicates
 from bnnz._running import driver
 from tests.problems import Conjugate, assert_identical, fit
 from tests.quick import QUICK
@@ -53,8 +53,8 @@ def test_the_compilation_counter_counts(compilations):
     assert compilations
 
 
-def test_lanes_run_side_by_side(monkeypatch):
-    """Each lane's third step waits for the other's, which only two threads can satisfy."""
+def test_replicates_run_side_by_side(monkeypatch):
+    """Each replicate's third step waits for the other's, which only two threads can satisfy."""
     meeting, advance = threading.Barrier(2, timeout=60), Replicates.advance
 
     def meet_and_advance(self, state):
@@ -70,7 +70,7 @@ def test_lanes_run_side_by_side(monkeypatch):
 
 ENDLESS = """
 import bnnz, signal
-from bnnz._backends.nested_replicates import Replicates as Sampler
+from bnnz._backends.evidence.nested.replicates import Replicates as Sampler
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 advance = Sampler.advance

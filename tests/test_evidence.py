@@ -37,7 +37,6 @@ def test_networks_at_default_settings(backend, row):
     train, _ = bnnz.datasets.boston(split=row.split)
     result = fit(paper_network(row.hidden, row.prior, row.activation), *train, backend=backend)
     assert_evidence(result, row.log_evidence, row.error)
-    assert result.log_evidence_error <= 0.5
 
 
 @pytest.mark.parametrize("backend", [pytest.param("nested", marks=slow), "smc"])

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bnnz import Temperature
-from bnnz._backends import sghmc_tuning as tuning
-from bnnz._backends.batches import batch_rows
-from bnnz._backends.moves.langevin import Phase, Steps, simulate, step_size
-from bnnz._backends.moves.noise import quick_noise
-from bnnz._backends.schedules import Cycles
+from bnnz._backends.chains.schedules import Cycles
+from bnnz._backends.chains.sghmc import tuning
+from bnnz._backends.kernels.langevin import Phase, Steps, simulate, step_size
+from bnnz._backends.kernels.noise import quick_noise
 from bnnz._running.preparation import prepare
+from bnnz._target.batches import batch_rows
 from tests.problems import Conjugate
 
 SIZE, FREQUENCY = 50_000, 2.0
@@ -111,7 +111,7 @@ def test_schedules():
     cycles = Cycles(length=4, num_annealing=0, num_burn_in=2, num_sampling=2, schedule="cosine")
     falling = [1, (2 + 2**0.5) / 4, 0.5, (2 - 2**0.5) / 4]
     np.testing.assert_allclose(cycles.factor(steps), [1] * 8 + falling * 2)
-    np.testing.assert_allclose(cycles.warmth(steps), [0] * 4 + [0.25, 0.5, 0.75] + [1] * 9)
+    np.testing.assert_allclose(cycles.ramp(steps), [0] * 4 + [0.25, 0.5, 0.75] + [1] * 9)
     np.testing.assert_array_equal(Cycles(4, 0, 2, 2, "constant").factor(steps), 1)
 
 

@@ -9,8 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bnnz._backends import nested, population, smc
-from bnnz._target.layout import rearranged
+from bnnz._backends.evidence.nested import settings as nested
+from bnnz._backends.evidence.smc import settings as smc
+from bnnz._backends.kernels import population
+from bnnz._compile import layout, rewriting
+from bnnz._compile.blocks import Blocks
+from bnnz._compile.layout import rearranged
 from tests.problems import Conjugate, assert_evidence
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
@@ -40,12 +44,14 @@ def odd_products(z):
 
 
 @pytest.mark.parametrize("function", [odd_products, rows_first, loops_and_solves, three_axes])
-def test_values_and_gradients_are_unchanged(function):
+def test_values_and_gradients_are_unchanged(function, caplog):
+    caplog.set_level("INFO", "bnnz")
     points = np.random.default_rng(1).normal(size=(4, 12)).astype(np.float32)
     plain = jax.jit(jax.vmap(jax.value_and_grad(function)))(points)
     quick = jax.jit(lambda z: population.for_each(jax.value_and_grad(function), z))(points)
     for a, b in zip(quick, plain, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5 * np.abs(b).max())
+    assert "unrewritten" not in caplog.text
 
 
 @settings(max_examples=15)
@@ -60,6 +66,40 @@ def test_products_of_any_shape(sizes, constant):
 
     expected = np.tanh(np.tensordot(a, b, axes=(1, 0))).sum(axis=1)
     np.testing.assert_allclose(jax.jit(lambda: rearranged(product, a, b))(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda patch: patch.setitem(layout._CALLS, "jit", "renamed"),
+        lambda patch: patch.setattr(layout, "_reduction", lambda equation, value, axis: value),
+        lambda patch: patch.setattr(rewriting, "bind", None),
+    ],
+    ids=["a parameter has moved", "a rule goes wrong", "binding has changed"],
+)
+def test_a_model_runs_unrewritten_if_the_rewriting_fails(fault, monkeypatch, caplog):
+    z = np.random.default_rng(1).normal(size=12).astype(np.float32)
+    fault(monkeypatch)
+    with caplog.at_level("INFO", "bnnz"):
+        gradient = jax.jit(lambda z: rearranged(jax.grad(rows_first), z))(z)
+    assert "unrewritten" in caplog.text
+    np.testing.assert_array_equal(gradient, jax.jit(jax.grad(rows_first))(z))
+
+
+def test_a_parameter_that_no_rule_knows_is_not_ignored():
+    (equation,) = jax.make_jaxpr(jnp.sum)(X).eqns
+    rewriting.require_known(equation, ["axes"])
+    with pytest.raises(NotImplementedError, match="reduce_sum has the parameter new"):
+        rewriting.require_known(equation.replace(params={"axes": (0,), "new": 1}), ["axes"])
+
+
+@given(st.integers(1, 300), st.integers(1, 300))
+def test_blocks_of_either_kind_want_every_row_once(count, size):
+    for blocks in (Blocks.padded(count, size), Blocks.shuffled(count, size)):
+        wanted, found = map(np.concatenate, zip(*blocks.map(lambda rows: -rows), strict=True))
+        assert sorted(wanted) == list(range(count))
+        np.testing.assert_array_equal(found, -wanted)
+        assert max(map(len, blocks.rows)) <= size
 
 
 def test_a_users_network_computes_with_its_rows_last():

@@ -1,4 +1,7 @@
-"""The manual's examples run, with short fits, and its links lead somewhere."""
+"""The manual's examples run, with short fits, and its links lead somewhere.
+
+test_extending.py runs those of CONTRIBUTING.md.
+"""
 
 import re
 from pathlib import Path
@@ -43,7 +46,9 @@ def offline(monkeypatch, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if examples(page) and page.name != "CONTRIBUTING.md"],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, offline):
     names = {"__name__": "__main__"}

@@ -17,9 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bnnz
-from bnnz._running import directory, job, scheduler
-from bnnz._running.pools import Pool
-from bnnz._running.worker import Reply
+from bnnz._running import directory, job
+from bnnz._running.pool import scheduler
+from bnnz._running.pool.pools import Pool
+from bnnz._running.pool.worker import Reply
 from tests.problems import Conjugate, assert_identical, fit, fit_many
 
 PROBLEM = Conjugate()

@@ -11,7 +11,8 @@ import pytest
 from scipy import stats
 
 import bnnz
-from bnnz._backends.polychord import _PolyChordSampler, export_likelihood, read_run
+from bnnz._backends.base import make_sampler
+from bnnz._backends.evidence.polychord.run import _PolyChordSampler, export_likelihood, read_run
 from bnnz._running.preparation import prepare
 from tests.problems import (
     Conjugate,
@@ -31,7 +32,7 @@ TRAIN, _ = bnnz.datasets.boston(split=7)
 def test_defaults_are_the_papers(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
     target, _ = prepare(bnnz.MLP((2,)), *TRAIN, None)
-    assert bnnz.PolyChord()._prepare(target).settings == bnnz.PolyChord(
+    assert make_sampler(bnnz.PolyChord(), target).settings == bnnz.PolyChord(
         num_live=1000, num_repeats=180
     )
 

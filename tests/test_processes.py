@@ -61,7 +61,10 @@ def wait_for(condition):
 def rounds_in(path):
     """The states in a checkpoint: those of the finished rounds, and then the current one's."""
     try:
-        return [unpack(packed) for packed in archive.read(path, "bnnz checkpoint", 1)["rounds"]]
+        return [
+            unpack(packed, ["bnnz", "optax"])
+            for packed in archive.read(path, "bnnz checkpoint", 1)["rounds"]
+        ]
     except FileNotFoundError:
         return [()]
 
@@ -169,7 +172,7 @@ def test_a_forking_process_pool_does_not_deadlock():
 def test_two_processes_share_a_directory(tmp_path):
     """Each waits for the other to be at work, and the model is the script's own."""
     text = """
-from bnnz._running import worker
+from bnnz._running.pool import worker
 driver.num_cores, run = lambda: 1, worker.run
 
 def announce(job, **options):
@@ -202,7 +205,7 @@ def model(x, y=None):
     print("traced")
     numpyro.sample("y", dist.Normal(numpyro.sample("m", dist.Normal(0, scale))), obs=y)
 
-from bnnz._running import worker
+from bnnz._running.pool import worker
 worker.run = None  # so this process cannot run a job
 jobs = {y: dict(model=model, x=[0.0], y=[y], backend="map") for y in (1.0, 2.0)}
 print(*(f"{result.draws['m'][0]:.3f}" for result in fit_many(jobs).values()))
@@ -214,7 +217,7 @@ print(*(f"{result.draws['m'][0]:.3f}" for result in fit_many(jobs).values()))
 
 def hide_the_disk():
     """Make a worker blind to the caller's directory, and note each job that it begins."""
-    from bnnz._running import worker
+    from bnnz._running.pool import worker
 
     run, exists = worker.run, Path.exists
     Path.exists = lambda path, **options: (

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import bnnz
-from bnnz._running import worker
+from bnnz._running.pool import worker
 from tests.problems import Conjugate
 
 PROBLEM = Conjugate()

@@ -9,9 +9,9 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 import bnnz
+from bnnz._model.execution import Prior
+from bnnz._model.quantiles import from_scores
 from bnnz._running.preparation import prepare
-from bnnz._target.execution import Prior
-from bnnz._target.quantiles import from_scores
 from tests.problems import fit
 
 X, Y = np.linspace(-1, 1, 6), np.linspace(0, 2, 6)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import bnnz
-from bnnz._backends import batches
+from bnnz._model.tempering import closed_form
 from bnnz._networks.ordered import OrderedNormal
 from bnnz._running.preparation import prepare
-from bnnz._target.tempering import closed_form
+from bnnz._target import batches
 from tests.problems import (
     Conjugate,
     assert_anesthetic_agrees,

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bnnz
-from bnnz._backends import drift, smc_run
+from bnnz._backends.evidence import drift
+from bnnz._backends.evidence.smc import replicates as smc
+from bnnz._backends.kernels import isokinetic, reflective
 from bnnz._diagnostics import evidence, mixing, work
 from bnnz._running import checkpoint, driver
 from bnnz._running.preparation import prepare
@@ -52,8 +54,29 @@ def test_a_starved_run_is_flagged(starved, checks):
     )
 
 
-@pytest.mark.parametrize("heat", [1.0, 1.1])
-def test_further_moves_bring_draws_to_the_true_mean_in_many_dimensions(heat):
+@pytest.mark.parametrize(("kind", "kernel"), [(bnnz.Nested, reflective), (bnnz.SMC, isokinetic)])
+def test_moves_that_are_seldom_accepted_are_flagged(kind, kernel, monkeypatch):
+    """The tuning is broken, so that the step grows until nearly every move is rejected."""
+    assert "acceptance" not in failed(PROBLEM.fit(kind()))
+    if kernel is reflective:
+        monkeypatch.setattr(
+            kernel, "step_factor", lambda moved: 2.0 if moved.acceptance.mean() > 0.05 else 1.0
+        )
+    else:
+        monkeypatch.setattr(kernel, "next_step_size", lambda tuning, accepted: 30.0)
+    with pytest.warns(bnnz.SamplingWarning, match="of the moves were accepted"):
+        result = PROBLEM.fit(kind())
+    assert "acceptance" in failed(result)
+    assert result.diagnostics["acceptance"] < 0.1
+
+
+def test_a_huge_quoted_error_does_not_pass_for_agreement():
+    with pytest.raises(AssertionError):
+        assert_evidence(SimpleNamespace(log_evidence=-10.0, log_evidence_error=5.0), -12.0)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 1.1])
+def test_further_moves_bring_draws_to_the_true_mean_in_many_dimensions(temperature):
     """A metric that is learned from the points that it moves would overshoot by 4."""
     problem = Conjugate(num_weights=156, num_rows=253, prior_sd=1.0)
     rng = np.random.default_rng(1)  # the problem's own data come from seed 0
@@ -61,19 +84,19 @@ def test_further_moves_bring_draws_to_the_true_mean_in_many_dimensions(heat):
     exact = stats.norm.logpdf(problem.y, problem.x @ mean, problem.noise_sd).sum()
     exact -= np.trace(problem.x @ covariance @ problem.x.T) / (2 * problem.noise_sd**2)
     target = prepare(problem.model, problem.x, problem.y, None)[0]
-    draws = {"w": rng.multivariate_normal(mean, heat * covariance, 2000)}
+    draws = {"w": rng.multivariate_normal(mean, temperature * covariance, 2000)}
     walk = drift._Walk(target, positions_of(target, draws), np.ones(2000), 4)
-    lanes = []
-    for lane in range(walk.num_lanes):
-        state = walk.start(lane, jax.random.key(lane))
+    replicates = []
+    for replicate in range(walk.num_replicates):
+        state = walk.start(replicate, jax.random.key(replicate))
         while walk.progress(state) < 1:
             state = walk.advance(state)
-        lanes.append(state.log_likelihood)
-    traces = np.concatenate(lanes, axis=1, dtype=float)
+        replicates.append(state.log_likelihood)
+    traces = np.concatenate(replicates, axis=1, dtype=float)
     later = traces[len(traces) // 2 :].mean(axis=0)
     assert later.mean() == pytest.approx(exact, abs=3 * stats.sem(later))
     found = mixing.measure_drift(traces, np.full(len(later), 1 / len(later)))
-    assert mixing.check_drift(found, "").ok == (heat == 1)
+    assert mixing.check_drift(found, "").ok == (temperature == 1)
 
 
 def test_drift_is_calibrated_at_rest_and_sees_a_shift():
@@ -120,8 +143,8 @@ def test_the_first_run_outlasts_any_time_limit(kind):
 
 def test_replicates_that_beat_the_time_limit_count(monkeypatch):
     """On this clock, a replicate takes one second."""
-    started, start = [], smc_run.Replicates.start
-    monkeypatch.setattr(smc_run.Replicates, "start", lambda *a: started.append(1) or start(*a))
+    started, start = [], smc.Replicates.start
+    monkeypatch.setattr(smc.Replicates, "start", lambda *a: started.append(1) or start(*a))
     for module in (checkpoint, driver):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(started)))
     with pytest.warns(bnnz.SamplingWarning, match="Raise time_limit"):

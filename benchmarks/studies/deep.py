@@ -15,10 +15,11 @@ import numpy as np
 import optax
 
 import bnnz
-from bnnz._backends import batches
-from bnnz._backends.compilation import on_accelerator
+from bnnz._backends.base import make_sampler
+from bnnz._compile.options import on_accelerator
 from bnnz._networks import layers
 from bnnz._running.preparation import prepare
+from bnnz._target import batches
 
 _ROUNDS, _BLOCKS = 3, 8
 
@@ -96,7 +97,7 @@ def optax_round(case: Case, x: np.ndarray, y: np.ndarray, is_scanned: bool) -> C
 def sghmc_round(case: Case, x: np.ndarray, y: np.ndarray, preconditioner: str) -> Callable[[], int]:
     """Steps as `fit` takes them, with their augmentation, noise and checks of stability."""
     settings = case.sghmc(cycle_length=10_000, num_burn_in=1, preconditioner=preconditioner)
-    sampler = settings._prepare(prepare(case.network, x, y, None)[0])
+    sampler = make_sampler(settings, prepare(case.network, x, y, None)[0])
     # In the first sampling cycle, where the noise is at its full strength.
     state = sampler.start(0, jax.random.key(0))._replace(step=10_000)
     count = case.epoch if on_accelerator() else 1
@@ -148,8 +149,12 @@ def _peak_gb(name: str) -> float:
     train, test = case.data(case.num_train), case.data(case.num_test)
     backend = case.sghmc(cycle_length=10, num_burn_in=1, num_cycles=1, preconditioner="adaptive")
     full_pass = batches.full_pass  # each block's memory is freed, so the first few stand for all
+
+    def first_blocks(blocks: Any) -> Any:
+        return blocks.first(_BLOCKS * len(blocks.rows[0]))
+
     with (
-        mock.patch.object(batches, "full_pass", lambda *given: full_pass(*given)[:_BLOCKS]),
+        mock.patch.object(batches, "full_pass", lambda *given: first_blocks(full_pass(*given))),
         warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning),
     ):
         bnnz.fit(case.network, *train, backend=backend, progress=False).score(*test)

@@ -5,11 +5,15 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
+from bnnz._backends import requirements
+from bnnz._core import records
+from bnnz._core.errors import require_choice
+from bnnz._core.records import stored_as
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target
@@ -18,6 +22,7 @@ State = TypeVar("State")
 Answer = TypeVar("Answer")
 
 
+@stored_as("Outcome")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outcome:
     """A finished run, in the model's units.
@@ -49,24 +54,24 @@ class Outcome:
 
 
 class Round(abc.ABC, Generic[State]):
-    """Work in independent lanes, such as replicates or chains.
+    """Work in independent replicates: chains, or whole populations.
 
-    The driver advances them on as many threads as there are cores. A lane's course depends on its
-    key alone, so the result does not depend on the number of cores. A state is never changed in
+    The driver advances them on as many threads as there are cores. A replicate's course depends on
+    its key alone, so the result does not depend on the number of cores. A state is never changed in
     place, and holds only named tuples, dicts, arrays and numbers, so that it can be checkpointed.
 
     Attributes:
         span: This round's share of the run's remaining work, for the progress bar.
-        deadline: The time on the sampler's `clock` at which unfinished lanes are dropped.
+        deadline: The time on the sampler's `clock` at which unfinished replicates are dropped.
     """
 
-    num_lanes: int
+    num_replicates: int
     span: float = 1.0
     deadline: float = math.inf
 
     @abc.abstractmethod
-    def start(self, lane: int, key: jax.Array) -> State:
-        """A lane's first state."""
+    def start(self, replicate: int, key: jax.Array) -> State:
+        """A replicate's first state."""
 
     @abc.abstractmethod
     def advance(self, state: State) -> State:
@@ -74,7 +79,7 @@ class Round(abc.ABC, Generic[State]):
 
     @abc.abstractmethod
     def progress(self, state: State) -> float:
-        """The estimated share of the lane's work that is done: 1 at the end, and only then."""
+        """The estimated share of the replicate's work that is done: 1 at the end, and only then."""
 
 
 # A run yields its rounds one by one, is sent the last states of each, and returns its answer.
@@ -101,29 +106,107 @@ class Sampler(abc.ABC):
 
 
 class OneRound(Sampler, Round[State]):
-    """A sampler whose lanes are the whole run."""
+    """A sampler whose replicates are the whole run."""
 
     def rounds(self) -> Rounds[Outcome]:
         return self.finish((yield self))
 
     @abc.abstractmethod
     def finish(self, states: Sequence[State]) -> Outcome:
-        """Combine the finished lanes."""
+        """Combine the finished replicates."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a backend can do and what it needs. Callers ask this, and never its class.
+
+    Attributes:
+        gives_evidence: It starts at the prior, which must be proper, and finds log Z.
+        retempers: One run can be reweighted to any warmer likelihood temperature.
+        is_point_estimate: It gives one point, and so has no temperature to sweep.
+        needs_gradient: JAX must be able to differentiate the model.
+        needs_purity: It compares likelihoods, which must be fixed functions of the latents.
+        num_chains: Its draws are so many chains of equal length, one after another.
+        state_libraries: The packages, besides bnnz and its own, whose named tuples a state holds.
+    """
+
+    gives_evidence: bool = False
+    retempers: bool = False
+    is_point_estimate: bool = False
+    needs_gradient: bool = False
+    needs_purity: bool = True
+    num_chains: int = 1
+    state_libraries: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend(abc.ABC):
-    """The base of the frozen dataclasses that hold a backend's settings."""
+    """The base of the frozen dataclasses that hold a backend's settings.
 
-    _gives_evidence: ClassVar[bool] = False
+    They are public, so their hooks are private. Other packages use the functions below.
+    """
+
+    def _traits(self) -> Traits:
+        """What it can do with these settings."""
+        return Traits()
 
     @abc.abstractmethod
-    def _prepare(self, target: Target) -> Sampler:
-        """Resolve the settings for `target`, or refuse it."""
+    def _sampler(self, target: Target) -> Sampler:
+        """Resolve the settings for a target that suits the traits, or refuse it."""
 
     def _require(self, target: Target) -> None:
-        """Refuse `target` if `_prepare` would, without compiling the sampler."""
-        self._prepare(target)
+        """Refuse the target if `_sampler` would. Override it where that is costly."""
+        self._sampler(target)
+
+
+def as_backend(backend: Backend | str) -> Backend:
+    """A backend as it is, or the defaults of the one with this stored name, in lower case."""
+    if isinstance(backend, Backend):
+        return backend
+    if not isinstance(backend, str):
+        raise TypeError(
+            f"backend must be a name, such as 'nested', or settings, such as Nested(), "
+            f"not {backend!r}."
+        )
+    kinds = {name.lower(): c for name, c in records.CLASSES.items() if issubclass(c, Backend)}
+    require_choice("backend", backend, sorted(kinds))
+    return kinds[backend]()
+
+
+def traits_of(backend: Backend) -> Traits:
+    """What a backend can do and what it needs."""
+    return backend._traits()
+
+
+def state_packages(backend: Backend) -> tuple[str, ...]:
+    """The packages whose named tuples a checkpoint of this backend may name."""
+    own = (
+        kind.__module__.partition(".")[0]
+        for kind in type(backend).__mro__
+        if issubclass(kind, Backend)
+    )
+    return (*own, *backend._traits().state_libraries)
+
+
+def make_sampler(backend: Backend, target: Target) -> Sampler:
+    """The backend applied to a target. Raises ValueError if it cannot honour that."""
+    _require_traits(backend._traits(), target)
+    return backend._sampler(target)
+
+
+def require_target(backend: Backend, target: Target) -> None:
+    """Raise what `make_sampler` would, without compiling the sampler."""
+    _require_traits(backend._traits(), target)
+    backend._require(target)
+
+
+def _require_traits(traits: Traits, target: Target) -> None:
+    if traits.needs_purity:
+        requirements.require_purity(target)
+    if traits.gives_evidence:
+        requirements.require_evidence(target)
+    if traits.needs_gradient:
+        requirements.require_gradient(target)
 
 
 def given(setting: Any, default: Any) -> Any:
@@ -132,5 +215,5 @@ def given(setting: Any, default: Any) -> Any:
 
 
 def host_seed(key: jax.Array) -> int:
-    """A seed for NumPy, from a lane's key."""
+    """A seed for NumPy, from a replicate's key."""
     return int.from_bytes(np.asarray(jax.random.key_data(key)).tobytes())

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from bnnz._target import tempering
+from bnnz._model import tempering
 from bnnz._target.target import Target
 
 _MAX_DIMENSION = 2000
@@ -11,7 +11,6 @@ _MAX_DIMENSION = 2000
 
 def require_evidence(target: Target) -> None:
     """Refuse a target whose evidence is undefined, or out of reach."""
-    require_purity(target)
     if target.start:
         raise ValueError("An evidence backend must begin at the prior. Leave out start.")
     for latent in target.program.latents:

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 _GRACE = 5.0  # seconds in which to write a checkpoint and clean up
+_CACHE = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
 
 
 class ChildDiedError(RuntimeError):
@@ -27,9 +28,16 @@ class ChildDiedError(RuntimeError):
 
 
 def child_environment(platforms: str) -> dict[str, str]:
-    """The variables with which another Python imports what this one does."""
+    """The variables with which another Python imports what this one does, and shares its cache."""
+    import jax  # only in the parent
+
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    return {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": platforms}
+    cache = {
+        name.upper(): str(value)
+        for name in _CACHE
+        if (value := jax.config.values[name]) is not None
+    }
+    return {**os.environ, **cache, "PYTHONPATH": paths, "JAX_PLATFORMS": platforms}
 
 
 class Child:

@@ -9,11 +9,13 @@ import pandas as pd
 
 from bnnz._core import tables
 from bnnz._core.errors import warn
+from bnnz._core.records import stored_as
 
 _FAR = 10  # training ranges
 _ROWS_CHECKED = 1000
 
 
+@stored_as("Numbers")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Numbers:
     """How a numeric table reaches the model: `(table - shift) / scale`, in a fixed row shape."""
@@ -98,6 +100,7 @@ class Numbers:
         return 0.0 if self.scale is None else -float(np.log(self.scale).sum())
 
 
+@stored_as("Labels")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labels:
     """How class labels reach the model: as their positions in `classes`."""
@@ -152,6 +155,7 @@ class Labels:
         return codes.to_numpy(np.int32).reshape(len(codes), *self.row_shape)
 
 
+@stored_as("Encoding")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Encoding:
     """The encodings of the inputs and of the targets, as learned from the training data."""

@@ -96,6 +96,11 @@ def as_labels(name: str, table: Any) -> np.ndarray:
     return np.array(array.tolist())
 
 
+def holds_text(name: str, table: Any) -> bool:
+    """Whether a table starts with text."""
+    return isinstance(as_array(name, table).flat[0], str)
+
+
 def drop_unit_column(array: np.ndarray) -> np.ndarray:
     """Treat shape (n, 1) as (n,)."""
     return array[:, 0] if array.shape[1:] == (1,) else array

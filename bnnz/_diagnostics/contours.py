@@ -11,7 +11,10 @@ import numpy as np
 from scipy import stats
 from scipy.special import logsumexp
 
+from bnnz._core.records import stored_as
 
+
+@stored_as("Contours")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contours:
     """A nested run in float64, in ascending order of `death`.
@@ -34,9 +37,9 @@ class Contours:
         members = (self.replicate == number for number in np.unique(self.replicate))
         return [Contours(self.death[member], self.birth[member]) for member in members]
 
-    def tempered(self, power: float, shift: float = 0.0) -> "Contours":
-        """The same run for the log-likelihood power * L + shift, which has the same contours."""
-        return Contours(power * self.death + shift, power * self.birth + shift, self.replicate)
+    def tempered(self, beta: float, shift: float = 0.0) -> "Contours":
+        """The same run for the log-likelihood beta * L + shift, which has the same contours."""
+        return Contours(beta * self.death + shift, beta * self.birth + shift, self.replicate)
 
     def unexplored(self, weights: np.ndarray) -> float:
         """The weight of the points that outlived the last contour, unless they form a plateau."""

@@ -34,13 +34,13 @@ def check_drift(drift: Drift, remedy: str) -> Check:
     return Check("drift", abs(drift.shift) <= 3.5 * drift.error + 0.1, drift.shift, finding, remedy)
 
 
-def check_travel(travel: float, least: float, remedy: str) -> Check:
+def check_jump_distance(distance: float, least: float, remedy: str) -> Check:
     """Whether the moves went far enough, in the tenth of the run where they did worst."""
     finding = (
-        f"In the worst tenth of the run, the moves' squared length was {travel:.2g} of that "
+        f"In the worst tenth of the run, the squared jump distance was {distance:.2g} of that "
         "between independent draws."
     )
-    return Check("travel", travel >= least, travel, finding, remedy)
+    return Check("travel", distance >= least, distance, finding, remedy)
 
 
 def check_acceptance(acceptance: float, remedy: str) -> Check:

@@ -5,7 +5,10 @@ import textwrap
 
 import pandas as pd
 
+from bnnz._core.records import stored_as
 
+
+@stored_as("Check")
 @dataclasses.dataclass(frozen=True)
 class Check:
     """One test of a run: the figure measured, what it means, and what to do if it failed."""

@@ -1,22 +1,44 @@
-"""What the built-in networks have in common."""
+"""What the built-in networks have in common, and what other packages may ask of a model."""
 
 import abc
-from typing import Any, ClassVar, get_args
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
 
 import jax
 import numpy as np
 
-from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._core.encoding import Labels
+from bnnz._networks.likelihoods import Likelihood
+
+Model = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """How a model takes its data. The defaults are those of a user's function.
+
+    Attributes:
+        row_shape: The shape in which it takes one row of an x. It raises ValueError for an x that
+            the model cannot take.
+        whitens: Whether its data are standardised by default.
+        takes_integers: Whether x holds codes, which stay integers.
+        needs_targets: Whether the network's size depends on the values in y.
+        dims: Names for the axes of sites. "input" and "output" go with the columns of x and y.
+    """
+
+    row_shape: Callable[[np.ndarray], tuple[int, ...]] = lambda x: x.shape[1:]
+    whitens: bool = False
+    takes_integers: bool = False
+    needs_targets: bool = False
+    dims: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
 class Network(abc.ABC):
-    """A NumPyro model `model(x, y=None)` whose fields say what it computes."""
+    """A NumPyro model `model(x, y=None)`, as a dataclass with a prior and a likelihood."""
 
     prior: Any
-    likelihood: Regression | Classification
-
-    _whitens: ClassVar[bool] = False  # by default
-    _takes_integers: ClassVar[bool] = False
+    likelihood: Likelihood
 
     @abc.abstractmethod
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
@@ -24,31 +46,46 @@ class Network(abc.ABC):
 
     @abc.abstractmethod
     def _row_shape(self, x: np.ndarray) -> tuple[int, ...]:
-        """The shape in which it takes one row of x. Raises ValueError if it cannot take this x."""
+        """See `Conventions.row_shape`."""
 
-    @property
-    def _dims(self) -> dict[str, tuple[str, ...]]:
-        """Names for the axes of its sites. "input" and "output" go with the columns of x and y."""
-        return {"y": ("row", "output"), "noise_precision": ("output",)}
-
-    @property
-    def _is_constant(self) -> bool:
-        """Whether its fields say all that it computes. A user's subclass may compute anything."""
-        parts = (self, self.prior, self.likelihood)
-        return all(type(part).__module__.startswith("bnnz.") for part in parts)
+    def _conventions(self) -> Conventions:
+        return Conventions(
+            row_shape=self._row_shape,
+            needs_targets=self.likelihood._needs_targets,
+            dims={"y": ("row", "output"), **self.likelihood._dims},
+        )
 
     def _require_parts(self, priors: Any) -> None:
         """Raise unless the prior is in the union `priors`, and the likelihood is one."""
         if not isinstance(self.prior, priors):
             kinds = ", ".join(f"{kind.__name__}(...)" for kind in get_args(priors))
             raise TypeError(f"prior must be one of {kinds}, not {self.prior!r}.")
-        if not isinstance(self.likelihood, Regression | Classification):
+        if not isinstance(self.likelihood, Likelihood):
             raise TypeError(
-                "likelihood must be Regression(...) or Classification(...), "
+                "likelihood must be one such as Regression(...) or Classification(...), "
                 f"not {self.likelihood!r}."
             )
 
 
-def is_built_in(model: object) -> bool:
-    """Whether a model can be rebuilt from its fields. Any other counts as the user's own."""
-    return isinstance(model, Network) and model._is_constant
+def conventions_of(model: Model) -> Conventions:
+    """The conventions of a network, or of a user's function."""
+    return model._conventions() if isinstance(model, Network) else Conventions()
+
+
+def adapted(model: Any, y: Any) -> tuple[Model, Labels | None]:
+    """The model with what it takes from the user's y filled in, and any classes that it found."""
+    if not isinstance(model, Network):
+        return model, None
+    likelihood, labels = model.likelihood._adapted(y)
+    return _with_likelihood(model, likelihood), labels
+
+
+def unadapted(model: Any) -> Model:
+    """The model without what `adapted` would fill in."""
+    is_network = isinstance(model, Network)
+    return _with_likelihood(model, model.likelihood._unadapted()) if is_network else model
+
+
+def _with_likelihood(network: Any, likelihood: Likelihood) -> Model:
+    is_same = likelihood is network.likelihood
+    return network if is_same else dataclasses.replace(network, likelihood=likelihood)

@@ -12,13 +12,15 @@ import numpyro.distributions as dist
 from numpyro.contrib.module import random_flax_module
 
 from bnnz._core.errors import require_choice, require_count, require_flag, require_fraction
-from bnnz._networks.base import Network
-from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._core.records import stored_as
+from bnnz._networks.base import Conventions, Network
+from bnnz._networks.likelihoods import Classification, Likelihood
 from bnnz._networks.priors import FixedPrior, NormalPrior
 
 _STANDARD_NORMAL, _CLASSES = NormalPrior(), Classification()
 
 
+@stored_as("ResNet")
 @dataclasses.dataclass(frozen=True)
 class ResNet(Network):
     """A residual network for images of shape (rows, height, width, channels), best in [0, 1].
@@ -51,7 +53,7 @@ class ResNet(Network):
     augment: bool = False
     dropout: float = 0.0
     prior: FixedPrior = _STANDARD_NORMAL
-    likelihood: Regression | Classification = _CLASSES
+    likelihood: Likelihood = _CLASSES
 
     def __post_init__(self) -> None:
         require_count("depth", self.depth, 8)
@@ -87,6 +89,7 @@ class ResNet(Network):
         return x.shape[1:]
 
 
+@stored_as("CNNLSTM")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CNNLSTM(Network):
     """A network for rows of word numbers, such as those of `datasets.imdb`.
@@ -113,9 +116,7 @@ class CNNLSTM(Network):
     lstm_size: int = 70
     dropout: float = 0.0
     prior: FixedPrior = _STANDARD_NORMAL
-    likelihood: Regression | Classification = _CLASSES
-
-    _takes_integers = True
+    likelihood: Likelihood = _CLASSES
 
     def __post_init__(self) -> None:
         for name, size in self._sizes.items():
@@ -128,6 +129,9 @@ class CNNLSTM(Network):
         outputs = self.likelihood._num_outputs(y)
         module = layers.CNNLSTM(**self._sizes, dropout=self.dropout, num_outputs=outputs)
         _observe(self, module, jnp.asarray(x).astype(jnp.int32), y, None)
+
+    def _conventions(self) -> Conventions:
+        return dataclasses.replace(super()._conventions(), takes_integers=True)
 
     @property
     def _sizes(self) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """How a network's outputs explain the targets."""
 
+import abc
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +12,68 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from bnnz._core import tables
+from bnnz._core.encoding import Labels
 from bnnz._core.errors import require_count, require_positive
+from bnnz._core.records import stored_as
 from bnnz._networks.priors import gamma_scale
 
 
+class Likelihood(abc.ABC):
+    """The base of the likelihoods, each a frozen dataclass. Only `_distribution` is required.
+
+    The rest follows from that distribution: y is checked against its support, stays in integers if
+    it is discrete, and is standardised only if it covers the real line.
+
+    Attributes:
+        _dims: Names for the axes of the likelihood's own latent sites.
+    """
+
+    _dims: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
+    @abc.abstractmethod
+    def _distribution(self, outputs: jax.Array) -> dist.Distribution:
+        """That of y, with its rows first and independent, from outputs of shape (outputs, rows).
+
+        It may sample latents of its own, such as a noise scale.
+        """
+
+    def _num_outputs(self, y: jax.Array | None) -> int:
+        """The width of the network's last layer. Without y, the weights' shapes overrule it."""
+        return 1 if y is None else math.prod(np.shape(y)[1:])
+
+    @property
+    def _needs_targets(self) -> bool:
+        """Whether `_adapted` has anything to fill in."""
+        return False
+
+    def _adapted(self, y: Any) -> tuple["Likelihood", Labels | None]:
+        """Check the user's y. Return this likelihood as it applies to them, and any classes."""
+        try:
+            targets = tables.as_numbers("y", y)
+        except ValueError as error:
+            if not tables.holds_text("y", y):
+                raise
+            advice = "For class labels, use likelihood=Classification()."
+            raise ValueError(f"{error} {advice}") from None
+        if targets.ndim > 2:
+            raise ValueError(
+                f"y must hold one row of targets per case, but has shape {targets.shape}."
+            )
+        return self, None
+
+    def _unadapted(self) -> "Likelihood":
+        """This likelihood without what `_adapted` fills in."""
+        return self
+
+    def _observe(self, outputs: jax.Array, y: jax.Array | None) -> None:
+        fn = self._distribution(outputs)
+        numpyro.sample("y", fn, obs=None if y is None else jnp.reshape(y, fn.shape()))
+
+
+@stored_as("Regression")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Regression:
+class Regression(Likelihood):
     """Normal noise around the outputs. The network has one output for each column of y.
 
     Args:
@@ -24,25 +83,23 @@ class Regression:
 
     noise_scale: float | None = None
 
+    _dims: ClassVar = {"noise_precision": ("output",)}
+
     def __post_init__(self) -> None:
         require_positive("noise_scale", self.noise_scale, optional=True)
 
-    def _num_outputs(self, y: jax.Array | None) -> int:
-        return 1 if y is None else math.prod(np.shape(y)[1:])
-
-    def _observe(self, outputs: jax.Array, y: jax.Array | None) -> None:
-        """Observe y, given outputs with the rows on the last axis."""
+    def _distribution(self, outputs: jax.Array) -> dist.Distribution:
         mean = outputs[0] if len(outputs) == 1 else outputs.T
         if self.noise_scale is None:
             scale: jax.Array | float = gamma_scale("noise_precision", 1, 1, mean.shape[1:])
         else:
             scale = float(self.noise_scale)
-        noise = dist.Normal(mean, scale).to_event(mean.ndim - 1)
-        numpyro.sample("y", noise, obs=None if y is None else jnp.reshape(y, mean.shape))
+        return dist.Normal(mean, scale).to_event(mean.ndim - 1)
 
 
+@stored_as("Classification")
 @dataclasses.dataclass(frozen=True)
-class Classification:
+class Classification(Likelihood):
     """A softmax over one output for each class.
 
     Args:
@@ -61,10 +118,19 @@ class Classification:
             raise ValueError("Classes cannot be counted under jit. Pass num_classes.")
         return 2 if y is None else max(2, int(np.max(np.asarray(y))) + 1)
 
-    def _observe(self, outputs: jax.Array, y: jax.Array | None) -> None:
-        """Observe y, given outputs with the rows on the last axis."""
-        labels = None if y is None else jnp.reshape(y, outputs.shape[1:])
-        numpyro.sample("y", _Softmax(outputs.T), obs=labels)
+    def _distribution(self, outputs: jax.Array) -> dist.Distribution:
+        return _Softmax(outputs.T)
+
+    @property
+    def _needs_targets(self) -> bool:
+        return self.num_classes is None
+
+    def _adapted(self, y: Any) -> tuple[Likelihood, Labels]:
+        labels = Labels.learn(y, self.num_classes)
+        return dataclasses.replace(self, num_classes=len(labels.classes)), labels
+
+    def _unadapted(self) -> Likelihood:
+        return dataclasses.replace(self, num_classes=None)
 
 
 class _Softmax(dist.CategoricalLogits):

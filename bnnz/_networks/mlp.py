@@ -10,8 +10,9 @@ import numpy as np
 import numpyro
 
 from bnnz._core.errors import require_choice, require_count, require_flag
-from bnnz._networks.base import Network
-from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._core.records import stored_as
+from bnnz._networks.base import Conventions, Network
+from bnnz._networks.likelihoods import Likelihood, Regression
 from bnnz._networks.ordered import OrderedNormal
 from bnnz._networks.priors import HierarchicalPrior, NormalPrior, Prior
 
@@ -20,6 +21,7 @@ _LAYER_PRIOR = HierarchicalPrior("layer")
 _LEARNED_NOISE = Regression()
 
 
+@stored_as("MLP")
 @dataclasses.dataclass(frozen=True)
 class MLP(Network):
     """A multilayer perceptron, as a NumPyro model `model(x, y=None)`.
@@ -44,10 +46,8 @@ class MLP(Network):
     _: dataclasses.KW_ONLY
     activation: str = "tanh"
     prior: Prior = _LAYER_PRIOR
-    likelihood: Regression | Classification = _LEARNED_NOISE
+    likelihood: Likelihood = _LEARNED_NOISE
     ordered_biases: bool = False
-
-    _whitens = True
 
     def __post_init__(self) -> None:
         if isinstance(self.hidden, str) or not isinstance(self.hidden, Iterable):
@@ -65,7 +65,7 @@ class MLP(Network):
             raise ValueError("ordered_biases needs a NormalPrior or a HierarchicalPrior.")
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
-        # Rows go on the last axis, where they fill the processor's vector lanes.
+        # Rows go on the last axis, where they fill the processor's vector registers.
         units = jnp.asarray(x).reshape(len(x), -1).T
         fan_ins = (len(units), *self.hidden)
         fan_outs = (*self.hidden, self.likelihood._num_outputs(y))
@@ -84,14 +84,14 @@ class MLP(Network):
                 units = _ACTIVATIONS[self.activation](units)
         self.likelihood._observe(units, y)
 
-    @property
-    def _dims(self) -> dict[str, tuple[str, ...]]:
-        dims = super()._dims
+    def _conventions(self) -> Conventions:
+        conventions = super()._conventions()
+        dims = dict(conventions.dims)
         units = ("input", *(f"hidden_{i + 1}" for i in range(len(self.hidden))), "output")
         for layer, (inputs, outputs) in enumerate(pairwise(units), start=1):
             dims[f"weight_{layer}"] = (outputs, inputs)
             dims[f"bias_{layer}"], dims[f"weight_precision_{layer}"] = (outputs,), (inputs,)
-        return dims
+        return dataclasses.replace(conventions, whitens=True, dims=dims)
 
     def _row_shape(self, x: np.ndarray) -> tuple[int, ...]:
         if x.ndim > 2:

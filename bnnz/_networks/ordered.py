@@ -33,7 +33,7 @@ class OrderedNormal(dist.Distribution):
         density += math.lgamma(self.event_shape[0] + 1)
         return jnp.where((jnp.diff(value) >= 0).all(-1), density, -jnp.inf)
 
-    def _tempered(self, temperature: jax.Array) -> "OrderedNormal":
+    def at_temperature(self, temperature: jax.Array) -> "OrderedNormal":
         """This density to the power 1 / temperature, normalised."""
         return OrderedNormal(self.scale * jnp.sqrt(temperature), self.event_shape[0])
 

@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from bnnz._core.errors import require_choice, require_flag, require_positive
+from bnnz._core.records import stored_as
 
 
 class Scales(NamedTuple):
@@ -45,6 +46,7 @@ class _FixedScales:
         ]
 
 
+@stored_as("NormalPrior")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormalPrior(_FixedScales):
     """Independent zero-mean normal weights and biases with fixed scales.
@@ -60,6 +62,7 @@ class NormalPrior(_FixedScales):
         return dist.Normal(0.0, scale)
 
 
+@stored_as("LaplacePrior")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LaplacePrior(_FixedScales):
     """Independent weights and biases with density proportional to exp(-|w| / scale).
@@ -71,6 +74,7 @@ class LaplacePrior(_FixedScales):
         return dist.Laplace(0.0, scale)
 
 
+@stored_as("StudentTPrior")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StudentTPrior(_FixedScales):
     """Independent weights and biases, each its scale times a Student-t variable.
@@ -91,6 +95,7 @@ class StudentTPrior(_FixedScales):
         return dist.StudentT(float(self.df), 0.0, scale)
 
 
+@stored_as("HierarchicalPrior")
 @dataclasses.dataclass(frozen=True)
 class HierarchicalPrior:
     """Zero-mean normal weights and biases whose precisions are Gamma(shape, rate).

@@ -7,10 +7,11 @@ import numpy as np
 
 from bnnz._core.encoding import Encoding, Labels
 from bnnz._core.errors import warn
-from bnnz._networks.base import Network
+from bnnz._model.execution import log_density_of
+from bnnz._model.inspection import require_unchanged
+from bnnz._networks.base import conventions_of
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.mixture import require_response
-from bnnz._target.execution import log_density_of
 from bnnz._target.target import Target, Values, map_points
 
 Arrays = dict[str, np.ndarray]
@@ -34,7 +35,7 @@ def to_arviz(
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
     program, dims = target.program, _dims(target)
-    labels = _labels(encoding) if isinstance(program.model, Network) else {}
+    labels = _labels(encoding) if conventions_of(program.model).dims else {}
 
     def dataset(arrays: Arrays, by_draw: bool) -> Any:
         variables = {}
@@ -72,7 +73,7 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
     else:  # y's alone, as at prediction: in blocks, with the draw's own statistics
         count = len(draws[program.latents[0].name])
         x, y = np.asarray(target.x), np.asarray(target.y)
-        mixture = make_mixture(program, draws, np.full(count, 1 / count), x, y.shape[1:])
+        mixture = make_mixture(target, draws, np.full(count, 1 / count), x)
         found = {require_response(program).name: mixture.pointwise(y)}
     if program.response:
         values = found[program.response.name].astype(np.float64)
@@ -106,11 +107,11 @@ def _dims(target: Target) -> Dims:
             dims[name] = {axis: _safe(dim) for axis, dim in own.items() if dim not in sites}
 
     program = target.program
-    program.require_unchanged()
+    require_unchanged(program)
     with jax.enable_x64(program.x64):
         jax.eval_shape(read, np.zeros(target.dimension))
-    if isinstance(program.model, Network):
-        dims |= {site: dict(enumerate(names)) for site, names in program.model._dims.items()}
+    named = conventions_of(program.model).dims
+    dims |= {site: dict(enumerate(names)) for site, names in named.items()}
     if program.response:
         dims[program.response.name].setdefault(0, "row")
     return dims

@@ -4,21 +4,23 @@ Nothing of size draws by rows is kept. Each average runs the model again on a bl
 time, and on all the rows, since a user's model may mix them. blockwise.py serves heavy models.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._target.component import Component
-from bnnz._target.execution import Prior, execute, from_values, random_words
-from bnnz._target.inspection import Program, Response
+from bnnz._compile.blocks import Blocks, take
+from bnnz._compile.cache import jit
+from bnnz._model.component import Component
+from bnnz._model.execution import execute, from_values, random_words
+from bnnz._model.inspection import require_unchanged
+from bnnz._model.program import Program, Response
 from bnnz._target.target import Target
 
-_BLOCK_ELEMENTS = 2**21
+_BLOCK_ELEMENTS, _MOST_POINTS = 2**21, 256  # in one compiled call
 _NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
 _WORDS = "/words"
 
@@ -36,13 +38,12 @@ def require_response(program: Program) -> Response:
     return program.response
 
 
-def require_predictions(target: Target, x: np.ndarray, row_shape: tuple[int, ...]) -> None:
+def require_predictions(target: Target, x: np.ndarray) -> None:
     """Raise what predicting at `x` would raise, without a posterior and without compiling."""
-    program, shape = target.program, (len(x), *row_shape)
-    require_response(program)
-    _refuse_row_latents(program, jax.ShapeDtypeStruct(x.shape, x.dtype))
+    program, shape = target.program, (len(x), *target.y.shape[1:])
+    _require_new_rows(program)
     points = jax.eval_shape(jax.vmap(target.values), np.zeros((1, target.dimension)))
-    _evaluate.eval_shape(lambda component, _: None, program, shape, False, points, x, None)
+    jax.eval_shape(partial(_evaluate, program, _nothing, shape, False), points, x, None)
 
 
 def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) -> Any:
@@ -62,24 +63,21 @@ class Mixture:
     """A model's predictions at the inputs `x`, over weighted points."""
 
     def __init__(
-        self,
-        program: Program,
-        points: dict[str, np.ndarray],
-        weights: np.ndarray,
-        x: np.ndarray,
-        row_shape: tuple[int, ...],
+        self, target: Target, points: dict[str, np.ndarray], weights: np.ndarray, x: np.ndarray
     ) -> None:
-        self.discrete = require_response(program).discrete
-        _refuse_row_latents(program, jax.ShapeDtypeStruct(x.shape, x.dtype))
+        program, row_shape = target.program, target.y.shape[1:]
+        self.discrete = _require_new_rows(program).discrete
         lightest = np.argsort(weights, kind="stable")
         kept = lightest[np.cumsum(weights[lightest]) > _NEGLIGIBLE]
-        self.program, self.x, self.shape = program, jnp.asarray(x), (len(x), *row_shape)
+        self.program, self.x, self.shape = program, jax.device_put(x), (len(x), *row_shape)
         self._points = {name: values[kept] for name, values in points.items()}
         if program.is_random:  # it may drop units at prediction too, anew for each draw
             rng = np.random.default_rng(0)
             self._points[_WORDS] = random_words(rng, len(kept))
         self._weights, self.num_points = weights[kept] / weights[kept].sum(), len(kept)
-        self._block = int(np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, 256))
+        self._block = int(
+            np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, _MOST_POINTS)
+        )
 
     def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mean, the variance of the draws' means, and the mean of their variances."""
@@ -129,26 +127,30 @@ class Mixture:
     def _blocks(
         self, statistic: Statistic, chosen: np.ndarray, argument: Any, per_draw: bool
     ) -> Iterator[tuple[np.ndarray, Any]]:
-        for start in range(0, len(chosen), self._block):
-            rows = chosen[start : start + self._block]
-            padded = np.minimum(np.arange(start, start + self._block), len(chosen) - 1)
-            points = {name: values[chosen[padded]] for name, values in self._points.items()}
-            own = argument[padded] if per_draw else argument
-            values = _evaluate(statistic, self.program, self.shape, per_draw, points, self.x, own)
-            yield rows, jax.tree.map(lambda a, rows=rows: np.asarray(a)[: len(rows)], values)
+        """Block by block, some of the chosen points, and the statistic under each."""
+
+        def evaluate(places: np.ndarray) -> Any:
+            points, own = (
+                take(self._points, chosen[places]),
+                argument[places] if per_draw else argument,
+            )
+            return _evaluate(self.program, statistic, self.shape, per_draw, points, self.x, own)
+
+        for places, values in Blocks.padded(len(chosen), self._block).map(evaluate):
+            yield chosen[places], values
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@jit("statistic", "shape", "per_draw")
 def _evaluate(
-    statistic: Statistic,
     program: Program,
+    statistic: Statistic,
     shape: tuple[int, ...],
     per_draw: bool,
     points: dict[str, jax.Array],
     x: jax.Array,
     argument: Any,
 ) -> Any:
-    program.require_unchanged()
+    require_unchanged(program)
     response = require_response(program)
 
     def one(point: dict[str, jax.Array], argument: Any) -> Any:
@@ -158,26 +160,16 @@ def _evaluate(
     return jax.vmap(one, in_axes=(0, 0 if per_draw else None))(points, argument)
 
 
-@lru_cache(maxsize=256)
-def _refuse_row_latents(program: Program, x: jax.ShapeDtypeStruct) -> None:
+def _nothing(component: Component, argument: None) -> None:
+    return None
+
+
+def _require_new_rows(program: Program) -> Response:
     """A latent with one value per training row says nothing about other rows."""
-
-    def shapes(num_rows: int) -> dict[str, tuple[int, ...]]:
-        found = {}
-
-        def choose(prior: Prior) -> jax.Array:
-            found[prior.name] = prior.shape
-            return jnp.ones(prior.shape)
-
-        rows = jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), x.dtype)
-        with contextlib.suppress(Exception):  # any real fault will show when the model is run
-            jax.eval_shape(lambda x: execute(program.model, x, None, choose) and None, rows)
-        return found
-
-    these, more = shapes(x.shape[0]), shapes(x.shape[0] + 1)
-    for name in {latent.name for latent in program.latents} & these.keys() & more.keys():
-        if these[name] != more[name]:
-            raise ValueError(
-                f"Site {name!r} has one value per training row, so the model cannot predict new "
-                "rows. Integrate the site out, or use Result.draws."
-            )
+    response = require_response(program)
+    for name in program.row_latents:
+        raise ValueError(
+            f"Site {name!r} has one value per training row, so the model cannot predict new "
+            "rows. Integrate the site out, or use Result.draws."
+        )
+    return response

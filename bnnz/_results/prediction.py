@@ -127,3 +127,18 @@ class Prediction:
         if self.classes is not None:
             return np.clip(quantile, 0.0, 1.0)
         return np.round(quantile) + 0.0 if self._mixture.discrete else quantile
+
+
+def some_means(prediction: Prediction, count: int) -> np.ndarray:
+    """The means of `count` networks that weigh alike, in the user's units."""
+    return prediction._decode(prediction._mixture.some_means(count))
+
+
+def count_points(prediction: Prediction) -> int:
+    """The number of networks that a prediction mixes."""
+    return prediction._mixture.num_points
+
+
+def output_names(prediction: Prediction) -> tuple[Any, ...] | None:
+    """The names of y's columns, if it has several with names."""
+    return prediction._encoding.columns if isinstance(prediction._encoding, Numbers) else None

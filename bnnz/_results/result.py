@@ -7,24 +7,23 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from bnnz._backends import population
-from bnnz._backends.base import Backend, Outcome
-from bnnz._backends.nested_run import reweigh
+from bnnz._backends.base import Backend, Outcome, traits_of
+from bnnz._backends.evidence.nested_run import reweigh
+from bnnz._backends.kernels import population
 from bnnz._core import archive, tables
 from bnnz._core.encoding import Encoding
 from bnnz._core.errors import SamplingWarning, require_flag, warn
 from bnnz._core.temperature import Temperature
-from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.evidence import effective_size
 from bnnz._diagnostics.report import Report
-from bnnz._networks.base import Network
+from bnnz._networks.base import conventions_of
 from bnnz._results import scores, storage
 from bnnz._results.anesthetic import to_anesthetic
 from bnnz._results.arviz import to_arviz
 from bnnz._results.blockwise import make_mixture
+from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction
 from bnnz._target.target import Target, map_points
 
@@ -74,7 +73,7 @@ class Result:
         the tempered and normalised prior.
         """
         value = self._outcome.log_evidence
-        return None if value is None else value + self._log_jacobian
+        return None if value is None else value + self._parts.log_jacobian
 
     @property
     def log_evidence_error(self) -> float | None:
@@ -96,7 +95,7 @@ class Result:
         """A nested or SMC run's `points` by site, with their `weights` and `log_likelihood`."""
         if self._outcome.weights is None:
             return None
-        tempered = self._outcome.log_likelihood + self._log_jacobian
+        tempered = self._outcome.log_likelihood + self._parts.log_jacobian
         log_likelihood = tempered * self.temperature.likelihood
         return Weighted(dict(self._outcome.points), self._outcome.weights, log_likelihood)
 
@@ -104,7 +103,7 @@ class Result:
     def diagnostics(self) -> dict[str, Any]:
         """The backend's figures by name. `diagnose` interprets them."""
         return {
-            name: value + self._log_jacobian if name.endswith("log_evidence") else value
+            name: value + self._parts.log_jacobian if name.endswith("log_evidence") else value
             for name, value in self._outcome.diagnostics.items()
         }
 
@@ -127,9 +126,8 @@ class Result:
         if weights is None:
             count = len(next(iter(points.values())))
             weights = np.full(count, 1 / count)
-        program, encoding = self._target.program, self._encoding.y
-        mixture = make_mixture(program, points, weights, self._inputs(x), encoding.row_shape)
-        return Prediction(mixture, encoding)
+        mixture = make_mixture(self._target, points, weights, self._inputs(x))
+        return Prediction(mixture, self._encoding.y)
 
     def score(self, x: Any, y: Any, *, draws: Any = None) -> dict[str, float]:
         """Score the predictions at x against y. `draws` is as for `predict`.
@@ -160,7 +158,9 @@ class Result:
                 f"Reweighting cannot change the prior temperature from {self.temperature.prior:g} "
                 f"to {temperature.prior:g}. Fit again at that temperature."
             )
-        contours = self._contours().tempered(self.temperature.likelihood / temperature.likelihood)
+        contours = self._parts.contours().tempered(
+            self.temperature.likelihood / temperature.likelihood
+        )
         outcome, target = reweigh(self._outcome, contours), self._target.at(temperature)
         return warn_if_failed(Result(outcome, target, self._encoding, self.backend, self.seed))
 
@@ -184,14 +184,14 @@ class Result:
         if self.log_evidence is not None:
             attributes["log_evidence"] = self.log_evidence
             attributes["log_evidence_error"] = self.log_evidence_error
-        chains = getattr(self.backend, "num_chains", 1)
+        chains = traits_of(self.backend).num_chains
         return to_arviz(
             self.draws, chains, self._target, self._encoding, attributes, log_likelihood
         )
 
     def to_anesthetic(self) -> Any:
         """A nested run as `anesthetic.NestedSamples`, whose `logZ(n).mean()` is log Z."""
-        contours = self._contours().tempered(1.0, self._log_jacobian)
+        contours = self._parts.contours().tempered(1.0, self._parts.log_jacobian)
         return to_anesthetic(self._outcome.points, contours)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -216,31 +216,10 @@ class Result:
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
 
-    def _target_on(self, x: Any, y: Any) -> Target:
-        """The target, for more sampling, if these are its data and the model is unchanged."""
-        tables.require_same_order(x, y)
-        for name, table in (("x", x), ("y", y)):
-            given, fitted = getattr(self._encoding, name).encode(table), getattr(self._target, name)
-            if given.shape != fitted.shape or not np.allclose(given, fitted, rtol=1e-5, atol=0):
-                raise ValueError(f"{name} is not the {name} that this result was fitted to.")
-        if self._target.program.x64 != jax.enable_x64.value:
-            raise ValueError("jax_enable_x64 has changed since the fit. Restore it.")
-        self._target.program.require_unchanged()
-        return self._target
-
-    def _contours(self) -> Contours:
-        if self._outcome.contours is None:
-            raise ValueError(
-                f"{type(self.backend).__name__} makes no nested run. Use backend='nested' or "
-                "'polychord'."
-            )
-        return self._outcome.contours
-
     def _inputs(self, x: Any) -> np.ndarray:
         """x in the model's units, if the model can take it."""
         inputs, model = self._encoding.x.encode(x), self._target.program.model
-        if isinstance(model, Network):
-            model._row_shape(inputs)
+        conventions_of(model).row_shape(inputs)
         self._encoding.x.warn_if_far(inputs, self._target.x)
         return inputs
 
@@ -256,12 +235,8 @@ class Result:
         return self.diagnose().failures or "passed every check"
 
     @property
-    def _parts(self) -> storage.Parts:
-        return storage.Parts(self._outcome, self._target, self._encoding, self.backend, self.seed)
-
-    @property
-    def _log_jacobian(self) -> float:
-        return len(self._target.y) * self._encoding.y.log_jacobian / self.temperature.likelihood
+    def _parts(self) -> Parts:
+        return Parts(self._outcome, self._target, self._encoding, self.backend, self.seed)
 
 
 def load(path: str | os.PathLike[str], *, model: Callable[..., Any] | None = None) -> Result:
@@ -275,6 +250,11 @@ def load(path: str | os.PathLike[str], *, model: Callable[..., Any] | None = Non
         ValueError: If the file is damaged, foreign or newer, or `model` is not the one fitted.
     """
     return Result(*storage.read(archive.as_path(path), model))
+
+
+def parts_of(result: Result) -> Parts:
+    """The inside of a result."""
+    return result._parts
 
 
 def warn_if_failed(result: Result) -> Result:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from bnnz._backends.base import state_packages
 from bnnz._core import archive
 from bnnz._running.job import Job, describe, differences, environment
 from bnnz._running.packing import Packed, pack, unpack
@@ -33,9 +34,9 @@ class Record:
         """The last states of the next round, if it has been run."""
         return None
 
-    def unfinished_round(self, num_lanes: int) -> list[Any]:
-        """The states from which the next round goes on: None for a lane that has not begun."""
-        return [None] * num_lanes
+    def unfinished_round(self, num_replicates: int) -> list[Any]:
+        """The states from which the next round goes on: None for a replicate that has not begun."""
+        return [None] * num_replicates
 
     def note(self, states: Sequence[Any], *, urgent: bool = False) -> None:
         """Take note of the current round's states."""
@@ -57,6 +58,7 @@ class Checkpoint(Record):
     def __init__(self, job: Job) -> None:
         assert job.checkpoint is not None
         self._path, self._key = job.checkpoint, describe(job) | environment()
+        self._packages = state_packages(job.backend)
         self._rounds: list[Packed] = []
         self._readings: list[float] = []
         self._to_replay: list[list[Any]] = []
@@ -84,9 +86,9 @@ class Checkpoint(Record):
     def finished_round(self) -> list[Any] | None:
         return self._to_replay.pop(0) if self._to_replay else None
 
-    def unfinished_round(self, num_lanes: int) -> list[Any]:
+    def unfinished_round(self, num_replicates: int) -> list[Any]:
         states, self._unfinished = self._unfinished, []
-        return states or super().unfinished_round(num_lanes)
+        return states or super().unfinished_round(num_replicates)
 
     def note(self, states: Sequence[Any], *, urgent: bool = False) -> None:
         start = self.now()
@@ -125,7 +127,9 @@ class Checkpoint(Record):
         content = archive.read(self._path, _KIND, _VERSION)
         try:
             if not (fault := differences(content["key"], self._key)):
-                *self._to_replay, self._unfinished = (list(unpack(r)) for r in content["rounds"])
+                *self._to_replay, self._unfinished = (
+                    list(unpack(r, self._packages)) for r in content["rounds"]
+                )
                 self._rounds, self._readings = (
                     list(content["rounds"][:-1]),
                     list(content["readings"]),

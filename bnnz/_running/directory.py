@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 import filelock
 import numpy as np
 
-from bnnz._core import archive
+from bnnz._core import archive, records
 from bnnz._core.errors import expanded_path, warn
 from bnnz._results import storage
-from bnnz._results.result import Result, load
+from bnnz._results.result import Result, load, parts_of
 from bnnz._running.job import CODE_DIFFERS, Job, describe, differences, environment
-from bnnz._target.probes import densities_at
-from bnnz._target.target import Target, map_points
+from bnnz._target.identity import Identity, identify, spread_points
 
 
 class Receipt(NamedTuple):
@@ -53,7 +52,7 @@ class Directory:
             # Digests of code compare only under the same software. Otherwise values must decide.
             if fault == CODE_DIFFERS and stored["environment"] != environment():
                 load(path, model=job.target.program.model)
-                fault = storage.difference_at(job.target, *stored["survey"])
+                fault = _identity(stored).difference(job.target)
         except (LookupError, TypeError) as error:
             raise archive.damaged(path, "bnnz job", error) from error
         if fault:
@@ -107,8 +106,8 @@ class Directory:
         }
         try:
             if "code" in about["key"]:
-                about["survey"] = _survey(job.target)
-            storage.write(self._file(name), result._parts, about)
+                about["identity"] = records.flatten(identify(job.target, spread_points(job.target)))
+            storage.write(self._file(name), parts_of(result), about)
         except (OSError, ValueError) as error:
             message = f"Job {name!r} could not be stored ({error}). Its result is in memory only."
             warn(message, RuntimeWarning)
@@ -130,12 +129,11 @@ class Directory:
         return self.path / f"{_stem(name)}.bnnz"
 
 
-def _survey(target: Target) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Points spread widely, and their densities. `load` looks only at the posterior's."""
-    count = int(np.clip(2**16 // target.dimension, 1, 64))
-    positions = np.random.default_rng(0).normal(size=(count, target.dimension))
-    points = map_points(Target.values, target, positions)
-    return points, densities_at(target, points)
+def _identity(stored: dict[str, Any]) -> Identity:
+    """That of a job's model, at wider points than those of `load`. Format 1 has a `survey`."""
+    return (
+        Identity(*stored["survey"]) if "survey" in stored else records.rebuild(stored["identity"])
+    )
 
 
 def _stem(name: Hashable) -> str:

@@ -20,7 +20,7 @@ from bnnz._core import jax_settings
 from bnnz._running.checkpoint import Record
 from bnnz._target.target import Target
 
-_TURN_SECONDS = 0.25  # a lane then yields its thread, so that all lanes advance together
+_TURN_SECONDS = 0.25  # a replicate then yields its thread, so that all replicates advance together
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 
 
@@ -33,7 +33,7 @@ def drive(
     record: Record | None = None,
     num_threads: int | None = None,
 ) -> Answer:
-    """Run each round's lanes to their end, and return the run's answer.
+    """Run each round's replicates to their end, and return the run's answer.
 
     Compiled code releases the interpreter lock, so threads keep every core busy. The calling
     thread only waits, and so sees Ctrl-C at once.
@@ -42,7 +42,7 @@ def drive(
     record = record or Record()
     states: Any = None
     num_started = 0
-    # The BLAS library's own threads would spin on the cores that the lanes need.
+    # The BLAS library's own threads would spin on the cores that the replicates need.
     with (
         contextlib.closing(rounds),
         threadpool_limits(1, "blas"),
@@ -55,51 +55,54 @@ def drive(
                 record.end_run()
                 bar.update(1 - bar.n)
                 return end.value
-            numbers = range(num_started, num_started := num_started + current.num_lanes)
+            numbers = range(num_started, num_started := num_started + current.num_replicates)
             keys = [jax.random.fold_in(jax.random.key(seed), number) for number in numbers]
             if (states := record.finished_round()) is None:
-                states = _run_lanes(current, keys, num_threads, bar, record)
+                states = _run_round(current, keys, num_threads, bar, record)
                 record.end_round(states)
             else:
                 bar.update((1 - bar.n) * current.span)
 
 
-def _run_lanes(
-    lanes: Round[Any], keys: list[jax.Array], num_threads: int, bar: tqdm, record: Record
+def _run_round(
+    current: Round[Any], keys: list[jax.Array], num_threads: int, bar: tqdm, record: Record
 ) -> list[Any]:
-    """The last states of the lanes that finish by the round's deadline."""
+    """The last states of the replicates that finish by the round's deadline."""
     states = record.unfinished_round(len(keys))
-    shares = [0.0 if state is None else lanes.progress(state) for state in states]
+    shares = [0.0 if state is None else current.progress(state) for state in states]
     settings = jax_settings.current()  # as contexts, they do not reach other threads
     stopping = threading.Event()
 
-    def take_turn(lane: int, seconds: float) -> int:
+    def take_turn(replicate: int, seconds: float) -> int:
         end = time.monotonic() + seconds
         with jax_settings.applied(settings):
-            if states[lane] is None:
-                states[lane] = lanes.start(lane, keys[lane])
-            shares[lane] = lanes.progress(states[lane])
-            while shares[lane] < 1 and not stopping.is_set():
-                states[lane] = lanes.advance(states[lane])
-                shares[lane] = lanes.progress(states[lane])
+            if states[replicate] is None:
+                states[replicate] = current.start(replicate, keys[replicate])
+            shares[replicate] = current.progress(states[replicate])
+            while shares[replicate] < 1 and not stopping.is_set():
+                states[replicate] = current.advance(states[replicate])
+                shares[replicate] = current.progress(states[replicate])
                 if time.monotonic() > end:
                     break
-        return lane
+        return replicate
 
-    # Against a deadline it is better to finish some lanes than to advance them all.
-    turn = _TURN_SECONDS if lanes.deadline == math.inf else math.inf
+    # Against a deadline it is better to finish some replicates than to advance them all.
+    turn = _TURN_SECONDS if current.deadline == math.inf else math.inf
     pool = ThreadPoolExecutor(num_threads, thread_name_prefix="bnnz")
     # The first turn runs alone, or every thread would compile the same code.
-    waiting, before = deque(sorted(range(len(keys)), key=lambda lane: shares[lane] >= 1)), bar.n
+    waiting = deque(sorted(range(len(keys)), key=lambda number: shares[number] >= 1))
+    before = bar.n
     running: set[Future[int]] = {pool.submit(take_turn, waiting.popleft(), 0.0)}
     try:
-        while running and record.now() < lanes.deadline:
+        while running and record.now() < current.deadline:
             done, running = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
             if done:
-                waiting.extend(lane for future in done if shares[lane := future.result()] < 1)
-                running |= {pool.submit(take_turn, lane, turn) for lane in waiting}
+                waiting.extend(
+                    replicate for future in done if shares[replicate := future.result()] < 1
+                )
+                running |= {pool.submit(take_turn, replicate, turn) for replicate in waiting}
                 waiting.clear()
-            reached = before + (1 - before) * lanes.span * sum(shares) / len(shares)
+            reached = before + (1 - before) * current.span * sum(shares) / len(shares)
             bar.update(max(0.0, reached - bar.n))
             record.note(states)
     except KeyboardInterrupt:
@@ -109,10 +112,10 @@ def _run_lanes(
     finally:
         stopping.set()
         pool.shutdown(wait=False, cancel_futures=True)
-        # After an error or Ctrl-C nothing follows, so there is no need to see the lanes out.
+        # After an error or Ctrl-C nothing follows, so there is no need to see the replicates out.
         patience = 2 if sys.exception() else None
         wait([future for future in running if not future.cancelled()], patience)
-    return [states[lane] for lane, share in enumerate(shares) if share >= 1]
+    return [states[replicate] for replicate, share in enumerate(shares) if share >= 1]
 
 
 def num_cores() -> int:

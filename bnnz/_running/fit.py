@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bnnz._backends.base import Backend
+from bnnz._backends.base import Backend, make_sampler
+from bnnz._core import records
 from bnnz._core.errors import require_flag
 from bnnz._core.temperature import Temperature
 from bnnz._results.result import Result, warn_if_failed
@@ -76,10 +77,10 @@ def fit(
 
 def run(job: Job, progress: bool, num_threads: int | None = None) -> Result:
     """Drive a job to its result."""
-    sampler = job.backend._prepare(job.target)
+    sampler = make_sampler(job.backend, job.target)
     record = Record() if job.checkpoint is None else Checkpoint(job)
     sampler.clock, sampler.is_checkpointed = record.read_clock, job.checkpoint is not None
-    name = type(sampler.settings).__name__
+    name = records.name_of(sampler.settings)
     outcome = drive(sampler.rounds(), job.target, job.seed, name, progress, record, num_threads)
     settings = dataclasses.replace(sampler.settings, **outcome.tuned)
     return Result(outcome, job.target, job.encoding, settings, job.seed)

@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bnnz._backends import as_backend
-from bnnz._backends.base import Backend
-from bnnz._core import archive, jax_settings
+from bnnz._backends.base import Backend, as_backend
+from bnnz._core import archive, jax_settings, records
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import require_seed
 from bnnz._core.temperature import Temperature, as_temperature
-from bnnz._networks.base import is_built_in
-from bnnz._results.storage import CLASSES
 from bnnz._running.preparation import prepare, with_start
+from bnnz._target.identity import code_digest
 from bnnz._target.target import Target
 
 CODE_DIFFERS = "the model's code or captured values differ"
@@ -75,7 +73,7 @@ def describe(job: Job) -> dict[str, Any]:
     Only "code", the digest of a user's model, depends on the `environment`.
     """
     target, model = job.target, job.target.program.model
-    built_in = is_built_in(model)
+    built_in = target.program.is_built_in
     return {
         "x": _digest(target.x, job.encoding.x),
         "y": _digest(target.y, job.encoding.y),
@@ -106,7 +104,7 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
 
     def shown(description: dict[str, Any], name: str) -> str:
         owner, _, field = name.rpartition(".")
-        default = getattr(CLASSES.get(description.get(owner, "")), field, None)
+        default = getattr(records.CLASSES.get(description.get(owner, "")), field, None)
         return "the default" if (value := description.get(name, default)) is None else repr(value)
 
     def in_words(name: str) -> str:
@@ -117,21 +115,10 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
     return "; ".join(in_words(name) for name in changed if name.rpartition(".")[0] not in changed)
 
 
-def code_digest(target: Target) -> str:
-    """A digest of what the model computes, which is the same in every process."""
-    if not target.program.calls_back:
-        return target.program.fingerprint
-    # The trace does not show the Python code that is called, so its values must stand for it.
-    positions = np.random.default_rng(0).normal(size=(4, target.dimension))
-    untempered = target.at(Temperature())
-    values = np.array([untempered.densities(position) for position in positions])
-    return hashlib.sha256(values.tobytes()).hexdigest()
-
-
 def _fields(name: str, value: Any) -> dict[str, Any]:
     if not dataclasses.is_dataclass(value):
         return {name: value.item() if isinstance(value, np.generic) else value}
-    found = {name: type(value).__name__}
+    found = {name: records.name_of(value)}
     for field in dataclasses.fields(value):
         part = getattr(value, field.name)
         if dataclasses.is_dataclass(part) or part != field.default:

@@ -11,7 +11,7 @@ from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result
 from bnnz._running.directory import Directory
 from bnnz._running.job import Job, make_job, sharing_inputs
-from bnnz._running.scheduler import Ended, about_job, run_jobs
+from bnnz._running.pool.scheduler import Ended, about_job, run_jobs
 
 _MOST_NAMED = 5
 
@@ -61,27 +61,6 @@ class Results(Mapping[Any, Result]):
         failed = f", {len(self.failures)} failed [{_some(self.failures)}]" if self.failures else ""
         return f"<Results: {len(self)} finished [{_some(self)}]{failed}>"
 
-    def _warning(self, name: Any) -> str:
-        """A job's error, or the checks that it failed."""
-        return self._ends[name].receipt.warning
-
-    @property
-    def _checks(self) -> tuple[Check, ...]:
-        """Whether every job gave a result, and every result passed its checks."""
-
-        def check(title: str, names: list[Any], fate: str) -> Check:
-            finding = f"{len(names)} of {len(self._jobs)} fits {fate}"
-            if not names:
-                return Check(title, True, 0, f"{finding}.", "")
-            first = f"In {names[0]!r}: {self._warning(names[0])}"
-            return Check(title, False, len(names), f"{finding}: {_some(names)}.", first)
-
-        flagged = [name for name in self if self._warning(name)]
-        return (
-            check("finished", list(self.failures), "gave no result"),
-            check("runs", flagged, "failed their own checks"),
-        )
-
 
 def fit_many(
     jobs: Mapping[Any, Mapping[str, Any]],
@@ -120,7 +99,7 @@ def fit_many(
         with about_job(name):
             checked[name] = sharing_inputs(_from_keywords(keywords), seen)
     results = run_many(checked, directory, executor, "Fits", progress)
-    if failures := Report(results._checks).failures:
+    if failures := Report(checks_of(results)).failures:
         warn(failures, SamplingWarning)
     return results
 
@@ -132,6 +111,28 @@ def run_many(
     folder = None if directory is None else Directory(directory)
     ends = {ended.name: ended for ended in run_jobs(jobs, folder, executor, title, progress)}
     return Results(jobs, ends, folder)
+
+
+def warning_of(results: Results, name: Any) -> str:
+    """A job's error, or the checks that it failed."""
+    return results._ends[name].receipt.warning
+
+
+def checks_of(results: Results) -> tuple[Check, ...]:
+    """Whether every job gave a result, and every result passed its checks."""
+
+    def check(title: str, names: list[Any], fate: str) -> Check:
+        finding = f"{len(names)} of {len(results._jobs)} fits {fate}"
+        if not names:
+            return Check(title, True, 0, f"{finding}.", "")
+        first = f"In {names[0]!r}: {warning_of(results, names[0])}"
+        return Check(title, False, len(names), f"{finding}: {_some(names)}.", first)
+
+    flagged = [name for name in results if warning_of(results, name)]
+    return (
+        check("finished", list(results.failures), "gave no result"),
+        check("runs", flagged, "failed their own checks"),
+    )
 
 
 def _from_keywords(keywords: Any) -> Job:

@@ -5,13 +5,12 @@ States hold thousands of small arrays, which are far quicker to write in one pie
 
 import json
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-_PACKAGES = ("blackjax", "bnnz", "optax")  # whose named tuples a state may hold
 
 Packed = tuple[np.ndarray, np.ndarray]
 
@@ -45,8 +44,8 @@ def pack(state: Any) -> Packed:
     return np.frombuffer(structure, np.uint8), np.frombuffer(data, np.uint8)
 
 
-def unpack(packed: Packed) -> Any:
-    """The state that `pack` was given."""
+def unpack(packed: Packed, packages: Collection[str]) -> Any:
+    """The state that `pack` was given, whose named tuples must be from these packages."""
     structure, data = packed
 
     def array(dtype: str, shape: list[int], order: Any, start: int) -> np.ndarray:
@@ -64,7 +63,9 @@ def unpack(packed: Packed) -> Any:
     def build(outline: Any) -> Any:
         match outline:
             case ["tuple", name, items]:
-                return tuple.__new__(_named_tuple(*name) if name else tuple, map(build, items))
+                return tuple.__new__(
+                    _named_tuple(packages, *name) if name else tuple, map(build, items)
+                )
             case ["dict", items]:
                 return {name: build(item) for name, item in items.items()}
             case [kind, place]:
@@ -74,8 +75,8 @@ def unpack(packed: Packed) -> Any:
     return build(json.loads(structure.tobytes()))
 
 
-def _named_tuple(module: str, name: str) -> Any:
+def _named_tuple(packages: Collection[str], module: str, name: str) -> Any:
     """Nothing is imported or called, so that a file cannot run code."""
-    if module.partition(".")[0] not in _PACKAGES:
+    if module.partition(".")[0] not in packages:
         raise ValueError(f"It names the module {module}")
     return vars(sys.modules[module])[name]

@@ -10,9 +10,9 @@ import numpy as np
 from bnnz._core import tables
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import require_flag
-from bnnz._networks.base import Network
-from bnnz._networks.likelihoods import Classification
-from bnnz._target.inspection import ObservedShapeError, Response, inspect_model, require_model
+from bnnz._model.inspection import ObservedShapeError, inspect_model, require_model
+from bnnz._model.program import Response
+from bnnz._networks.base import adapted, conventions_of
 from bnnz._target.target import Target
 
 
@@ -26,11 +26,10 @@ def prepare(
     tables.require_same_order(x, y)
     inputs = tables.as_numbers("x", x)
     tables.require_equal_rows(len(inputs), len(tables.as_array("y", y)))
-    network = model if isinstance(model, Network) else None
-    whiten = bool(network and network._whitens) if standardize is None else standardize
-    row_shape = network._row_shape(inputs) if network else inputs.shape[1:]
-    x_encoding = Numbers("x", tables.column_names(x), row_shape)
-    if network and network._takes_integers:
+    conventions = conventions_of(model)
+    whiten = conventions.whitens if standardize is None else standardize
+    x_encoding = Numbers("x", tables.column_names(x), conventions.row_shape(inputs))
+    if conventions.takes_integers:
         x_encoding = dataclasses.replace(x_encoding, keeps_integers=True)
     elif whiten:
         x_encoding = x_encoding.whitening(inputs)
@@ -71,11 +70,8 @@ def _complete(
     model: Callable[..., Any], x: np.ndarray, x_encoding: Numbers, y: Any, whiten: bool
 ) -> tuple[Target, Encoding]:
     inputs = x_encoding.encode(x)
-    y_encoding: Numbers | Labels
-    if isinstance(model, Network):
-        model, y_encoding = _encode_for_network(model, y, whiten)
-    else:
-        y_encoding = _encode_for_function(model, inputs, y, whiten)
+    model, labels = adapted(model, y)
+    y_encoding = labels or _encode_targets(model, inputs, y, whiten)
     targets = y_encoding.encode(y)
     x_encoding.warn_if_rounded(x, inputs)
     if isinstance(y_encoding, Numbers):
@@ -84,29 +80,11 @@ def _complete(
     return Target(program, *jax.device_put((inputs, targets))), Encoding(x_encoding, y_encoding)
 
 
-def _encode_for_network(model: Any, y: Any, whiten: bool) -> tuple[Network, Numbers | Labels]:
-    if isinstance(model.likelihood, Classification):
-        labels = Labels.learn(y, model.likelihood.num_classes)
-        return dataclasses.replace(model, likelihood=Classification(len(labels.classes))), labels
-    if _holds_text(y):
-        try:
-            tables.as_numbers("y", y)
-        except ValueError as error:
-            raise ValueError(
-                f"{error} For class labels, use likelihood=Classification()."
-            ) from None
-    targets = tables.drop_unit_column(tables.as_numbers("y", y))
-    if targets.ndim > 2:
-        raise ValueError(f"y must hold one row of targets per case, but has shape {targets.shape}.")
-    encoding = Numbers("y", tables.column_names(y) if targets.ndim > 1 else None, targets.shape[1:])
-    return model, encoding.whitening(targets) if whiten else encoding
-
-
-def _encode_for_function(
+def _encode_targets(
     model: Callable[..., Any], inputs: np.ndarray, y: Any, whiten: bool
 ) -> Numbers | Labels:
     """The kind of target follows from the site that observes it."""
-    text = _holds_text(y)
+    text = tables.holds_text("y", y)
     given = np.zeros(np.shape(y), int) if text else tables.as_numbers("y", y)
     row_shape = tables.drop_unit_column(given).shape[1:]
     columns = tables.column_names(y) if row_shape else None
@@ -137,7 +115,3 @@ def _require_support(response: Response, targets: np.ndarray) -> None:
             f"y is {targets[row]} in row {row}, where site {response.name!r} has no probability. "
             "Correct the data, or change the site's distribution."
         )
-
-
-def _holds_text(y: Any) -> bool:
-    return isinstance(tables.as_array("y", y).flat[0], str)

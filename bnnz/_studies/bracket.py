@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from bnnz._backends import population, requirements
-from bnnz._backends.annealing import Annealing, Chains
+from bnnz._backends import requirements
 from bnnz._backends.base import Rounds
-from bnnz._backends.pilot import Pilot, Plan
+from bnnz._backends.evidence.annealing import Annealing, Chains
+from bnnz._backends.evidence.pilot import Pilot, Plan
+from bnnz._backends.kernels import population
+from bnnz._compile.blocks import take
+from bnnz._core import records
 from bnnz._core.errors import (
     SamplingError,
     SamplingWarning,
@@ -20,7 +23,7 @@ from bnnz._core.errors import (
 )
 from bnnz._diagnostics import evidence, mixing, work
 from bnnz._diagnostics.report import Check, Report
-from bnnz._results.result import Result
+from bnnz._results.result import Result, parts_of
 from bnnz._running.driver import drive
 from bnnz._target.target import Target, positions_of
 
@@ -94,16 +97,16 @@ def bracket_evidence(
     """
     if not isinstance(result, Result):
         raise TypeError(f"result must be what fit returns, not {type(result).__name__}.")
-    if result.weighted is None:
+    if result.weighted is None or result.log_evidence is None:
         raise ValueError(
-            f"{type(result.backend).__name__} does not weigh a posterior's modes, so its draws "
+            f"{records.name_of(result.backend)} does not weigh a posterior's modes, so its draws "
             "give no upper bound. Fit with backend='smc' or 'nested'."
         )
     require_seed(seed)
     require_count("num_chains", num_chains, _MIN_CHAINS)
     require_fraction("target_ess", target_ess)
     require_flag("progress", progress)
-    target = result._target_on(x, y)
+    target = parts_of(result).target_on(x, y)
     if not requirements.is_differentiable(target):
         raise ValueError(
             "bracket_evidence needs gradients, and JAX cannot differentiate this model."
@@ -111,7 +114,7 @@ def bracket_evidence(
 
     rng = np.random.default_rng(seed)
     rows = rng.permutation(population.resample(result.weighted.weights, num_chains, rng))
-    starts = positions_of(target, population.take(result.weighted.points, rows))
+    starts = positions_of(target, take(result.weighted.points, rows))
     # Another stream than the fit's, whose seed is likely the same.
     rounds = _anneal(target, starts, target_ess)
     states = drive(rounds, target, int(rng.integers(2**32)), "Bracket", progress)
@@ -123,15 +126,17 @@ def bracket_evidence(
 
 def _anneal(target: Target, starts: np.ndarray, target_ess: float) -> Rounds[list[Chains]]:
     (pilot,) = yield Pilot(target, None, len(starts))
-    num_lanes = -(-len(starts) // population.block_size(target))
+    num_replicates = -(-len(starts) // population.block_size(target))
     return (
-        yield Annealing(target, Plan(pilot.knots, target_ess), np.array_split(starts, num_lanes))
+        yield Annealing(
+            target, Plan(pilot.knots, target_ess), np.array_split(starts, num_replicates)
+        )
     )
 
 
 def _judge(result: Result, states: list[Chains]) -> Bracket:
     forward, reverse = (
-        np.concatenate([state.work for state in states[k::2]]) + result._log_jacobian
+        np.concatenate([state.work for state in states[k::2]]) + parts_of(result).log_jacobian
         for k in (0, 1)
     )
     usable = np.isfinite(reverse)  # a draw can round onto the edge of its support

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bnnz._backends import as_backend
-from bnnz._backends.base import Backend
+from bnnz._backends.base import Backend, as_backend, traits_of
+from bnnz._core import records
 from bnnz._core.errors import SamplingError, SamplingWarning, warn
 from bnnz._diagnostics import ranking
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.comparable import require_comparable
 from bnnz._results.ensemble import Ensemble
 from bnnz._running.job import Job, make_job, sharing_inputs
-from bnnz._running.many import Results, run_many
-from bnnz._running.scheduler import about_job
+from bnnz._running.many import Results, checks_of, run_many, warning_of
+from bnnz._running.pool.scheduler import about_job
 from bnnz._studies.held_out import require_test
 
 _BRIEF = ("dimension", "log_evidence", "log_evidence_error", "weight", "weight_error")
@@ -117,9 +117,9 @@ def compare(
         )
     if not models:
         raise ValueError("models is empty. Give one or more.")
-    if not (settings := as_backend(backend))._gives_evidence:
+    if not traits_of(settings := as_backend(backend)).gives_evidence:
         raise ValueError(
-            f"{type(settings).__name__} gives no evidence. Use backend='nested' or 'smc', or mix "
+            f"{records.name_of(settings)} gives no evidence. Use backend='nested' or 'smc', or mix "
             "the results of fit_many with Ensemble(results, weights='equal')."
         )
     jobs = {}
@@ -138,7 +138,7 @@ def compare(
         raise SamplingError(f"No model gave a result. In {name!r}: {error}") from error
     table = _tabulate(jobs, results, test)
     checks = (ranking.check_ranking(list(table.index[: len(results)]), *_evidences(table)),)
-    comparison = Comparison(table, results, checks + results._checks)
+    comparison = Comparison(table, results, checks + checks_of(results))
     if failures := comparison.diagnose().failures:
         warn(failures, SamplingWarning)
     return comparison
@@ -153,8 +153,8 @@ def _tabulate(jobs: dict[Any, Job], results: Results, test: tuple[Any, Any] | No
             row["log_evidence"] = result.log_evidence
             row["log_evidence_error"] = result.log_evidence_error
             row |= {} if test is None else result.score(*test)
-        warning = results._warning(name)
-        row |= {"backend": type(job.backend).__name__.lower(), "seed": job.seed}
+        warning = warning_of(results, name)
+        row |= {"backend": records.name_of(job.backend).lower(), "seed": job.seed}
         rows.append(
             row | {"ok": not warning, "warning": warning, "seconds": results.seconds.get(name)}
         )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bnnz._core import tables
-from bnnz._networks.base import Network
+from bnnz._networks.base import conventions_of
 from bnnz._results.mixture import require_predictions
 from bnnz._running.job import Job
 
@@ -14,7 +14,6 @@ def require_test(test: Any, job: Job) -> None:
         raise TypeError("test must be the pair (x, y) of held-out data.")
     tables.require_same_order(*test)
     x, y = job.encoding.x.encode(test[0]), job.encoding.y.encode(test[1])
-    if isinstance(model := job.target.program.model, Network):
-        model._row_shape(x)
+    conventions_of(job.target.program.model).row_shape(x)
     tables.require_equal_rows(len(x), len(y))
-    require_predictions(job.target, x, job.encoding.y.row_shape)
+    require_predictions(job.target, x)

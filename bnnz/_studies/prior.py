@@ -9,11 +9,11 @@ import numpy as np
 
 from bnnz._core import tables
 from bnnz._core.errors import require_count, require_seed
-from bnnz._networks.likelihoods import Classification
+from bnnz._model.execution import as_key, random_words
+from bnnz._networks.base import conventions_of
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.prediction import Prediction
 from bnnz._running.preparation import prepare
-from bnnz._target.execution import as_key, random_words
 from bnnz._target.rows import blocks_of
 from bnnz._target.statistics import with_statistics
 from bnnz._target.target import Target, Values, map_points
@@ -48,7 +48,7 @@ def prior_predictive(
     require_count("num_draws", num_draws)
     require_seed(seed)
     if y is None:
-        if getattr(model, "likelihood", None) == Classification():
+        if conventions_of(model).needs_targets:
             raise ValueError("The number of classes is unknown. Pass y, or give num_classes.")
         y = np.zeros(len(tables.as_array("x", x)), int)
     target, encoding = prepare(model, x, y, standardize)
@@ -56,7 +56,7 @@ def prior_predictive(
     blocks = blocks_of(len(target.x), target.program.block_size)
     points = with_statistics(target, map_points(_draw, target.centred(), words), blocks)
     weights = np.full(num_draws, 1 / num_draws)
-    mixture = make_mixture(target.program, points, weights, target.x, encoding.y.row_shape)
+    mixture = make_mixture(target, points, weights, target.x)
     return Prediction(mixture, encoding.y)
 
 

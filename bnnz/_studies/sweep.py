@@ -9,11 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from bnnz._backends import as_backend
-from bnnz._backends.base import Backend
-from bnnz._backends.map import MAP
-from bnnz._backends.nested import Nested
-from bnnz._backends.polychord import PolyChord
+from bnnz._backends.base import Backend, as_backend, traits_of
+from bnnz._core import records
 from bnnz._core.errors import (
     SamplingError,
     SamplingWarning,
@@ -26,7 +23,7 @@ from bnnz._core.temperature import Temperature
 from bnnz._results.result import Result
 from bnnz._running.directory import Directory
 from bnnz._running.job import Job, make_job
-from bnnz._running.scheduler import Ended, run_jobs
+from bnnz._running.pool.scheduler import Ended, run_jobs
 from bnnz._studies.held_out import require_test
 from bnnz._target.target import Target
 
@@ -128,9 +125,10 @@ def _runs(
     backend: Backend, target: Target, levels: list[float], tempering: str
 ) -> list[tuple[Target, list[float]]]:
     """A backend's targets, each with the temperatures that it serves, its own first."""
-    if isinstance(backend, MAP):
+    traits = traits_of(backend)
+    if traits.is_point_estimate:
         return [(target, [math.nan])]
-    reweighs = tempering == "likelihood" and isinstance(backend, Nested | PolyChord)
+    reweighs = tempering == "likelihood" and traits.retempers
     return [
         (target.at(Temperature(**dict.fromkeys(_PARTS[tempering], served[0]))), served)
         for served in ([levels] if reweighs else [[level] for level in levels])
@@ -176,7 +174,7 @@ def _labelled(backends: Any) -> dict[str, Backend]:
     if isinstance(backends, Mapping) and backends:
         return {label: as_backend(backend) for label, backend in backends.items()}
     chosen = [as_backend(backend) for backend in _distinct("backends", backends, as_backend)]
-    labelled = {type(backend).__name__.lower(): backend for backend in chosen}
+    labelled = {records.name_of(backend).lower(): backend for backend in chosen}
     if len(labelled) < len(chosen):
         raise ValueError("Two backends are of one kind. Name them in a dict: {'label': backend}.")
     return labelled

@@ -1,1 +1,1 @@
-"""Any NumPyro model as a prior, a likelihood and a cube transform on one flat vector."""
+"""A model, its data and a temperature, as densities on one flat vector."""

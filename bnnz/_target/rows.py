@@ -1,79 +1,84 @@
-"""Take a target's rows a block at a time, where all at once would not fit in memory."""
+"""Take a target's rows a block at a time, and find whether its model allows that."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._target.component import Component
-from bnnz._target.execution import execute, from_values, log_density_of
+from bnnz._compile.blocks import Blocks
+from bnnz._compile.cache import jit
+from bnnz._model.component import Component
+from bnnz._model.execution import Choose, execute, from_values, log_density_of, log_prior_of
 from bnnz._target.target import Target, Values
 
-Blocks = Sequence[np.ndarray | None]  # None stands for all the rows
-WHOLE: Blocks = (None,)
+# What a model raises if it has the number of its rows written into it.
+SIZE_ERRORS = (ValueError, TypeError, IndexError, AssertionError)
 
 
-def blocks_of(num_rows: int, size: int) -> Blocks:
-    """Every row once, in nearly equal blocks. They are shuffled, as batch norm needs."""
-    if size >= num_rows:
-        return WHOLE
-    order = np.random.default_rng(0).permutation(num_rows).astype(np.int32)
-    return np.array_split(order, -(-num_rows // size))
+def blocks_of(num_rows: int, size: int) -> Blocks | None:
+    """Blocks of at most `size` rows. Here and below, None stands for all the rows at once."""
+    return Blocks.shuffled(num_rows, size) if size < num_rows else None
 
 
-def mean_over(blocks: Blocks, function: Callable[..., Any], target: Target, *arguments: Any) -> Any:
+def mean_over(
+    blocks: Blocks | None, function: Callable[..., Any], target: Target, *arguments: Any
+) -> Any:
     """The mean of `function(target, rows, words, *arguments)`, weighted by the blocks' sizes.
 
     A density of `target.on_rows(rows, words)`, or its gradient, averages to that of the target.
     """
-    total = sum(len(target.x if rows is None else rows) for rows in blocks)
+
+    def on_block(number: int, rows: np.ndarray | None) -> Any:
+        return function(target, rows, np.array([0, number], np.uint32), *arguments)
+
+    if blocks is None:
+        return on_block(0, None)
     mean = None
-    for number, rows in enumerate(blocks):
-        value = function(target, rows, np.array([0, number], np.uint32), *arguments)
-        if len(blocks) == 1:
-            return value
-        mean = _add(mean, value, len(target.x if rows is None else rows) / total)
+    for rows, value in blocks.each(on_block):
+        mean = _add(target, mean, value, len(rows) / blocks.count)
     return mean
 
 
-def splits_by_rows(target: Target, position: jax.Array, size: int) -> bool:
-    """Whether a shuffled batch has the same prior, and row by row the same likelihood.
+def treats_rows_alone(target: Target, point: Values, size: int, predicting: bool = False) -> bool:
+    """Whether rows keep their log densities, and the prior its own, in a shuffled batch.
 
-    Chance gives a batch other terms in any case. There, some rows must keep their terms when the
-    others change. Batch statistics are meant to mix the rows, so there the predictions must.
+    Chance goes by a row's place, so there some rows keep their places while the others change.
+    Batch statistics are meant to mix the rows, so there the predictions must keep their densities.
     """
-    if target.program.response is None:
+    program, target = target.program, head(target)
+    if program.response is None:
         return False
-    if getattr(target.program.model, "_is_constant", False):  # a built-in network
+    if program.is_built_in:
         return True
-    target, rng = head(target), np.random.default_rng(0)
-    rows = rng.permutation(len(target.x))[: min(size, max(1, len(target.x) - 1))]
+    everyone = np.arange(len(target.x))
+    some = np.random.default_rng(0).permutation(everyone)[: min(size, max(1, len(everyone) - 1))]
     try:
-        whole, batch = np.array(_terms_of_whole_and_batch(target, position, rows))
-        if not target.program.is_pure:
-            own, among_others = _terms_in_two_companies(target, position, rows[::2])
-            whole, batch = np.append(own, whole[-1]), np.append(among_others, batch[-1])
-    except (ValueError, TypeError, AssertionError):  # sizes written into the model
+        terms, log_prior = jax.device_get(_densities(target, everyone, point, predicting))
+        again, batch_log_prior = jax.device_get(_densities(target, some, point, predicting))
+    except SIZE_ERRORS:
         return False
-    return np.allclose(whole, batch, rtol=1e-3, atol=1e-4)
+    if program.is_random:
+        some, company = some[::2], np.roll(everyone, 1)
+        company[some] = some
+        again = np.asarray(_densities(target, company, point, predicting)[0])[some]
+    before, after = np.append(terms[some], log_prior), np.append(again, batch_log_prior)
+    return np.isfinite(terms).any() and np.allclose(before, after, rtol=1e-3, atol=1e-4)
 
 
-def predicted_terms(target: Target, values: Values) -> jax.Array:
+def predicted_terms(target: Target, choose: Choose, statistics: Values | None = None) -> jax.Array:
     """Each row's log density as at prediction, when the model is not given y."""
     if (response := target.program.response) is None:
         return jnp.full(len(target.x), jnp.nan)
-    sites = execute(target.program.model, target.x, None, from_values(values), target.words)
+    sites = execute(target.program.model, target.x, None, choose, target.words, statistics)
     return Component(sites[response.name]["fn"], target.y.shape, None).log_prob(target.y)
 
 
-def head(target: Target) -> Target:
-    """The target on no more of its first rows than fit in memory at once."""
-    size = target.program.block_size
-    if size >= len(target.x):
+def head(target: Target, size: int | None = None) -> Target:
+    """The target on its first rows alone: by default, no more than fit in memory at once."""
+    if (size := size or target.program.block_size) >= len(target.x):
         return target
     return dataclasses.replace(target, x=target.x[:size], y=target.y[:size])
 
@@ -84,29 +89,21 @@ def each(points: dict[str, np.ndarray]) -> Iterator[Values]:
         yield jax.device_put(dict(zip(points, values, strict=True)))
 
 
-@partial(jax.jit, donate_argnums=0)
-def _add(total: Any, value: Any, weight: float) -> Any:
+@jit()
+def _add(target: Target, total: Any, value: Any, weight: float) -> Any:
     weighted = jax.tree.map(lambda part: weight * part, value)
     return weighted if total is None else jax.tree.map(jnp.add, total, weighted)
 
 
-@jax.jit
-def _terms_of_whole_and_batch(target: Target, position: jax.Array, rows: jax.Array) -> Any:
-    terms = []
-    for part, chosen in ((target, rows), (target.on_rows(rows), slice(None))):
-        terms.append(jnp.append(_terms(part, position)[chosen], part.densities(position)[0]))
-    return terms
-
-
-@jax.jit
-def _terms_in_two_companies(target: Target, position: jax.Array, rows: jax.Array) -> Any:
-    others = jnp.roll(target.x, 1, axis=0).at[rows].set(target.x[rows])
-    both = target, dataclasses.replace(target, x=others)
+@jit("predicting")
+def _densities(target: Target, rows: jax.Array, point: Values, predicting: bool) -> Any:
+    """Each of these rows' log density, and the log prior."""
+    batch, choose = target.on_rows(rows), from_values(point)
+    if predicting:
+        return predicted_terms(batch, choose, point), 0.0
+    sites = execute(target.program.model, batch.x, batch.y, choose)
+    log_prior = log_prior_of(sites)
     if target.program.statistics:
-        return [predicted_terms(part, target.values(position))[rows] for part in both]
-    return [_terms(part, position)[rows] for part in both]
-
-
-def _terms(target: Target, position: jax.Array) -> jax.Array:
-    (site,) = (site for site in target.sites(position).values() if site.get("is_observed"))
-    return log_density_of(site).reshape(len(target.x), -1).sum(axis=1)
+        return predicted_terms(batch, choose), log_prior
+    (terms,) = (log_density_of(site) for site in sites.values() if site.get("is_observed"))
+    return terms.reshape(len(rows), -1).sum(axis=1), log_prior

@@ -4,15 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._target.execution import execute, state_of
-from bnnz._target.rows import Blocks, each, mean_over
+from bnnz._compile.blocks import Blocks
+from bnnz._compile.cache import jit
+from bnnz._model.execution import execute, state_of
+from bnnz._target.rows import each, mean_over
 from bnnz._target.target import Target, Values
 
 _STATISTICS_ROWS = 4096  # enough to fix a mean to 2% of its standard deviation
 
 
 def with_statistics(
-    target: Target, points: dict[str, np.ndarray], blocks: Blocks
+    target: Target, points: dict[str, np.ndarray], blocks: Blocks | None
 ) -> dict[str, np.ndarray]:
     """The points, each with its own running statistics.
 
@@ -21,12 +23,12 @@ def with_statistics(
     """
     if not target.program.statistics:
         return points
-    some = blocks if blocks[0] is None else blocks[: -(-_STATISTICS_ROWS // len(blocks[0]))]
+    some = blocks and blocks.first(_STATISTICS_ROWS)
     found = [jax.device_get(mean_over(some, _settled, target, point)) for point in each(points)]
     return points | {name: np.stack([own[name] for own in found]) for name in found[0]}
 
 
-@jax.jit
+@jit()
 def _settled(target: Target, rows: jax.Array | None, words: jax.Array, values: Values) -> Values:
     """The fixed point of s -> momentum * s + news, from its values at two starts."""
     program, batch, far = target.program, target.on_rows(rows), 2.0**60

@@ -11,10 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from bnnz._compile.blocks import in_blocks
+from bnnz._compile.cache import jit
 from bnnz._core.temperature import Temperature
-from bnnz._target import coordinates, quantiles, tempering
-from bnnz._target.execution import Choose, Prior, Sites, execute, log_likelihood
-from bnnz._target.inspection import Program
+from bnnz._model import coordinates, quantiles, tempering
+from bnnz._model.execution import Choose, Prior, Sites, execute, log_likelihood
+from bnnz._model.inspection import require_unchanged
+from bnnz._model.program import Program
+
+_BLOCK_ELEMENTS, _MOST_POINTS = 2**20, 1024  # in one call of `map_points`
 
 Values = dict[str, jax.Array]
 Position = jax.Array | Values  # one flat vector, or its pieces by site
@@ -53,7 +58,7 @@ class Target:
         return Temperature(likelihood=self.likelihood_temperature, prior=self.prior_temperature)
 
     @property
-    def heat(self) -> Any:
+    def dynamics_temperature(self) -> Any:
         """The temperature T at which dynamics run, on the potential -T * log density.
 
         With the colder of the two, cooling never makes that potential stiffer.
@@ -87,7 +92,7 @@ class Target:
             target, x=self.x[rows], y=self.y[rows], likelihood_temperature=temperature
         )
 
-    @jax.jit
+    @jit()
     def densities(self, position: Position) -> tuple[jax.Array, jax.Array]:
         """The log prior density of the position, and the log-likelihood there."""
         sites, log_priors, log_jacobian = self._visit(position)
@@ -113,7 +118,7 @@ class Target:
 
     def sites_at(self, values: Values) -> Sites:
         """The model's sites, given the latent ones' values, at any time after the fit."""
-        self.program.require_unchanged()
+        require_unchanged(self.program)
         return self._execute(lambda prior: values[prior.name])
 
     def derived(self, values: Values) -> Values:
@@ -215,17 +220,11 @@ def map_points(
     method: Callable[..., Values], target: Target, points: np.ndarray | dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """Apply a method of `Target` to many points, in blocks of one size that compile once."""
-    count = len(jax.tree.leaves(points)[0])
-    block = int(np.clip(2**20 // max(target.dimension, len(target.x)), 1, 1024))
-    block = 1 if target.program.is_heavy(len(target.x)) else block
-    parts = []
-    for start in range(0, count, block):
-        rows = np.minimum(np.arange(start, start + block), count - 1)
-        some = jax.tree.map(lambda array, rows=rows: array[rows], points)
-        parts.append(jax.device_get(_map_block(method, target, some)))
-    in_model_order = [latent.name for latent in target.program.latents if latent.name in parts[0]]
-    names = dict.fromkeys([*in_model_order, *parts[0]])
-    return {name: np.concatenate([part[name] for part in parts])[:count] for name in names}
+    size = int(np.clip(_BLOCK_ELEMENTS // max(target.dimension, len(target.x)), 1, _MOST_POINTS))
+    size = 1 if target.program.is_heavy(len(target.x)) else size
+    found = in_blocks(partial(_map_block, target, method), points, size)
+    in_model_order = [latent.name for latent in target.program.latents if latent.name in found]
+    return {name: found[name] for name in (*in_model_order, *found)}
 
 
 def positions_of(target: Target, points: dict[str, np.ndarray]) -> np.ndarray:
@@ -237,8 +236,8 @@ def _position(target: Target, values: Values) -> Values:
     return {"position": target._position_of(lambda prior: values[prior.name])}
 
 
-@partial(jax.jit, static_argnums=0)
-def _map_block(method: Callable[..., Values], target: Target, points: jax.Array) -> Values:
+@jit("method")
+def _map_block(target: Target, method: Callable[..., Values], points: jax.Array) -> Values:
     return jax.vmap(partial(method, target))(points)
 
 
@@ -267,6 +266,6 @@ def _require_temperable(target: Target) -> None:
             )
 
 
-@jax.jit
+@jit()
 def _log_priors_at_zero(target: Target) -> Values:
     return target._visit(jnp.zeros(target.dimension))[1]

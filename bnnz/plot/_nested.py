@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bnnz._results.result import Result
+from bnnz._results.result import Result, parts_of
 from bnnz.plot._shared import given_or_new, require_result
 
 if TYPE_CHECKING:
@@ -20,7 +20,8 @@ def progress(result: Result, *, ax: Axes | None = None) -> Axes:
     The first tenth of the depth, where the likelihood is far lower, may lie below the axes.
     """
     require_result(result)
-    run = result._contours().tempered(1.0, result._log_jacobian)
+    parts = parts_of(result)
+    run = parts.contours().tempered(1.0, parts.log_jacobian)
     depth, weights = -run.log_volume, run.integrate()[1]
     ax = given_or_new(ax)
     mass, edges = np.histogram(depth, 100, weights=weights)

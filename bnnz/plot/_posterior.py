@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bnnz._networks.priors import HierarchicalPrior
-from bnnz._results.result import Result
+from bnnz._results.result import Result, parts_of
 from bnnz.plot._shared import given_or_new, label_rows, require_result
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = No
         axes: A square array of axes, with one row for each number.
     """
     require_result(result)
-    if len(result._outcome.log_likelihood) == 1:
+    if len(parts_of(result).outcome.log_likelihood) == 1:
         raise ValueError("This result is a single point, with no spread to draw.")
     columns = _columns(result, names)
     size = len(columns)
@@ -73,11 +73,11 @@ def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
     `rate`, such as 0.01, gives a sharper contrast.
     """
     require_result(result)
-    prior = getattr(result._target.program.model, "prior", None)
+    prior = getattr(parts_of(result).target.program.model, "prior", None)
     if not isinstance(prior, HierarchicalPrior) or prior.granularity != "input":
         raise ValueError('Relevance needs an MLP with prior=HierarchicalPrior("input").')
     scales = result.draws["weight_precision_1"].astype(float) ** -0.5
-    names = result._encoding.x.columns or [f"x[{i}]" for i in range(scales.shape[1])]
+    names = parts_of(result).encoding.x.columns or [f"x[{i}]" for i in range(scales.shape[1])]
     order, places = np.argsort(-np.median(scales, axis=0)), np.arange(len(names))
     quantiles = np.quantile(scales[:, order], [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)
     ax = given_or_new(ax, rows=len(names))
@@ -95,7 +95,7 @@ def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
 def _columns(result: Result, names: Iterable[str] | None) -> dict[str, np.ndarray]:
     draws = result.draws
     if names is None:
-        chosen = sorted(result._outcome.points, key=lambda site: draws[site].size)
+        chosen = sorted(parts_of(result).outcome.points, key=lambda site: draws[site].size)
     else:
         chosen = [names] if isinstance(names, str) else list(names)
     columns: dict[str, np.ndarray] = {}

@@ -14,7 +14,7 @@ from bnnz._core import tables
 from bnnz._core.errors import require_count
 from bnnz._results import scores
 from bnnz._results.ensemble import Ensemble
-from bnnz._results.prediction import Prediction
+from bnnz._results.prediction import Prediction, count_points, output_names, some_means
 from bnnz._results.result import Result
 from bnnz.plot._shared import STYLES, given_or_new, require_result
 
@@ -52,7 +52,7 @@ def bands(
     name, values, grid, inputs = _slice(x, along, limits)
     prediction = result.predict(inputs)
     classes, outer = prediction.classes, prediction.interval(prob)
-    means = prediction._decode(prediction._mixture.some_means(_CURVES))
+    means = some_means(prediction, _CURVES)
     inner = np.quantile(means, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
     mean, lower, upper, least, most = (
         np.reshape(part, (_GRID, -1)).T for part in (prediction.mean, *outer, *inner)
@@ -62,7 +62,7 @@ def bands(
         tables.require_same_order(x, y)
         tables.require_equal_rows(len(values), len(targets))
     ax = given_or_new(ax)
-    columns = getattr(prediction._encoding, "columns", None) or range(len(mean))
+    columns = output_names(prediction) or range(len(mean))
     labels = classes if classes is not None else columns if len(mean) > 1 else ["mean"]
     for i, (label, (marker, line)) in enumerate(zip(labels, cycle(STYLES))):
         (drawn,) = ax.plot(grid, mean[i], linestyle=line, label=str(label))
@@ -130,14 +130,14 @@ def prior_predictive(
     if not isinstance(prediction, Prediction):
         raise TypeError("Pass what bnnz.prior_predictive or Result.predict returns.")
     require_count("num_draws", num_draws)
-    mixture, classes = prediction._mixture, prediction.classes
-    means = mixture.some_means(min(num_draws, mixture.num_points))
+    classes = prediction.classes
+    means = some_means(prediction, min(num_draws, count_points(prediction)))
     if classes is None:
         num_rows = means.shape[1]
         places = np.arange(num_rows) if x is None else np.ravel(tables.as_numbers("x", x))
         if len(places) != num_rows:
             raise ValueError(f"x must hold one number for each of the {num_rows} rows.")
-        curves = np.moveaxis(prediction._decode(means), 1, 0).reshape(num_rows, -1)
+        curves = np.moveaxis(means, 1, 0).reshape(num_rows, -1)
         ax = given_or_new(ax)
         ax.plot(np.sort(places), curves[np.argsort(places)], color="C0", linewidth=0.8, alpha=0.6)
         ax.set(xlabel="Row" if x is None else "x", ylabel="One network's mean")

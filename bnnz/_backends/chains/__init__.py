@@ -1,0 +1,1 @@
+"""The backends that follow single paths: Markov chains, and the optimiser."""

@@ -1,0 +1,213 @@
+"""The course of an HMC chain, on BlackJAX's kernels and adaptation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import blackjax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from blackjax.adaptation.mass_matrix import mass_matrix_adaptation
+from blackjax.adaptation.step_size import dual_averaging_adaptation
+from blackjax.adaptation.window_adaptation import build_schedule
+
+from bnnz._backends.base import OneRound, Outcome, given
+from bnnz._backends.chains import checks
+from bnnz._backends.chains.chunks import gradients_per_call
+from bnnz._backends.chains.schedules import annealed
+from bnnz._compile.blocks import take
+from bnnz._compile.cache import jit_once, jit_small
+from bnnz._diagnostics import convergence, thermometers
+from bnnz._diagnostics.evidence import check_nans
+from bnnz._target import origin
+from bnnz._target.target import Target
+
+_ANNEALING = 0.4  # of the warm-up
+# Until the mass is roughly known, small steps would cost more than all the draws do.
+_HASTE, _HASTY_ACCEPTANCE = 0.55, 0.8
+
+
+class _Walker(NamedTuple):
+    state: Any
+    step_size: jax.Array
+    averaging: Any
+    mass: Any
+    centre: jax.Array  # of the configurational thermometer: where the warm-up ended
+    key: jax.Array
+
+
+class _Plan(NamedTuple):
+    """What each iteration does besides moving."""
+
+    active: Any
+    tunes_step: Any
+    tunes_mass: Any
+    ends_window: Any
+    ends_warmup: Any
+
+
+class _Draws(NamedTuple):
+    position: Any
+    configurational: Any
+    divergent: Any
+    met_nan: Any
+    acceptance: Any
+    num_steps: Any
+
+
+class _Chain(NamedTuple):
+    walker: _Walker
+    iteration: int = 0
+    draws: tuple[_Draws, ...] = ()
+
+
+class HMCSampler(OneRound[_Chain]):
+    settings: Any
+
+    def __init__(self, settings: Any, target: Target) -> None:
+        self.settings, self.target, self.num_replicates = settings, target, settings.num_chains
+        self.num_warmup, self.num_draws = (
+            settings.num_warmup,
+            settings.num_draws,
+        )
+        self.total = self.num_warmup + self.num_draws
+        per_call = gradients_per_call(target, len(target.x))
+        self.chunk = int(np.clip(per_call // given(settings.num_leapfrog, 400), 1, 10))
+        index = np.arange(self.total + self.chunk)
+        self.num_annealing = int(_ANNEALING * self.num_warmup) // self.chunk * self.chunk
+        windows = np.zeros((len(index), 2), bool)
+        windows[self.num_annealing : self.num_warmup] = build_schedule(
+            self.num_warmup - self.num_annealing
+        )
+        self.plan = _Plan(
+            active=index < self.total,
+            tunes_step=index < self.num_warmup,
+            tunes_mass=windows[:, 0],
+            ends_window=windows[:, 1],
+            ends_warmup=index == self.num_warmup - 1,
+        )
+
+    def start(self, replicate: int, key: jax.Array) -> _Chain:
+        key, start_key = jax.random.split(key)
+        position = origin.first_position(self.target, start_key)
+        return _Chain(_first_walker(self.target, position, key, self.settings.dense_mass))
+
+    def advance(self, state: _Chain) -> _Chain:
+        stop = state.iteration + self.chunk
+        plan = take(self.plan, slice(state.iteration, stop))
+        acceptance = self.settings.target_acceptance
+        if stop <= _HASTE * self.num_warmup:
+            acceptance = min(acceptance, _HASTY_ACCEPTANCE)
+        walker, draws = _walk(
+            annealed(self.target, stop / max(1, self.num_annealing)),
+            state.walker,
+            plan,
+            acceptance,
+            self.settings.num_leapfrog,
+        )
+        kept = take(jax.device_get(draws), plan.active & ~plan.tunes_step)
+        return _Chain(walker, stop, (*state.draws, kept))
+
+    def progress(self, state: _Chain) -> float:
+        return min(1.0, state.iteration / self.total)
+
+    def finish(self, states: Sequence[_Chain]) -> Outcome:
+        draws = jax.tree.map(
+            lambda *parts: np.concatenate(parts).reshape(len(states), -1, *parts[0].shape[1:]),
+            *(part for state in states for part in state.draws),
+        )
+        # Momentum is drawn afresh for every trajectory, so its temperature would say nothing.
+        readings = thermometers.tabulate(
+            checks.tensor_sizes(self.target),
+            np.full(self.num_draws, self.target.dynamics_temperature),
+            np.full(self.num_draws, True),
+            np.full(draws.configurational.shape, np.nan),
+            draws.configurational,
+        )
+        num_divergent, num_nans = int(draws.divergent.sum()), int(draws.met_nan.sum())
+        longer = "Raise num_warmup and num_draws."
+        return checks.chain_outcome(
+            self.target,
+            draws.position,
+            readings,
+            {
+                "num_divergences": num_divergent,
+                "num_nans": num_nans,
+                "acceptance": float(draws.acceptance.mean()),
+                "step_size": np.array([state.walker.step_size for state in states]),
+                "num_gradients": int(draws.num_steps.sum()),
+            },
+            (
+                convergence.check_divergences(
+                    num_divergent,
+                    draws.divergent.size,
+                    "Raise target_acceptance, and look for a NaN or a jump in the likelihood.",
+                ),
+                check_nans(num_nans),
+            ),
+            if_hot=longer,
+            if_slow=longer,
+        )
+
+
+@jit_once("dense")
+def _first_walker(target: Target, position: jax.Array, key: jax.Array, dense: bool) -> _Walker:
+    step_size = 0.1 * jnp.sqrt(target.dynamics_temperature).astype(position.dtype)
+    walker = _Walker(
+        blackjax.mcmc.hmc.HMCState(position, jnp.zeros(()), position),  # `_walk` evaluates it
+        step_size,
+        dual_averaging_adaptation(0.0)[0](step_size),
+        mass_matrix_adaptation(not dense)[0](target.dimension),
+        position,
+        key,
+    )
+    # Python scalars among the initial values would make the second chunk compile again.
+    return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), walker)
+
+
+@jit_small()
+def _walk(
+    target: Target, walker: _Walker, plan: _Plan, acceptance: float, num_leapfrog: int | None
+) -> tuple[_Walker, _Draws]:
+    """A chunk of iterations. `blackjax.window_adaptation` does the same, but in one long call."""
+    restart, average, averaged = dual_averaging_adaptation(acceptance)
+    _, accumulate, estimate = mass_matrix_adaptation(walker.mass.inverse_mass_matrix.ndim == 1)
+
+    def when(condition: jax.Array, new: Any, old: Any) -> Any:
+        return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), new, old)
+
+    def iterate(old: _Walker, plan: _Plan) -> tuple[_Walker, _Draws]:
+        key, move_key, jitter_key = jax.random.split(old.key, 3)
+        common = (move_key, old.state, target.log_density)
+        metric = old.mass.inverse_mass_matrix
+        if num_leapfrog is None:
+            state, info = blackjax.nuts.build_kernel()(*common, old.step_size, metric)
+            ends = (info.trajectory_leftmost_state, info.trajectory_rightmost_state)
+            met_nan = jnp.isnan(ends[0].logdensity + ends[1].logdensity)
+        else:  # a fixed length in time could return to its start
+            step = old.step_size * jax.random.uniform(jitter_key, minval=0.5, maxval=1.5)
+            state, info = blackjax.hmc.build_kernel()(*common, step, metric, num_leapfrog)
+            met_nan = jnp.array(False)  # it runs on past a divergence, so any NaN may be overflow
+
+        averaging = when(
+            plan.tunes_step, average(old.averaging, info.acceptance_rate), old.averaging
+        )
+        mass = when(plan.tunes_mass, accumulate(old.mass, state.position), old.mass)
+        step_size = when(plan.tunes_step, jnp.exp(averaging.log_step_size), old.step_size)
+        step_size = when(plan.ends_window | plan.ends_warmup, averaged(averaging), step_size)
+        averaging, mass = when(
+            plan.ends_window, (restart(step_size), estimate(mass)), (averaging, mass)
+        )
+        centre = when(plan.tunes_step, state.position, old.centre)
+        pieces = map(target.split, (state.position, centre, state.logdensity_grad))
+        return _Walker(state, step_size, averaging, mass, centre, key), _Draws(
+            state.position,
+            checks.configurational(target, *pieces),
+            info.is_divergent,
+            met_nan,
+            info.acceptance_rate,
+            info.num_integration_steps,
+        )
+
+    state = blackjax.hmc.init(walker.state.position, target.log_density)  # annealing moves it
+    return jax.lax.scan(iterate, walker._replace(state=state), plan)

@@ -1,0 +1,64 @@
+"""Hamiltonian Monte Carlo: its settings."""
+
+import dataclasses
+
+from bnnz._backends.base import Backend, Sampler, Traits, given
+from bnnz._core.errors import require_count, require_flag, require_fraction
+from bnnz._core.records import stored_as
+from bnnz._target.target import Target
+
+_DENSE_UP_TO = 100
+
+
+@stored_as("HMC")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HMC(Backend):
+    """Hamiltonian Monte Carlo on the full data, with Stan's windowed adaptation.
+
+    None leaves a setting to bnnz; `Result.backend` shows its choice.
+
+    Args:
+        num_chains: The independent chains, which run on separate cores.
+        num_draws: The draws kept from each chain.
+        num_leapfrog: The steps in a trajectory. None lets NUTS choose each trajectory's length.
+        num_warmup: The iterations in which each chain cools from a hot likelihood, so that it
+            finds a good mode, and then tunes its step size and mass matrix.
+        target_acceptance: The acceptance rate to tune for. Higher gives smaller steps.
+        dense_mass: Learn a full mass matrix, not a diagonal one. By default up to 100 dimensions.
+
+    Reference:
+        Hoffman and Gelman (2014), The No-U-Turn Sampler.
+    """
+
+    num_chains: int = 4
+    num_draws: int | None = None
+    num_leapfrog: int | None = None
+    num_warmup: int | None = None
+    target_acceptance: float | None = None
+    dense_mass: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_count("num_chains", self.num_chains)
+        for name in ("num_draws", "num_leapfrog", "num_warmup"):
+            require_count(name, getattr(self, name), optional=True)
+        require_fraction("target_acceptance", self.target_acceptance, optional=True)
+        if self.dense_mass is not None:
+            require_flag("dense_mass", self.dense_mass)
+
+    def _traits(self) -> Traits:
+        return Traits(
+            needs_gradient=True, num_chains=self.num_chains, state_libraries=("blackjax",)
+        )
+
+    def _sampler(self, target: Target) -> Sampler:
+        # Importing BlackJAX starts JAX's backend, after which a user can no longer choose devices.
+        from bnnz._backends.chains.hmc.run import HMCSampler
+
+        settings = dataclasses.replace(
+            self,
+            num_draws=given(self.num_draws, 1000),
+            num_warmup=given(self.num_warmup, 1000),
+            target_acceptance=given(self.target_acceptance, 0.98),
+            dense_mass=given(self.dense_mass, target.dimension <= _DENSE_UP_TO),
+        )
+        return HMCSampler(settings, target)

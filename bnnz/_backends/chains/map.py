@@ -1,0 +1,204 @@
+"""The point estimate, on Optax."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from bnnz._backends.base import Backend, OneRound, Outcome, Traits, given, host_seed
+from bnnz._backends.chains.checks import log_likelihood_at
+from bnnz._backends.chains.chunks import gradients_per_call
+from bnnz._compile.cache import jit_loop
+from bnnz._core.errors import (
+    SamplingError,
+    require_choice,
+    require_count,
+    require_flag,
+    require_fraction,
+    require_positive,
+)
+from bnnz._core.records import stored_as
+from bnnz._diagnostics.report import Check
+from bnnz._model.execution import random_words
+from bnnz._target import batches, origin
+from bnnz._target.rows import mean_over
+from bnnz._target.statistics import with_statistics
+from bnnz._target.target import Target, Values, map_points
+
+_SETTLED = 0.01  # nats per row
+
+
+@stored_as("MAP")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MAP(Backend):
+    """One optimised point: the baseline that a posterior should beat.
+
+    It maximises the density of the sites' own values, with a learning rate that falls to zero
+    along a cosine. None leaves a setting to bnnz; `Result.backend` shows its choice.
+
+    Args:
+        optimizer: "adam", or "sgd" with momentum.
+        learning_rate: The first learning rate, on the mean loss per row.
+        momentum_decay: SGD's momentum, or Adam's first decay rate.
+        batch_size: The rows in a batch. By default all of them, up to 1,024, or 128 for a
+            convolutional or very large model.
+        num_steps: The number of updates.
+        use_prior: False leaves the prior out, for maximum likelihood.
+    """
+
+    optimizer: str = "adam"
+    learning_rate: float | None = None
+    momentum_decay: float = 0.9
+    batch_size: int | None = None
+    num_steps: int | None = None
+    use_prior: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("optimizer", self.optimizer, ("adam", "sgd"))
+        require_positive("learning_rate", self.learning_rate, optional=True)
+        if self.momentum_decay != 0:
+            require_fraction("momentum_decay", self.momentum_decay)
+        require_count("batch_size", self.batch_size, optional=True)
+        require_count("num_steps", self.num_steps, optional=True)
+        require_flag("use_prior", self.use_prior)
+
+    def _traits(self) -> Traits:
+        return Traits(
+            is_point_estimate=True,
+            needs_gradient=True,
+            needs_purity=False,
+            state_libraries=("optax",),
+        )
+
+    def _sampler(self, target: Target) -> "_Optimiser":
+        settings = dataclasses.replace(
+            self,
+            learning_rate=given(self.learning_rate, 0.01),
+            batch_size=batches.resolve_batch_size(target, self.batch_size),
+            num_steps=given(self.num_steps, 10_000),
+        )
+        return _Optimiser(settings, target.centred())
+
+
+class _Descent(NamedTuple):
+    position: Values
+    optimiser: Any
+    seed: int
+    first_loss: float
+    step: int = 0
+
+
+class _Optimiser(OneRound[_Descent]):
+    settings: MAP
+    num_replicates = 1
+
+    def __init__(self, settings: MAP, target: Target) -> None:
+        self.settings, self.target = settings, target
+        self.num_steps, self.batch_size = (
+            given(settings.num_steps, 0),
+            given(settings.batch_size, 0),
+        )
+        self.chunk = min(gradients_per_call(target, self.batch_size), 1000)
+        self.blocks = batches.full_pass(target, self.batch_size)
+
+    def start(self, replicate: int, key: jax.Array) -> _Descent:
+        position = origin.first_pieces(self.target, key, self.blocks)
+        optimiser = _transformation(self.settings).init(position)
+        return _Descent(position, optimiser, host_seed(key), self._loss(position)[0])
+
+    def advance(self, state: _Descent) -> _Descent:
+        count = min(self.chunk, self.num_steps - state.step)
+        rows = batches.batch_rows(
+            state.seed, len(self.target.x), self.batch_size, state.step, self.chunk
+        )
+        rng = np.random.default_rng([state.seed, state.step, 1])
+        words = random_words(rng, self.chunk)
+        position, optimiser = jax.block_until_ready(
+            _descend(self.target, *state[:2], rows, words, count, self.settings)
+        )
+        return state._replace(position=position, optimiser=optimiser, step=state.step + count)
+
+    def progress(self, state: _Descent) -> float:
+        return state.step / self.num_steps
+
+    def finish(self, states: Sequence[_Descent]) -> Outcome:
+        position, first_loss = jax.device_get(states[0].position), states[0].first_loss
+        loss, gradient = self._loss(position)
+        if not loss <= first_loss + _SETTLED:
+            raise SamplingError(
+                f"The loss went from {first_loss:.3g} to {loss:.3g}. Lower learning_rate from "
+                f"{self.settings.learning_rate:g}."
+            )
+        # The falling learning rate stills any run, so the loss's own history would prove nothing.
+        gain = self._line_search(position, loss, gradient)
+        finding = f"A line search would lower the loss per row by {gain:.2g}."
+        remedy = "Raise num_steps or learning_rate, or scale the data with standardize=True."
+        point = {name: piece[None] for name, piece in position.items()}
+        values = map_points(Target.values, self.target, point)
+        return Outcome(
+            points=with_statistics(self.target, values, self.blocks),
+            log_likelihood=np.array([log_likelihood_at(self.target, position, self.blocks)]),
+            diagnostics={"loss": loss},
+            checks=(Check("settled", gain <= _SETTLED, gain, finding, remedy),),
+        )
+
+    def _line_search(self, position: Values, loss: float, gradient: Values) -> float:
+        """The most that a step down the gradient gains. Each try is a pass through the data."""
+        slope, gain = sum(float(np.sum(np.square(part))) for part in gradient.values()), 0.0
+        for length in np.logspace(-6, 6, 25).tolist():
+            if length * slope < _SETTLED / 10:  # too short to matter
+                continue
+            point = {name: piece - length * gradient[name] for name, piece in position.items()}
+            gain = max(gain, latest := loss - self._loss(point)[0])
+            if not latest > -_SETTLED:  # past the valley
+                break
+        return gain
+
+    def _loss(self, position: Values) -> tuple[float, Any]:
+        """The loss on the full data, and its gradient."""
+        arguments = jax.device_put(position), self.settings.use_prior
+        loss, gradient = jax.device_get(mean_over(self.blocks, _loss_on, self.target, *arguments))
+        return float(loss), gradient
+
+
+def _transformation(settings: MAP) -> Any:
+    rate = optax.cosine_decay_schedule(settings.learning_rate, settings.num_steps)
+    return {"adam": optax.adam, "sgd": optax.sgd}[settings.optimizer](rate, settings.momentum_decay)
+
+
+def _mean_loss(target: Target, batch: Target, position: Values, use_prior: bool) -> jax.Array:
+    log_prior, log_likelihood = batch.value_densities(position)
+    return (
+        -target.dynamics_temperature
+        * (log_likelihood + (log_prior if use_prior else 0.0))
+        / len(target.x)
+    )
+
+
+@jit_loop("use_prior")
+def _loss_on(target: Target, rows: Any, words: Any, position: Values, use_prior: bool) -> Any:
+    batch = target.on_rows(rows, words)
+    return jax.value_and_grad(_mean_loss, 2)(target, batch, position, use_prior)
+
+
+@jit_loop("settings")
+def _descend(
+    target: Target,
+    position: Values,
+    optimiser: Any,
+    rows: jax.Array | None,
+    words: jax.Array,
+    count: int,
+    settings: MAP,
+) -> tuple[Values, Any]:
+    def update(i: jax.Array, carry: tuple[Values, Any]) -> tuple[Values, Any]:
+        position, optimiser = carry
+        batch = batches.on_batch(target, rows, i, words[i])
+        gradient = jax.grad(_mean_loss, 2)(target, batch, position, settings.use_prior)
+        updates, optimiser = _transformation(settings).update(gradient, optimiser)
+        return optax.apply_updates(position, updates), optimiser
+
+    return jax.lax.fori_loop(0, count, update, (position, optimiser))

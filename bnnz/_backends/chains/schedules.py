@@ -1,0 +1,76 @@
+"""The temperatures and step sizes along a chain."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from bnnz._target.target import Target
+
+SCHEDULES = ("cosine", "constant")
+_BAYES_AT = 0.6  # of an annealing that goes on to another temperature: modes are chosen on the way
+_HOT_ROWS = 10  # at the start of annealing, all the data weigh as much as this many rows
+
+
+def annealed(target: Target, share: float) -> Target:
+    """The target after `share` of the way from a hot likelihood, through Bayes, to itself.
+
+    A chain that starts at its own temperature falls into the nearest mode of a network, which is
+    often a poor one. Cooled slowly, it tends to find a mode with much of the mass.
+    """
+    if share >= 1:
+        return target
+    proper = all(latent.proper for latent in target.program.latents)
+    hot = max(1.0, len(target.x) / _HOT_ROWS) if proper else 1.0
+    start, end = (
+        np.log([hot, 1.0]),
+        np.log([target.likelihood_temperature, target.prior_temperature]),
+    )
+    turn = _BAYES_AT if end.any() else 1.0
+    likelihood, prior = (
+        np.interp(share, [0, turn, 1], [a, 0, b]) for a, b in zip(start, end, strict=True)
+    )
+    return dataclasses.replace(
+        target, likelihood_temperature=math.exp(likelihood), prior_temperature=math.exp(prior)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Cycles:
+    """Annealing cycles, burn-in cycles, and sampling cycles that each end in a draw.
+
+    Burn-in runs at the full step and at temperature 0, except that the temperature rises linearly
+    over its last cycle (Wenzel et al. 2020).
+    """
+
+    length: int
+    num_annealing: int
+    num_burn_in: int
+    num_sampling: int
+    schedule: str
+
+    @property
+    def first_burn_in_step(self) -> int:
+        return self.length * self.num_annealing
+
+    @property
+    def first_sampling_step(self) -> int:
+        return self.length * (self.num_annealing + self.num_burn_in)
+
+    @property
+    def num_steps(self) -> int:
+        return self.first_sampling_step + self.length * self.num_sampling
+
+    def factor(self, steps: np.ndarray) -> np.ndarray:
+        """The share of the full step size at these step numbers."""
+        falling = (steps >= self.first_sampling_step) & (self.schedule == "cosine")
+        return np.where(falling, (1 + np.cos(np.pi * (steps % self.length) / self.length)) / 2, 1.0)
+
+    def ramp(self, steps: np.ndarray) -> np.ndarray:
+        """The share of the current target's temperature at these step numbers."""
+        ramp = np.clip((steps + 1 - self.first_sampling_step) / self.length + 1, 0.0, 1.0)
+        return np.where(steps < self.first_burn_in_step, 1.0, ramp)
+
+    def target_at(self, target: Target, step: int) -> Target:
+        """The target at this step number."""
+        return annealed(target, (step + 1) / max(1, self.first_burn_in_step))

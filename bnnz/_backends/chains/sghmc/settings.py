@@ -1,0 +1,91 @@
+"""Stochastic-gradient Hamiltonian Monte Carlo: its settings."""
+
+import dataclasses
+import math
+
+from bnnz._backends.base import Backend, Traits, given
+from bnnz._backends.chains.schedules import SCHEDULES
+from bnnz._backends.chains.sghmc.run import SGHMCSampler
+from bnnz._backends.kernels.langevin import INTEGRATORS
+from bnnz._core.errors import require_choice, require_count, require_fraction, require_positive
+from bnnz._core.records import stored_as
+from bnnz._target import batches
+from bnnz._target.target import Target
+
+_NUM_CYCLES = 100  # four chains then give 400 draws, of which the `ess` check needs 100
+_CYCLE_LENGTH = 1000  # many times the 50 steps for which the momentum lasts
+_MOMENTUM_DECAY = 0.98  # that which Wenzel et al. name
+_NUM_BURN_IN = 2  # one to settle at temperature 0, and one to warm up
+_ANNEALING = 0.3  # of the sampling cycles: slow cooling finds better modes
+
+
+@stored_as("SGHMC")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SGHMC(Backend):
+    """Langevin dynamics with momentum and minibatch gradients, in cycles that each end in a draw.
+
+    There is no accept step, so thermometers check the result. None leaves a setting to bnnz;
+    `Result.backend` shows its choice.
+
+    Args:
+        learning_rate: As for SGD with momentum on the mean loss. By default each chain takes the
+            largest that its curvature keeps stable and that minibatch noise does not heat.
+        momentum_decay: The share of the momentum that a full step keeps.
+        batch_size: The rows in a batch. By default all of them, up to 1,024, or 128 for a
+            convolutional or very large model.
+        num_cycles: The sampling cycles, and so the draws, of each chain.
+        cycle_length: The steps in a cycle.
+        num_burn_in: The cycles before those. They run at temperature 0, and the last warms up.
+        num_annealing: The cycles before the burn-in, in which the target cools from a hot
+            likelihood so that chains find a good mode. They tune their own step. Wenzel et al.
+            have none.
+        num_chains: The independent chains, which run on separate cores.
+        integrator: "baoab", which is exact for a Gaussian at any stable step, or "euler", the
+            symplectic Euler scheme of Wenzel et al.
+        schedule: "cosine" lowers the step to zero over each cycle. "constant" does not.
+        preconditioner: Each tensor's mass. "frozen" learns it during burn-in. "adaptive" renews
+            it for ever, as Wenzel et al. do, which is not exactly invariant. "none" leaves it at 1.
+
+    Reference:
+        Wenzel et al. (2020), How good is the Bayes posterior in deep neural networks really?
+    """
+
+    learning_rate: float | None = None
+    momentum_decay: float | None = None
+    batch_size: int | None = None
+    num_cycles: int | None = None
+    cycle_length: int | None = None
+    num_burn_in: int | None = None
+    num_annealing: int | None = None
+    num_chains: int = 4
+    integrator: str = "baoab"
+    schedule: str = "cosine"
+    preconditioner: str = "frozen"
+
+    def __post_init__(self) -> None:
+        require_positive("learning_rate", self.learning_rate, optional=True)
+        require_fraction("momentum_decay", self.momentum_decay, optional=True)
+        for name in ("batch_size", "num_cycles", "cycle_length", "num_burn_in"):
+            require_count(name, getattr(self, name), optional=True)
+        require_count("num_annealing", self.num_annealing, 0, optional=True)
+        require_count("num_chains", self.num_chains)
+        require_choice("integrator", self.integrator, INTEGRATORS)
+        require_choice("schedule", self.schedule, SCHEDULES)
+        require_choice("preconditioner", self.preconditioner, ("frozen", "adaptive", "none"))
+
+    def _traits(self) -> Traits:
+        return Traits(needs_gradient=True, needs_purity=False, num_chains=self.num_chains)
+
+    def _sampler(self, target: Target) -> SGHMCSampler:
+        batch_size = batches.resolve_batch_size(target, self.batch_size)
+        num_cycles = given(self.num_cycles, _NUM_CYCLES)
+        settings = dataclasses.replace(
+            self,
+            momentum_decay=given(self.momentum_decay, _MOMENTUM_DECAY),
+            batch_size=batch_size,
+            num_cycles=num_cycles,
+            cycle_length=given(self.cycle_length, _CYCLE_LENGTH),
+            num_burn_in=given(self.num_burn_in, _NUM_BURN_IN),
+            num_annealing=given(self.num_annealing, math.ceil(_ANNEALING * num_cycles)),
+        )
+        return SGHMCSampler(settings, target.centred())

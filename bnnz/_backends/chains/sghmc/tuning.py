@@ -1,0 +1,149 @@
+"""Measure the potential around a chain, to set its preconditioner and its step."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bnnz._backends.kernels.langevin import Phase
+from bnnz._backends.kernels.noise import quick_noise
+from bnnz._compile.cache import jit_loop
+from bnnz._target.batches import on_batch
+from bnnz._target.target import Target, Values
+
+NUM_PROBES = 32  # batches, as in Wenzel et al.
+_FLOOR = 1e-7  # under the root of a mass, likewise
+_POWER_STEPS = 12  # few, since each search for the greatest curvature goes on from the last
+_RESTART = (
+    0.3  # the norm of the noise that lets it leave a direction that is no longer the stiffest
+)
+_TURN = 0.6  # radians a step, of the fastest oscillation. At 2 it would diverge
+_MOST_HEATING = 0.05  # of the temperature, by minibatch noise: half of what a thermometer passes
+
+
+class Survey(NamedTuple):
+    """What `survey` finds.
+
+    Attributes:
+        phase: The chain's phase, under the new masses if those were renewed.
+        stiffest: The direction of the greatest curvature, to start the next search.
+        curvature: That curvature, over the mass: the square of the highest frequency.
+        noise: Each tensor's variance of one entry of the minibatch gradient, over its mass.
+    """
+
+    phase: Phase
+    stiffest: Values
+    curvature: jax.Array
+    noise: jax.Array
+
+
+@jit_loop()
+def survey(
+    target: Target,
+    phase: Phase,
+    stiffest: Values,
+    words: jax.Array,
+    rows: jax.Array | None,
+    renew_mass: bool,
+) -> Survey:
+    """Probe the potential U with `NUM_PROBES` batches, each with its pair of random words.
+
+    The layer-wise preconditioner is that of Wenzel et al. (2020): a tensor's mass is its root mean
+    square minibatch gradient of U / N, over the least of those. To the mean square we add the
+    tensor's mean curvature, which is the mean square gradient in equilibrium at T = 1. Without it,
+    a full batch or a hyperparameter, which have no minibatch noise, would get no mass at T = 0.
+    """
+    latents = target.program.latents
+
+    def slope_and_bend(index: jax.Array, direction: Values) -> tuple[Values, Values]:
+        def potential(position: Values) -> jax.Array:
+            return -target.dynamics_temperature * on_batch(
+                target, rows, index, words[index]
+            ).log_density(position)
+
+        gradient, pull_back = jax.vjp(jax.grad(potential), phase.position)
+        return gradient, pull_back(direction)[0]
+
+    def probe(index: jax.Array, carry: tuple) -> tuple:
+        """Gather the statistics with random directions, then iterate toward the stiffest one."""
+        previous, sums, mass, vector, _ = carry
+        gathering = index < NUM_PROBES
+        direction = {
+            latent.name: jnp.where(
+                gathering,
+                quick_noise(words[index % NUM_PROBES], latent.start, vector[latent.name]),
+                vector[latent.name] / jnp.sqrt(mass[latent.name]),
+            )
+            for latent in latents
+        }
+        gradient, bend = slope_and_bend(jnp.where(gathering, index, 0), direction)
+        terms = [
+            [
+                jnp.mean(gradient[n] ** 2),
+                jnp.mean(direction[n] * bend[n]),
+                jnp.where(index > 0, jnp.mean((gradient[n] - previous[n]) ** 2) / 2, 0.0),
+            ]
+            for n in (latent.name for latent in latents)
+        ]
+        sums += jnp.where(gathering, jnp.array(terms), 0.0)
+        mass = _masses(target, sums[:, 0] + jnp.abs(sums[:, 1]))
+        mass = optax.tree.where(renew_mass, mass, phase.mass)
+        image = jax.tree.map(lambda b, m: b / jnp.sqrt(m), bend, mass)
+        curvature = optax.tree.norm(image)
+        keep = gathering | ~(curvature > 0)
+        vector = jax.tree.map(lambda v, w: jnp.where(keep, v, w / curvature), vector, image)
+        return gradient, sums, mass, vector, curvature
+
+    vector = {
+        latent.name: stiffest[latent.name]
+        + _RESTART
+        * quick_noise(words[0, ::-1], latent.start, stiffest[latent.name])
+        / target.dimension**0.5
+        for latent in latents
+    }
+    start = (phase.position, jnp.zeros((len(latents), 3)), phase.mass, vector, jnp.zeros(()))
+    _, sums, mass, vector, curvature = jax.lax.fori_loop(0, NUM_PROBES + _POWER_STEPS, probe, start)
+    noise = sums[:, 2] / (NUM_PROBES - 1) / jnp.stack([mass[latent.name] for latent in latents])
+    return Survey(_with_masses(phase, mass), vector, curvature, noise)
+
+
+@jit_loop()
+def weigh(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Phase:
+    """Renew the masses from the gradients alone, at a quarter of the cost of a `survey`."""
+
+    def probe(index: jax.Array, sums: jax.Array) -> jax.Array:
+        score = jax.grad(on_batch(target, rows, index, words[index]).log_density)(phase.position)
+        return sums + jnp.stack([jnp.mean(score[s.name] ** 2) for s in target.program.latents])
+
+    sums = jax.lax.fori_loop(0, NUM_PROBES, probe, jnp.zeros(len(target.program.latents)))
+    mass = _masses(target, target.dynamics_temperature**2 * sums)
+    return _with_masses(phase, optax.tree.where(jnp.isfinite(sums).all(), mass, phase.mass))
+
+
+def _masses(target: Target, sums: jax.Array) -> Values:
+    size = jnp.sqrt(sums / NUM_PROBES / float(len(target.x)) ** 2 + _FLOOR)
+    return {latent.name: size[i] / size.min() for i, latent in enumerate(target.program.latents)}
+
+
+def _with_masses(phase: Phase, mass: Values) -> Phase:
+    """The momenta are rescaled, to keep their temperature."""
+    momentum = jax.tree.map(
+        lambda m, new, old: m * jnp.sqrt(new / old), phase.momentum, mass, phase.mass
+    )
+    return Phase(phase.position, momentum, mass)
+
+
+def stable_step(found: Survey) -> float:
+    """The step that keeps the fastest oscillation well within stability."""
+    return _TURN / float(np.sqrt(np.maximum(found.curvature, 1e-12)))
+
+
+def cool_step(found: Survey, sizes: np.ndarray, decay: float, temperature: float) -> float:
+    """The step at which minibatch noise heats no tensor by a readable share of `temperature`.
+
+    Noise of variance V adds h^2 V / (M (1 - decay^2)) to the temperature.
+    """
+    allowed = temperature * np.minimum(_MOST_HEATING, np.sqrt(2 / sizes))
+    return float(np.sqrt(np.min(allowed * (1 - decay**2) / np.maximum(found.noise, 1e-30))))

@@ -1,0 +1,1 @@
+"""The backends that give the evidence, or marginal likelihood."""

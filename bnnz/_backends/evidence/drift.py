@@ -1,0 +1,94 @@
+"""Move a nested run's posterior draws further, to see whether they stay where they are.
+
+A run that misjudges the prior mass inside its contours puts the posterior at the wrong
+likelihood. Exact Hamiltonian moves then carry the draws to the right one.
+
+A metric learned from the very points that it moves makes the moves inexact: in 156 dimensions it
+raises the log-likelihood of true draws by 4. So each half of the draws moves in the other's metric.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from bnnz._backends import requirements
+from bnnz._backends.base import Outcome, Round, Rounds, host_seed
+from bnnz._backends.kernels import isokinetic, population
+from bnnz._backends.kernels.isokinetic import Tuning
+from bnnz._backends.kernels.metric import initial_whitener, updated_whitener
+from bnnz._backends.kernels.population import Points
+from bnnz._compile.blocks import join
+from bnnz._diagnostics import mixing
+from bnnz._target.target import Target
+
+_HALF_SIZE = 32
+_NUM_MOVES = 24
+_LENGTH = 3.0
+
+
+class _Walkers(NamedTuple):
+    halves: tuple[Points, ...]
+    whiteners: tuple[np.ndarray, ...]  # that which each half has learned
+    step_size: float
+    seed: int
+    log_likelihood: tuple[np.ndarray, ...]
+
+
+def with_drift(
+    target: Target, outcome: Outcome, position: np.ndarray, num_live: int, remedy: str
+) -> Rounds[Outcome]:
+    """A nested run's outcome with the `drift` check, if the model has a gradient."""
+    assert outcome.weights is not None and outcome.contours is not None
+    if not requirements.is_differentiable(target):
+        return outcome
+    states = yield _Walk(target, position, outcome.weights, 1 if num_live < 400 else 2)
+    traces = np.concatenate([state.log_likelihood for state in states], axis=1)
+    weights = np.full(traces.shape[1], 1 / traces.shape[1])
+    drift = mixing.measure_drift(traces, weights, outcome.contours.mean_error())
+    return outcome.adding([mixing.check_drift(drift, remedy)], drift=drift.shift)
+
+
+class _Walk(Round[_Walkers]):
+    span = 0.5
+
+    def __init__(
+        self, target: Target, position: np.ndarray, weights: np.ndarray, num_replicates: int
+    ) -> None:
+        self.target, self.position, self.weights = target, position, weights
+        self.num_replicates = num_replicates
+
+    def start(self, replicate: int, key: jax.Array) -> _Walkers:
+        rng = np.random.default_rng(seed := host_seed(key))
+        halves, whiteners = zip(*(self._new_half(rng) for _ in range(2)), strict=True)
+        return _Walkers(halves, whiteners, 0.2, seed, (join(halves).log_likelihood,))
+
+    def _new_half(self, rng: np.random.Generator) -> tuple[Points, np.ndarray]:
+        position = self.position[population.resample(self.weights, _HALF_SIZE, rng)]
+        points, force = isokinetic.stand(self.target, position)
+        whitener = initial_whitener(position)
+        for _ in range(8):  # from the spread between modes down to their width
+            whitener = updated_whitener(whitener, force)
+        return points, whitener
+
+    def advance(self, state: _Walkers) -> _Walkers:
+        rng = np.random.default_rng([state.seed, len(state.log_likelihood)])
+        num_steps = isokinetic.steps_for(_LENGTH, state.step_size, self.target.dimension)
+        halves, whiteners, accepted = [], [], []
+        for half, own, other in zip(
+            state.halves, state.whiteners, state.whiteners[::-1], strict=True
+        ):
+            tuning = Tuning(other, state.step_size, num_steps)
+            moved = isokinetic.move(self.target, rng, half, 1.0, tuning)
+            halves.append(moved.points)
+            whiteners.append(updated_whitener(own, moved.force[moved.accepted]))
+            accepted.append(moved.accepted)
+        return state._replace(
+            halves=tuple(halves),
+            whiteners=tuple(whiteners),
+            step_size=isokinetic.next_step_size(tuning, np.concatenate(accepted)),
+            log_likelihood=(*state.log_likelihood, join(halves).log_likelihood),
+        )
+
+    def progress(self, state: _Walkers) -> float:
+        return (len(state.log_likelihood) - 1) / _NUM_MOVES

@@ -1,0 +1,114 @@
+"""Run an evidence backend's replicates, and spend more effort until a precision is reached."""
+
+import abc
+import math
+from typing import Any
+
+from bnnz._backends.base import Answer, Outcome, Round, Rounds, Sampler
+from bnnz._core.errors import require_positive
+from bnnz._diagnostics.report import Check
+
+_MOST_GROWTH = 16  # in one round
+_MOST_MIXING = 64  # in all, after which a failing check is taken to be beyond mending
+_MOST_REPLICATES = 100  # times the first number, since all their points are kept
+_FEWEST = 4  # replicates that can replace an earlier answer
+
+
+def require_precision(target_error: float | None, time_limit: float | None) -> None:
+    """Raise unless these make a precision target, or are both None."""
+    require_positive("target_error", target_error, optional=True)
+    require_positive("time_limit", time_limit, optional=True)
+    if time_limit is not None and target_error is None:
+        raise ValueError("time_limit bounds the pursuit of a target_error. Give that too.")
+
+
+class Replicated(Sampler):
+    """A sampler whose answer pools any number of independent replicates.
+
+    Its settings have `num_replicates`, `target_error` and `time_limit`.
+
+    Attributes:
+        mendable: The checks that slower replicates can mend.
+    """
+
+    settings: Any
+    mendable: tuple[str, ...]
+
+    def rounds(self) -> Rounds[Outcome]:
+        goal, limit = self.settings.target_error, self.settings.time_limit
+        deadline, count = self.clock() + (limit or math.inf), self.settings.num_replicates
+        plan = yield from self.plan()
+        current = self.replicates(plan, 0, count, 1.0)
+        current.span = current.span if goal is None else 0.3
+        states, spent = yield from self._timed(_run(current))
+        outcome, judging = yield from self._timed(self.judge(plan, states, 1.0))
+        if goal is None:
+            return outcome
+
+        # Effort counts replicates at the settings' mixing, and `each` is the seconds of one.
+        mixing, each, effort = 1.0, spent / count, float(count)
+        while growth := self._growth(outcome, mixing):
+            spare = (deadline - self.clock()) / (1 + judging / (effort * each)) - judging
+            slower = min(max(growth, 4.0), _MOST_MIXING / mixing, spare / (count * each * mixing))
+            if self.needs_mixing(outcome) and slower >= 2:
+                mixing, states, more = mixing * slower, [], max(count, len(states))
+            else:
+                wanted = 2 * math.ceil(len(states) * (growth - 1) / 2)
+                more = min(wanted, _MOST_REPLICATES * count - len(states))
+            if not more or spare < each * mixing:
+                break
+            current = self.replicates(plan, len(states), more, mixing)
+            current.span, current.deadline = 0.7, self.clock() + spare
+            fresh, spent = yield from self._timed(_run(current))
+            states = states + fresh
+            if len(states) * mixing <= effort or len(states) < min(count, _FEWEST):
+                break
+            effort, each = len(states) * mixing, spent / (len(fresh) * mixing)
+            outcome, judging = yield from self._timed(self.judge(plan, states, mixing))
+        return outcome.adding([_check_target(outcome, goal)])
+
+    def plan(self) -> Rounds[Any]:
+        """Whatever all the replicates share."""
+        yield from ()
+
+    def needs_mixing(self, outcome: Outcome) -> bool:
+        """Whether slower replicates would serve better than more of them."""
+        return self._fails_to_mix(outcome)
+
+    @abc.abstractmethod
+    def replicates(self, plan: Any, first: int, count: int, mixing: float) -> Round[Any]:
+        """`count` replicates from number `first` on, with `mixing` times the settings' moves."""
+
+    @abc.abstractmethod
+    def judge(self, plan: Any, states: list[Any], mixing: float) -> Rounds[Outcome]:
+        """Pool and check the replicates."""
+
+    def _timed(self, rounds: Rounds[Answer]) -> Rounds[tuple[Answer, float]]:
+        start = self.clock()
+        return (yield from rounds), self.clock() - start
+
+    def _fails_to_mix(self, outcome: Outcome) -> bool:
+        return any(not check.ok and check.name in self.mendable for check in outcome.checks)
+
+    def _growth(self, outcome: Outcome, mixing: float) -> float:
+        """The factor by which to raise the effort, or 0 if the run is over."""
+        shortfall = ((outcome.log_evidence_error or 0.0) / self.settings.target_error) ** 2
+        if shortfall <= 1 and not (self._fails_to_mix(outcome) and 2 * mixing <= _MOST_MIXING):
+            return 0.0
+        return min(max(1.2 * shortfall, 1.5), _MOST_GROWTH)
+
+
+def _run(current: Round[Any]) -> Rounds[list[Any]]:
+    return (yield current)
+
+
+def _check_target(outcome: Outcome, goal: float) -> Check:
+    error = outcome.log_evidence_error or 0.0
+    return Check(
+        "target_error",
+        error <= goal,
+        error,
+        f"The error is {error:.2g}, for a target of {goal:g}.",
+        f"That needs about {(error / goal) ** 2:.2g} times the effort. Raise time_limit, or if "
+        "there is none, the number of live points or particles.",
+    )

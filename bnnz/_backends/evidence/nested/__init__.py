@@ -1,0 +1,1 @@
+"""Batched nested sampling."""

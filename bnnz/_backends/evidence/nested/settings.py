@@ -1,0 +1,151 @@
+"""Batched nested sampling."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from bnnz._backends import requirements
+from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
+from bnnz._backends.evidence import nested_run
+from bnnz._backends.evidence.drift import with_drift
+from bnnz._backends.evidence.effort import Replicated, require_precision
+from bnnz._backends.evidence.nested.replicates import Replicates, merge
+from bnnz._backends.evidence.nested.step import first_live
+from bnnz._backends.kernels import population
+from bnnz._compile.options import on_accelerator
+from bnnz._core.errors import require_choice, require_count
+from bnnz._core.records import stored_as
+from bnnz._target.target import Target
+
+_MIN_LIVE = 4  # in one replicate
+_USEFUL_ERROR = 0.5  # nats
+
+
+@stored_as("Nested")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Nested(Backend):
+    """Nested sampling, which replaces half of the live points at a time.
+
+    The live points are shared out among independent replicates, which run on separate cores and
+    are merged at the end. None leaves a setting to bnnz; `Result.backend` shows its choice.
+
+    Args:
+        num_live: The live points in all replicates together. The error falls as its square root.
+        num_replicates: The independent runs, at least two, whose scatter checks the error.
+        moves: "gradient" for trajectories that bounce off the likelihood contour, or "slice".
+            By default gradient moves are used if the likelihood has a finite gradient that is
+            not zero.
+        num_moves: The trajectories, or slice moves, that make one new live point. Too few bias
+            the evidence.
+        num_steps: The steps in one trajectory. Slice moves do not use it.
+        target_error: Spend more effort, beyond the other settings, until the error of log Z is
+            at most this and the checks of mixing pass.
+        time_limit: The seconds after which to give up on `target_error`. The first, ordinary run
+            always finishes. With a limit, the result depends on the machine's speed.
+
+    Reference:
+        Skilling (2006), Nested sampling for general Bayesian computation.
+    """
+
+    num_live: int | None = None
+    num_replicates: int | None = None
+    moves: str | None = None
+    num_moves: int | None = None
+    num_steps: int | None = None
+    target_error: float | None = None
+    time_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        require_precision(self.target_error, self.time_limit)
+        require_count("num_replicates", self.num_replicates, 2, optional=True)
+        require_count(
+            "num_live", self.num_live, _MIN_LIVE * (self.num_replicates or 2), optional=True
+        )
+        require_count("num_moves", self.num_moves, optional=True)
+        require_count("num_steps", self.num_steps, optional=True)
+        if self.moves is not None:
+            require_choice("moves", self.moves, ("gradient", "slice"))
+
+    def _traits(self) -> Traits:
+        return Traits(gives_evidence=True, retempers=True, needs_gradient=self.moves == "gradient")
+
+    def _require(self, target: Target) -> None:
+        """The traits say all, and choosing the moves would compile them."""
+
+    def _sampler(self, target: Target) -> "_NestedSampler":
+        each = 4000 if on_accelerator() else 250
+        num_live = given(self.num_live, each * given(self.num_replicates, 4))
+        num_replicates = given(self.num_replicates, 2 * max(1, num_live // (2 * each)))
+        moves = self.moves
+        if moves is None:
+            count = population.share_out(num_live, num_replicates, 0)
+            moves = "gradient" if _gradients_serve(target, count) else "slice"
+        num_steps = round(3 * math.sqrt(target.dimension)) + 2
+        # Six of the short trajectories of 14 dimensions left log Z high by 0.07.
+        num_trajectories = int(np.clip(math.ceil(120 / num_steps), 6, 12))
+        num_moves = num_trajectories if moves == "gradient" else 5 * target.dimension + 5
+        settings = dataclasses.replace(
+            self,
+            num_live=num_live,
+            num_replicates=num_replicates,
+            moves=moves,
+            num_moves=given(self.num_moves, num_moves),
+            num_steps=given(self.num_steps, num_steps),
+        )
+        may_double = (self.num_live, self.num_replicates, self.target_error) == (None,) * 3
+        return _NestedSampler(settings, target, may_double)
+
+
+def _gradients_serve(target: Target, count: int) -> bool:
+    if not requirements.is_differentiable(target):
+        return False
+    points, _ = population.draw_prior(target, np.random.default_rng(0), count)
+    slopes = first_live(target, points, gradient=True).slopes.likelihood
+    slopes = slopes[np.isfinite(points.log_likelihood)]
+    return bool(len(slopes) and np.mean(np.isfinite(slopes).all(1) & slopes.any(1)) > 0.9)
+
+
+def _wants_more_replicates(outcome: Outcome) -> bool:
+    """Whether only the scatter of sound replicates keeps the error from being useful.
+
+    The scatter of four exceeds 1.5 times its true value in one run of twelve, by chance alone.
+    """
+    assert outcome.contours is not None and outcome.log_evidence_error is not None
+    is_sound = all(check.ok for check in outcome.checks)
+    return is_sound and outcome.contours.error() <= _USEFUL_ERROR < outcome.log_evidence_error
+
+
+class _NestedSampler(Replicated):
+    mendable = ("replicates", "drift", "travel", "insertion")
+
+    def __init__(self, settings: Nested, target: Target, may_double: bool) -> None:
+        self.settings, self.target, self.may_double = settings, target, may_double
+
+    def replicates(self, plan: None, first: int, count: int, mixing: float) -> Replicates:
+        total, parts = self.settings.num_live, self.settings.num_replicates
+        return Replicates(
+            self.target,
+            [population.share_out(total, parts, k % parts) for k in range(first, first + count)],
+            self.settings.moves == "gradient",
+            round(mixing * self.settings.num_moves),
+            self.settings.num_steps,
+        )
+
+    def judge(self, plan: None, states: list[Any], mixing: float) -> Rounds[Outcome]:
+        outcome, position = merge(self.target, states)
+        if self.may_double and _wants_more_replicates(outcome):
+            states = states + (yield self.replicates(plan, len(states), len(states), mixing))
+            outcome, position = merge(self.target, states)
+        tuned = {
+            "num_live": sum(len(state.levels) for state in states),
+            "num_replicates": len(states),
+            "num_moves": round(mixing * self.settings.num_moves),
+        }
+        outcome = dataclasses.replace(outcome, tuned=tuned)
+        return (
+            yield from with_drift(
+                self.target, outcome, position, tuned["num_live"], nested_run.REMEDY
+            )
+        )

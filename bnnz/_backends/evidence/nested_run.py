@@ -1,0 +1,85 @@
+"""What `Nested` and `PolyChord` share: a run's progress, and its outcome."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from bnnz._backends.base import Outcome
+from bnnz._diagnostics import evidence
+from bnnz._diagnostics.contours import Contours
+from bnnz._diagnostics.report import Check
+
+TOLERANCE = 1e-3  # a run stops when its live points hold this share of the evidence
+REMEDY = "Raise num_moves or num_live, and compare with backend='smc'."
+
+
+def estimate_progress(live: np.ndarray, depth: float, log_share: float, dimension: int) -> float:
+    """Guess the share of a run that is done, as if the posterior were Gaussian.
+
+    Args:
+        live: The live points' log-likelihoods.
+        depth: Minus the log of the prior mass that they enclose.
+        log_share: The log of their evidence over that of the dead points.
+    """
+    lower, upper = np.quantile(np.maximum(live, -1e300), [0.25, 0.625])
+    to_peak = 0.4 * dimension * math.log(max((upper - lower) / math.log(2), 1.0))
+    tail = np.clip(np.nan_to_num(log_share) - math.log(TOLERANCE), 0.1, 7 + 2 * dimension**0.5)
+    return float(depth / (depth + to_peak + tail))
+
+
+def nested_outcome(
+    points: dict[str, np.ndarray],
+    contours: Contours,
+    diagnostics: dict[str, Any],
+    checks: tuple[Check, ...],
+    remedy: str,
+) -> Outcome:
+    """Weigh a run's points, and add to the backend's own figures and checks."""
+    p_value = contours.insertion_p_value()
+    diagnostics = {**diagnostics, "insertion_p_value": p_value}
+    return _weigh(
+        points, contours, diagnostics, (*checks, evidence.check_insertion(p_value, remedy))
+    )
+
+
+def reweigh(outcome: Outcome, contours: Contours) -> Outcome:
+    """The outcome of the same run, with its contours at another likelihood temperature."""
+    lasting = {k: v for k, v in outcome.diagnostics.items() if not k.endswith("log_evidence")}
+    outcome = _weigh(outcome.points, contours, lasting, outcome.checks)
+    size = evidence.check_effective_size(outcome.diagnostics["effective_sample_size"])
+    return outcome.adding([size])
+
+
+def _weigh(
+    points: dict[str, np.ndarray],
+    contours: Contours,
+    diagnostics: dict[str, Any],
+    checks: tuple[Check, ...],
+) -> Outcome:
+    """Everything that depends on the weights. The error is never less than the scatter's."""
+    log_evidence, weights = contours.integrate()
+    error = contours.error()
+    diagnostics = diagnostics | {
+        "kl_divergence": evidence.kl_divergence(contours.death, weights, log_evidence),
+        "effective_sample_size": evidence.effective_size(weights),
+    }
+    fresh = [
+        evidence.check_depth(contours.unexplored(weights)),
+        evidence.check_precision(contours.death, weights, next(iter(points.values())).dtype),
+    ]
+    replicates = np.array([run.integrate()[0] for run in contours.replicates()])
+    if len(replicates):
+        diagnostics["replicate_log_evidence"] = replicates
+        fresh.append(evidence.check_replicates(replicates, error, REMEDY))
+        error = max(error, evidence.scatter(replicates))
+    return Outcome(
+        points=points,
+        log_likelihood=contours.death,
+        weights=weights,
+        log_evidence=log_evidence,
+        log_evidence_error=error,
+        contours=contours,
+        diagnostics=diagnostics,
+        checks=checks,
+    ).adding(fresh)

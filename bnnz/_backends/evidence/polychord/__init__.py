@@ -1,0 +1,1 @@
+"""The PolyChord library, in a child process."""

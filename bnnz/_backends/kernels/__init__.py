@@ -1,0 +1,1 @@
+"""Markov kernels, apart from their tuning, and the populations that they move."""

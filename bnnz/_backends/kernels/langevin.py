@@ -1,0 +1,85 @@
+"""Underdamped Langevin dynamics with minibatch gradients and persistent momentum.
+
+    d theta = m / M dt,    dm = -(grad U + g m) dt + sqrt(2 g T M) dW
+
+has theta ~ exp(-U / T) and m ~ N(0, T M). `blackjax.sghmc` (1.7) cannot serve: it draws a fresh
+unit momentum in every call, so that at its defaults a standard normal comes out with the same
+variance at T = 1, 0.1 and 0.01, and it returns no momentum for a thermometer to read.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bnnz._backends.kernels.noise import quick_noise
+from bnnz._compile.cache import jit_loop
+from bnnz._target.batches import on_batch
+from bnnz._target.target import Target, Values
+
+INTEGRATORS = ("baoab", "euler")
+
+
+class Phase(NamedTuple):
+    """Position and momentum, tensor by tensor, and each tensor's scalar mass."""
+
+    position: Values
+    momentum: Values
+    mass: Values
+
+
+class Steps(NamedTuple):
+    """The inputs of a chunk of steps, one to a row. `rows` is None for the full data."""
+
+    factor: Any
+    temperature: Any
+    words: jax.Array
+    rows: jax.Array | None
+
+
+def step_size(integrator: str, learning_rate: float, decay: float, num_rows: int) -> float:
+    """The time step at which the dynamics at T = 0 equal SGD with momentum on U / N."""
+    return (learning_rate / num_rows * (1 if integrator == "euler" else 2 / (1 + decay))) ** 0.5
+
+
+def kinetic_temperatures(target: Target, phase: Phase) -> jax.Array:
+    """Each tensor's mean of m^2 / M."""
+    names = [latent.name for latent in target.program.latents]
+    return jnp.stack([jnp.mean(phase.momentum[n] ** 2) / phase.mass[n] for n in names])
+
+
+@jit_loop("integrator")
+def simulate(
+    target: Target,
+    phase: Phase,
+    steps: Steps,
+    count: int,
+    step: float,
+    decay: float,
+    integrator: str,
+) -> Phase:
+    """Take the first `count` of `steps`. The schedule's factor scales time, at a fixed friction."""
+
+    def advance(i: jax.Array, phase: Phase) -> Phase:
+        factor, temperature = steps.factor[i], steps.temperature[i]
+        h = factor * step
+        batch = on_batch(target, steps.rows, i, steps.words[i])
+        score = jax.grad(batch.log_density)(phase.position)
+        position, momentum = {}, {}
+        for latent in target.program.latents:
+            theta, m, mass = (part[latent.name] for part in phase)
+            kick = h * target.dynamics_temperature * score[latent.name]
+            noise = quick_noise(steps.words[i], latent.start, m)
+            if integrator == "euler":
+                loss = factor * (1 - decay)
+                new = (1 - loss) * m + kick + jnp.sqrt(2 * loss * temperature * mass) * noise
+                position[latent.name] = theta + h / mass * new
+            else:
+                log_keep = factor * jnp.log(decay)
+                renewal = jnp.sqrt(-jnp.expm1(2 * log_keep) * temperature * mass)
+                new = jnp.exp(log_keep) * (m + kick) + renewal * noise
+                position[latent.name] = theta + h / (2 * mass) * (m + kick + new)
+            momentum[latent.name] = new
+        return Phase(position, momentum, phase.mass)
+
+    return jax.lax.fori_loop(0, count, advance, phase)

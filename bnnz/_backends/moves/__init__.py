@@ -1,1 +1,0 @@
-"""Markov moves for whole populations, and the metric that shapes them."""

@@ -1,0 +1,1 @@
+"""All that knows XLA or walks a jaxpr, and the one owner of compiled code."""

@@ -1,0 +1,94 @@
+"""The one owner of compiled code, which keeps that of the latest programs and lets the rest go.
+
+A program's code takes about 20 MB and 500 memory maps, and Linux ends a process at 65,530 maps.
+JAX keeps a function's code for as long as the function lives, which for one at the top of a module
+is for ever. So the decorators here compile a copy of the function, which dies with its place in
+the cache. Use them in place of `jax.jit`.
+
+A decorated function takes its arguments by position. The first is a program, or has one as its
+`program`. Those named in the decorator are static.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import jax
+
+from bnnz._compile import options
+from bnnz._compile.convolutions import with_quick_convolutions
+
+MOST_PROGRAMS = 16
+# Of one function for one program, by shapes and static arguments. Predictions for one number of
+# rows take up to four.
+MOST_VARIANTS = 16
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Function]
+
+
+class Owner(Hashable, Protocol):
+    """What the cache needs of a program."""
+
+    @property
+    def convolves(self) -> bool: ...
+
+
+def jit(*static: str) -> Decorator:
+    """With JAX's own options. Only such a function can be called from other compiled code."""
+    return _cached(static, None, None)
+
+
+def jit_loop(*static: str) -> Decorator:
+    """For a long loop on a model of any size."""
+    return _cached(static, options.LOOP_OPTIONS, options.CONVOLUTION_OPTIONS)
+
+
+def jit_small(*static: str) -> Decorator:
+    """For a long loop on a small model, or on a population of them."""
+    return _cached(static, options.SMALL_OPTIONS, options.CONVOLUTION_OPTIONS)
+
+
+def jit_once(*static: str) -> Decorator:
+    """For code that runs so seldom that its compilation is all that counts."""
+    return _cached(static, options.ONCE_OPTIONS, options.ONCE_OPTIONS)
+
+
+@functools.lru_cache(MOST_PROGRAMS)
+def _code_of(program: Owner) -> dict[Function, Callable[[Hashable], Function]]:
+    """For each function, a cache of its variants."""
+    return {}
+
+
+def _cached(
+    static: tuple[str, ...], usual: options.Options | None, convolving: options.Options | None
+) -> Decorator:
+    def decorate(function: Function) -> Function:
+        names = list(inspect.signature(function).parameters)
+        places = tuple(map(names.index, static))
+
+        def new_copy(convolves: bool, _variant: Hashable) -> Function:
+            @functools.wraps(function)
+            def copy(*arguments: Any) -> Any:
+                return function(*arguments)
+
+            if usual is None or options.on_accelerator():
+                return jax.jit(copy, static_argnums=places)
+            chosen = (convolving if convolves else usual) if options.options_serve() else None
+            own = with_quick_convolutions(copy) if convolves else copy
+            return jax.jit(own, static_argnums=places, compiler_options=chosen)
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            program = getattr(arguments[0], "program", arguments[0])
+            code = _code_of(program)
+            if function not in code:
+                make = functools.partial(new_copy, program.convolves)
+                code[function] = functools.lru_cache(MOST_VARIANTS)(make)
+            shapes = (getattr(leaf, "shape", None) for leaf in jax.tree.leaves(arguments))
+            return code[function]((*(arguments[i] for i in places), *shapes))(*arguments)
+
+        return call
+
+    return decorate

@@ -1,0 +1,72 @@
+"""Questions about a traced computation."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+CONVOLUTION = "conv_general_dilated"
+_CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
+_LINEAR_ALGEBRA = frozenset(
+    item.name for item in vars(jax.lax.linalg).values() if isinstance(item, core.Primitive)
+)
+_COPIES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze")
+
+
+def equations(part: Any) -> Iterator[Any]:
+    """The equations of a jaxpr, or of a tuple of them, at any depth."""
+    if isinstance(part, tuple):
+        for item in part:
+            yield from equations(item)
+        return
+    for equation in getattr(getattr(part, "jaxpr", part), "eqns", ()):
+        yield equation
+        yield from equations(tuple(equation.params.values()))
+
+
+def convolves(part: Any) -> bool:
+    """Whether it holds a convolution."""
+    return any(equation.primitive.name == CONVOLUTION for equation in equations(part))
+
+
+def calls_back(part: Any) -> bool:
+    """Whether it calls Python code, which a trace does not show."""
+    return any(equation.primitive.name in _CALLBACKS for equation in equations(part))
+
+
+def uses_lapack(part: Any) -> bool:
+    """Whether it holds a factorisation or a triangular solve."""
+    return any(equation.primitive.name in _LINEAR_ALGEBRA for equation in equations(part))
+
+
+def origin(jaxpr: Any, variable: Any) -> Any:
+    """The variable of which this one is a reshaped or recast copy."""
+    for equation in reversed(jaxpr.eqns):
+        copies = equation.primitive.name in _COPIES and equation.outvars[0] is variable
+        if copies and equation.invars[0].aval.size == variable.aval.size:
+            variable = equation.invars[0]
+    return variable
+
+
+def dependants(jaxpr: Any, source: Any) -> list[Any]:
+    """The variables that are computed from this one."""
+    found = {id(source): source}
+    for equation in jaxpr.eqns:
+        if any(id(variable) in found for variable in equation.invars):
+            found |= {id(variable): variable for variable in equation.outvars}
+    return [variable for variable in found.values() if variable is not source]
+
+
+def digest(traced: Any) -> str:
+    """A digest of what `jax.jit(...).trace` gave, with its constants."""
+    found = hashlib.sha256(traced.lower().as_text().encode())
+    # Some, such as stop_gradient, change a gradient and leave no mark on the lowered text.
+    found.update(" ".join(equation.primitive.name for equation in equations(traced.jaxpr)).encode())
+    for constant in traced.jaxpr.consts:
+        is_key = jnp.issubdtype(jnp.result_type(constant), jax.dtypes.prng_key)
+        found.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+    return found.hexdigest()

@@ -1,0 +1,1 @@
+"""Read a NumPyro model: its sites, its structure and its digest."""

@@ -1,0 +1,52 @@
+"""The change of variables between a site's value and the real coordinates that samplers move."""
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from numpyro.distributions.transforms import biject_to
+
+from bnnz._model.execution import Prior
+
+_LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Logistic, dist.StudentT, dist.Cauchy)
+
+
+def has_location_and_scale(prior: Prior) -> bool:
+    """Whether the prior is a fixed shape on the real line, moved by `loc` and `scale`."""
+    return type(prior.base) in _LOCATION_SCALE
+
+
+def coordinate_shape(prior: Prior) -> tuple[int, ...]:
+    """The shape of a site's free coordinates, which for a simplex, say, is not its own."""
+    return tuple(biject_to(prior.base.support).inverse_shape(prior.shape))
+
+
+def constrain(prior: Prior, free: jax.Array, centred: bool) -> tuple[jax.Array, jax.Array]:
+    """The site's value at the coordinates `free`, and the log Jacobian of that map.
+
+    A location-scale site has the value loc + sqrt(scale) * free, unless it is left `centred`.
+    Where a scale is itself latent, w / scale suits the prior and w suits a sharp posterior, and a
+    run that crosses from the one to the other mixes best half way. Other sites take NumPyro's
+    bijection to their support.
+    """
+    transform = _transform(prior, centred)
+    value = transform(free)
+    return value, jnp.sum(transform.log_abs_det_jacobian(free, value))
+
+
+def unconstrain(prior: Prior, value: jax.Array, centred: bool) -> jax.Array:
+    """The inverse of `constrain`."""
+    return _transform(prior, centred).inv(value)
+
+
+def typical_value(prior: Prior) -> jax.Array:
+    """A fixed value in the support, off its centre, for a site that no posterior covers."""
+    if prior.base.support.is_discrete:
+        return jnp.ones(prior.shape, int)
+    return constrain(prior, jnp.full(coordinate_shape(prior), 0.5), centred=True)[0]
+
+
+def _transform(prior: Prior, centred: bool) -> dist.transforms.Transform:
+    base = prior.base
+    if not centred and has_location_and_scale(prior):
+        return dist.transforms.AffineTransform(base.loc, jnp.sqrt(base.scale))
+    return biject_to(base.support)

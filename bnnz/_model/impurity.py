@@ -1,0 +1,38 @@
+"""Find what makes a likelihood more than a function of the latents: chance, and running state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.ops.provenance import eval_provenance
+
+from bnnz._model.execution import execute, log_density_of, state_of
+
+
+def find(
+    model: Callable[..., Any], x: Any, y: Any, values: dict[str, Any], state: dict[str, Any]
+) -> tuple[bool, tuple[str, ...]]:
+    """Whether the densities use random numbers, and which arrays of `state` the model updates.
+
+    Raises:
+        ValueError: If a density depends on such an array, and so on the course of the run.
+    """
+
+    def run(**inputs: Any) -> tuple[Any, Any]:
+        given = {name: inputs[name] for name in state}
+        data, words = (inputs["/x"], inputs["/y"]), inputs["/words"]
+        sites = execute(model, *data, lambda prior: inputs[prior.name], words, given)
+        densities = [log_density_of(site) for site in sites.values() if site["type"] == "sample"]
+        return densities, state_of(sites)
+
+    others = {"/x": x, "/y": y, "/words": jax.ShapeDtypeStruct((2,), jnp.uint32)}
+    densities, renewed = eval_provenance(run, **values, **state, **others)
+    used = set().union(*jax.tree.leaves(densities))
+    statistics = tuple(name for name in state if set(renewed[name]) - {name})
+    for name in used.intersection(statistics):
+        raise ValueError(
+            f"The likelihood depends on the mutable state {name!r}, which the model also updates. "
+            "Use running statistics only to predict, which is when y is None."
+        )
+    return "/words" in used, statistics

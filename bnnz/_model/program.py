@@ -1,0 +1,110 @@
+"""A model, and what its trace says of it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from bnnz._model import tempering
+
+_BLOCK_ELEMENTS = 2**27  # intermediate values; XLA keeps a fraction of them
+
+
+@dataclasses.dataclass(frozen=True)
+class Latent:
+    """A latent site, and the place of its free coordinates in the flat vector."""
+
+    name: str
+    free_shape: tuple[int, ...]
+    start: int
+    proper: bool
+    tempering: str = tempering.UNTOUCHED
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.free_shape)
+
+    def read(self, vector: jax.Array) -> jax.Array:
+        return vector[self.start : self.stop].reshape(self.free_shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Response:
+    """The site that observes y itself, whose distribution is the model's prediction."""
+
+    name: str
+    discrete: bool
+    unbounded: bool
+    lower_bound: float
+    num_classes: int | None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Program:
+    """A model on data of one shape. Equal programs are the same model, and share compiled code.
+
+    Attributes:
+        digest: It covers the sites, their `infer` settings, and the traced computation with its
+            constants, in training and in prediction. A function whose captured values have changed
+            is thus another program, though Python sees the same function.
+        settings: The `infer` settings of each site that has any, as JSON.
+        is_built_in: Whether its fields say all that the model computes.
+        calls_back: Whether it calls Python code, which the digest does not cover.
+        thread_safe: False for a model that calls back or uses LAPACK. jaxlib's batched routines
+            wait for threads of the pool that they run on, so two at once can deadlock.
+        is_random: Whether the densities use random numbers, as in dropout.
+        statistics: The name and shape of each running statistic, as in batch norm.
+        predicts: Whether `model(x, None)` runs, and gives a distribution for y.
+        row_latents: The latent sites whose size follows the number of rows.
+        footprint: The number of intermediate values of one row.
+    """
+
+    model: Callable[..., Any]
+    data: tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]
+    x64: bool
+    digest: str
+    latents: tuple[Latent, ...]
+    response: Response | None
+    settings: dict[str, str]
+    deterministic: tuple[str, ...]
+    is_built_in: bool
+    calls_back: bool
+    thread_safe: bool
+    is_random: bool
+    statistics: tuple[tuple[str, tuple[int, ...]], ...]
+    predicts: bool
+    row_latents: tuple[str, ...]
+    convolves: bool
+    footprint: int
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Program) or self.digest != other.digest:
+            return False
+        return not self.calls_back or self.model is other.model
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the likelihood is a fixed function of the latents."""
+        return not (self.is_random or self.statistics)
+
+    @property
+    def block_size(self) -> int:
+        """About how many rows fit in memory at once."""
+        return max(16, _BLOCK_ELEMENTS // self.footprint)
+
+    def is_heavy(self, num_rows: int) -> bool:
+        """Whether it is best run on one point, and one block of these rows, at a time."""
+        return self.convolves or num_rows > self.block_size
+
+    @property
+    def dimension(self) -> int:
+        return self.latents[-1].stop
+
+    def latent(self, name: str) -> Latent:
+        return next(latent for latent in self.latents if latent.name == name)

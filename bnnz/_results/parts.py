@@ -1,0 +1,50 @@
+"""What a `Result` is made of, as the other packages see it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bnnz._backends.base import Backend, Outcome
+from bnnz._core import records, tables
+from bnnz._core.encoding import Encoding
+from bnnz._diagnostics.contours import Contours
+from bnnz._model.inspection import require_unchanged
+from bnnz._target.target import Target
+
+
+class Parts(NamedTuple):
+    """A finished run, in the model's units, and the encoding that leads to the user's."""
+
+    outcome: Outcome
+    target: Target
+    encoding: Encoding
+    backend: Backend
+    seed: int
+
+    @property
+    def log_jacobian(self) -> float:
+        """What the tempered log-likelihood gains on going to the user's units."""
+        per_row = self.encoding.y.log_jacobian
+        return len(self.target.y) * per_row / self.target.temperature.likelihood
+
+    def contours(self) -> Contours:
+        """Those of a nested run. Raises ValueError for any other."""
+        if self.outcome.contours is None:
+            raise ValueError(
+                f"{records.name_of(self.backend)} makes no nested run. Use backend='nested' or "
+                "'polychord'."
+            )
+        return self.outcome.contours
+
+    def target_on(self, x: Any, y: Any) -> Target:
+        """The target, for more sampling, if these are its data and the model is unchanged."""
+        tables.require_same_order(x, y)
+        for name, table in (("x", x), ("y", y)):
+            given, fitted = getattr(self.encoding, name).encode(table), getattr(self.target, name)
+            if given.shape != fitted.shape or not np.allclose(given, fitted, rtol=1e-5, atol=0):
+                raise ValueError(f"{name} is not the {name} that this result was fitted to.")
+        if self.target.program.x64 != jax.enable_x64.value:
+            raise ValueError("jax_enable_x64 has changed since the fit. Restore it.")
+        require_unchanged(self.target.program)
+        return self.target

@@ -1,0 +1,188 @@
+"""What makes two models the same, for compiled code, checkpoints, directories and `load`.
+
+They are the same if they have the same sites with the same `infer` settings, and compute the same
+in training and in prediction. `Program.digest` says so exactly, but only under one release of JAX
+and NumPyro. So what is stored for good also has the model's values at a few points.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnz._compile.cache import jit
+from bnnz._core.records import stored_as
+from bnnz._core.temperature import Temperature
+from bnnz._model.coordinates import typical_value
+from bnnz._model.execution import Prior, execute, from_values, log_likelihood, log_prior_of
+from bnnz._target.rows import (
+    SIZE_ERRORS,
+    blocks_of,
+    each,
+    head,
+    mean_over,
+    predicted_terms,
+    treats_rows_alone,
+)
+from bnnz._target.target import Target, Values, map_points
+
+_PROBED_ROWS = 64  # part of the file format
+_MOST_SPREAD, _SPREAD_ELEMENTS = 64, 2**16  # points, and numbers in them all
+_LABELS = ("event_dims",)  # settings that only name axes, and may be added after a fit
+
+Points = dict[str, np.ndarray]
+
+
+@stored_as("Identity")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Identity:
+    """A model on its training data. What is None was not recorded, and is not compared.
+
+    Attributes:
+        points: Values of the latent sites.
+        densities: Each point's log prior and log-likelihood, with no temperature.
+        predictions: Each point's log density of the first rows, when the model is not given y.
+        settings: As in `Program`.
+        code: The program's digest, unless the model calls back into Python.
+    """
+
+    points: Points
+    densities: np.ndarray
+    predictions: np.ndarray | None = None
+    settings: dict[str, str] | None = None
+    code: str | None = None
+
+    def difference(self, target: Target) -> str:
+        """How the target's model differs from this one, in words. Empty if it does not."""
+        program = target.program
+        if self.code == program.digest:
+            return ""
+        then = {name: values.shape[1:] for name, values in self.points.items()}
+        values = jax.eval_shape(target.values, np.zeros(target.dimension))
+        now = {name: value.shape for name, value in values.items()}
+        if then not in (now, now | dict(program.statistics)):
+            return f"its latent sites are {now}, and were {then}"
+        for name in () if self.settings is None else self.settings | program.settings:
+            old, new = (_effective(own, name) for own in (self.settings, program.settings))
+            if old != new:
+                return f"site {name!r} has infer={new}, and had infer={old}"
+        found = identify(target, self.points)
+        for column, part in enumerate(("prior", "likelihood")):
+            if not _close(found.densities, self.densities)[:, column].all():
+                return f"its {part} differs"
+        if self.predictions is not None and found.predictions is not None:
+            unknown = np.isnan(self.predictions) | np.isnan(found.predictions)
+            if not (unknown | _close(found.predictions, self.predictions)).all():
+                return "it predicts otherwise, when y is None"
+        return ""
+
+
+def identify(target: Target, points: Points) -> Identity:
+    """The identity of the target's model, probed at these points."""
+    program = target.program
+    latents = {latent.name: points[latent.name] for latent in program.latents}
+    densities, predictions = _densities(target, latents), _predictions(target, points)
+    code = None if program.calls_back else program.digest
+    return Identity(points, densities, predictions, program.settings, code)
+
+
+def spread_points(target: Target) -> Points:
+    """Fixed points, which lie far wider than a posterior's."""
+    count = int(np.clip(_SPREAD_ELEMENTS // target.dimension, 1, _MOST_SPREAD))
+    positions = np.random.default_rng(0).normal(size=(count, target.dimension))
+    return map_points(Target.values, target, positions)
+
+
+def code_digest(target: Target) -> str:
+    """A digest of what the model computes: the same in every process with the same software."""
+    if not target.program.calls_back:
+        return target.program.digest
+    # The trace does not show the Python code that is called, so its values must stand for it.
+    untempered = target.at(Temperature())
+    found = identify(untempered, {n: v[:4] for n, v in spread_points(untempered).items()})
+    values = (np.asarray(part, float).tobytes() for part in (found.densities, found.predictions))
+    return hashlib.sha256(target.program.digest.encode() + b"".join(values)).hexdigest()
+
+
+def _close(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """Within the rounding of another machine, or of another precision."""
+    return np.isclose(now, then, rtol=1e-4, atol=1e-2, equal_nan=True)
+
+
+def _effective(settings: dict[str, str] | None, site: str) -> dict[str, object]:
+    infer = json.loads((settings or {}).get(site, "{}")).items()
+    return {k: v for k, v in infer if k not in _LABELS and (k, v) != ("tempered", True)}
+
+
+def _densities(target: Target, points: Points) -> np.ndarray:
+    """With chance or batch statistics there is no one likelihood, and predictions stand for it."""
+    num_rows, size = len(target.x), target.program.block_size
+    if not target.program.is_pure:
+        return _on_first_rows(_impure_densities, target, points)
+    if size < num_rows and treats_rows_alone(target, next(each(points)), size):
+        blocks = blocks_of(num_rows, size)
+        return np.array([mean_over(blocks, _on_block, target, point) for point in each(points)])
+    return map_points(_stated_densities, target, points)["densities"]
+
+
+def _predictions(target: Target, points: Points) -> np.ndarray | None:
+    return _on_first_rows(_predicted_density, target, points) if target.program.predicts else None
+
+
+def _on_first_rows(method: Callable[..., Values], target: Target, points: Points) -> np.ndarray:
+    try:
+        return map_points(method, head(target, _PROBED_ROWS), points)["densities"]
+    except SIZE_ERRORS:
+        return map_points(method, target, points)["densities"]
+
+
+@jit()
+def _on_block(target: Target, rows: jax.Array, words: jax.Array, values: Values) -> jax.Array:
+    densities = _stated_densities(target.on_rows(rows), values)["densities"]
+    return densities * jnp.array([1, len(target.x) / len(rows)])
+
+
+def _stated_densities(target: Target, values: Values) -> Values:
+    sites = execute(target.program.model, target.x, target.y, lambda prior: values[prior.name])
+    return {"densities": jnp.stack([log_prior_of(sites), log_likelihood(sites)])}
+
+
+def _impure_densities(target: Target, values: Values) -> Values:
+    try:
+        predicted = _unless_random(target, lambda own: predicted_terms(own, from_values(values)))
+    except (TypeError, AttributeError):  # it needs y
+        predicted = jnp.array(jnp.nan)
+    return {"densities": _stated_densities(target, values)["densities"].at[1].set(predicted)}
+
+
+def _predicted_density(target: Target, values: Values) -> Values:
+    """A latent that only prediction has takes a fixed value, and adds its own log density."""
+    response = target.program.response
+    assert response is not None
+
+    def terms(own: Target) -> jax.Array:
+        log_priors = []
+
+        def choose(prior: Prior) -> jax.Array:
+            if prior.name in values:
+                return values[prior.name]
+            value = typical_value(prior)
+            log_priors.extend([] if prior.name == response.name else [prior.log_prob(value)])
+            return value
+
+        return predicted_terms(own, choose, values).sum() + sum(log_priors)
+
+    return {"densities": _unless_random(target, terms)}
+
+
+def _unless_random(target: Target, terms: Callable[[Target], jax.Array]) -> jax.Array:
+    """The sum of the terms, or NaN if they are random: JAX's random numbers may change."""
+    one, other = (
+        terms(dataclasses.replace(target, words=jnp.full(2, word, jnp.uint32))).sum()
+        for word in (0, 1)
+    )
+    return jnp.where(one == other, one, jnp.nan)
