@@ -1,5 +1,6 @@
 """Compiled code: how much of it is kept, and JAX's cache on the disk."""
 
+import dataclasses
 import gc
 import os
 import subprocess
@@ -27,9 +28,7 @@ def live_executables():
 @pytest.fixture
 def two_programs(monkeypatch):
     """A cache of two programs, in place of the sixteen that would take long to fill."""
-    assert cache._code_of.cache_info().maxsize == cache.MOST_PROGRAMS == 16
-    small = cache.functools.lru_cache(2)(cache._code_of.__wrapped__)
-    monkeypatch.setattr(cache, "_code_of", small)
+    monkeypatch.setattr(cache, "MOST_PROGRAMS", 2)
 
 
 def test_old_programs_and_their_code_are_let_go(two_programs):
@@ -44,11 +43,24 @@ def test_old_programs_and_their_code_are_let_go(two_programs):
     assert [program() is None for program in programs] == [True] * 4 + [False] * 2
 
 
+def test_fewer_large_programs_are_kept():
+    @cache.jit()
+    def double(program, array):
+        return 2 * array
+
+    small = prepare(bnnz.MLP(()), [1.0, 2.0], [1.0, 3.0], None)[0].program
+    for size, kept in ((small.num_equations, 16), (40_000, 2), (10**6, 1)):
+        for number in range(17):
+            program = dataclasses.replace(small, digest=f"{size} {number}", num_equations=size)
+            assert double(program, 1) == 2
+        assert sum(program.digest.startswith(f"{size} ") for program in cache._kept) == kept
+
+
 def test_a_result_outlives_its_code(two_programs):
     problem = Conjugate(num_rows=11)
     result = problem.fit(QUICK)
     mean = result.predict(problem.x).mean
-    cache._code_of.cache_clear()
+    cache.clear()
     np.testing.assert_array_equal(result.predict(problem.x).mean, mean)
     assert_identical(problem.fit(QUICK), result)
 
@@ -58,6 +70,7 @@ def test_one_programs_shapes_are_bounded_too(compilations):
     def total(target, array):
         return array.sum()
 
+    cache.clear()
     target, before = prepare(bnnz.MLP(()), [1.0, 2.0], [1.0, 3.0], None)[0], live_executables()
     assert [total(target, np.ones(size)) for size in range(24)] == list(range(24))
     assert live_executables() - before <= cache.MOST_VARIANTS < 24

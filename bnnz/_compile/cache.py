@@ -1,6 +1,6 @@
 """The one owner of compiled code, which keeps that of the latest programs and lets the rest go.
 
-A program's code takes about 20 MB and 500 memory maps, and Linux ends a process at 65,530 maps.
+One fit's code takes about 20 MB and 500 memory maps, and Linux ends a process at 65,530 maps.
 JAX keeps a function's code for as long as the function lives, which for one at the top of a module
 is for ever. So the decorators here compile a copy of the function, which dies with its place in
 the cache. Use them in place of `jax.jit`.
@@ -11,6 +11,8 @@ A decorated function takes its arguments by position. The first is a program, or
 
 import functools
 import inspect
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -23,6 +25,9 @@ MOST_PROGRAMS = 16
 # Of one function for one program, by shapes and static arguments. Predictions for one number of
 # rows take up to four.
 MOST_VARIANTS = 16
+# A compiled function takes about 130 maps for each 400 equations of its model, or part of them. So
+# deep networks, or programs with many variants, are kept in smaller numbers: up to half the limit.
+_MOST_UNITS, _EQUATIONS_PER_UNIT = 256, 400
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -33,6 +38,14 @@ class Owner(Hashable, Protocol):
 
     @property
     def convolves(self) -> bool: ...
+
+    @property
+    def num_equations(self) -> int: ...
+
+
+# By program, the latest last, and by function: an `lru_cache` of its variants.
+_kept: OrderedDict[Owner, dict[Function, Any]] = OrderedDict()
+_LOCK = threading.Lock()
 
 
 def jit(*static: str) -> Decorator:
@@ -55,10 +68,32 @@ def jit_once(*static: str) -> Decorator:
     return _cached(static, options.ONCE_OPTIONS, options.ONCE_OPTIONS)
 
 
-@functools.lru_cache(MOST_PROGRAMS)
-def _code_of(program: Owner) -> dict[Function, Callable[[Hashable], Function]]:
-    """For each function, a cache of its variants."""
-    return {}
+def clear() -> None:
+    """Let all the code go."""
+    with _LOCK:
+        _kept.clear()
+
+
+def _find(program: Owner, function: Function, variant: Hashable, make: Function) -> Function:
+    with _LOCK:
+        code = _kept.setdefault(program, {})
+        _kept.move_to_end(program)
+        if function not in code:
+            code[function] = functools.lru_cache(MOST_VARIANTS)(make)
+        misses = code[function].cache_info().misses
+        found = code[function](program.convolves, variant)
+        if code[function].cache_info().misses > misses:
+            while len(_kept) > (MOST_PROGRAMS if _units() <= _MOST_UNITS else 1):
+                _kept.popitem(last=False)
+        return found
+
+
+def _units() -> int:
+    return sum(
+        variants.cache_info().currsize * -(-program.num_equations // _EQUATIONS_PER_UNIT)
+        for program, code in _kept.items()
+        for variants in code.values()
+    )
 
 
 def _cached(
@@ -82,12 +117,9 @@ def _cached(
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
             program = getattr(arguments[0], "program", arguments[0])
-            code = _code_of(program)
-            if function not in code:
-                make = functools.partial(new_copy, program.convolves)
-                code[function] = functools.lru_cache(MOST_VARIANTS)(make)
             shapes = (getattr(leaf, "shape", None) for leaf in jax.tree.leaves(arguments))
-            return code[function]((*(arguments[i] for i in places), *shapes))(*arguments)
+            variant = (*(arguments[i] for i in places), *shapes)
+            return _find(program, function, variant, new_copy)(*arguments)
 
         return call
 

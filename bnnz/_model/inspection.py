@@ -119,6 +119,7 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
         row_latents=tuple(row_latents),
         convolves=jaxprs.convolves(jaxpr),
         footprint=max(1, footprint // x.shape[0]),
+        num_equations=sum(1 for _ in jaxprs.equations(jaxpr)),
     )
 
 

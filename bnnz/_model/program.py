@@ -60,6 +60,7 @@ class Program:
         predicts: Whether `model(x, None)` runs, and gives a distribution for y.
         row_latents: The latent sites whose size follows the number of rows.
         footprint: The number of intermediate values of one row.
+        num_equations: The size of its trace, which that of its compiled code follows.
     """
 
     model: Callable[..., Any]
@@ -79,6 +80,7 @@ class Program:
     row_latents: tuple[str, ...]
     convolves: bool
     footprint: int
+    num_equations: int
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Program) or self.digest != other.digest:
