@@ -29,6 +29,13 @@ from bnnz._running.fit import fit
 __all__ = ["BNNClassifier", "BNNRegressor"]
 
 
+class _Paired:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """scikit-learn's score: R squared, or the accuracy."""
+        tables.require_same_order(X, y)
+        return super().score(X, y, sample_weight)  # type: ignore[misc]
+
+
 class _Estimator(BaseEstimator):
     def __init__(
         self,
@@ -89,7 +96,7 @@ class _Estimator(BaseEstimator):
         return x if names is None else pd.DataFrame(x, columns=names)
 
 
-class BNNRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
+class BNNRegressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
     """An `MLP` with learned normal noise. It whitens X and y itself.
 
     Args:
@@ -115,7 +122,7 @@ class BNNRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         return (prediction.mean, prediction.std) if return_std else prediction.mean
 
 
-class BNNClassifier(ClassifierMixin, _Estimator):
+class BNNClassifier(_Paired, ClassifierMixin, _Estimator):
     """An `MLP` with a softmax. The arguments are those of `BNNRegressor`.
 
     Attributes:

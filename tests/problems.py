@@ -43,6 +43,12 @@ def assert_evidence(result, exact, error=0.0, most=0.5):
     assert result.log_evidence == pytest.approx(exact, abs=allowed)
 
 
+def failed(judged):
+    """The remedy of each check that it failed, by name."""
+    table = judged.diagnose().table
+    return dict(table.loc[~table["ok"], ["check", "remedy"]].to_numpy())
+
+
 def assert_identical(result, other):
     """Bit for bit."""
     assert (result.backend, result.log_evidence) == (other.backend, other.log_evidence)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import bnnz
-from bnnz._compile import cache
+from bnnz._compile import cache, options
 from bnnz._core.child import child_environment
 from bnnz._running.preparation import prepare
 from tests.problems import Conjugate, assert_identical
@@ -71,6 +71,7 @@ def test_one_programs_shapes_are_bounded_too(compilations):
         return array.sum()
 
     cache.clear()
+    options.options_serve()  # which compiles once itself
     target, before = prepare(bnnz.MLP(()), [1.0, 2.0], [1.0, 3.0], None)[0], live_executables()
     assert [total(target, np.ones(size)) for size in range(24)] == list(range(24))
     assert live_executables() - before <= cache.MOST_VARIANTS < 24

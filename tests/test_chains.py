@@ -8,16 +8,11 @@ import pytest
 
 import bnnz
 from bnnz._diagnostics import convergence, thermometers
-from tests.problems import Conjugate, fit, fit_function, independent_draws
+from tests.problems import Conjugate, failed, fit, fit_function, independent_draws
 
 PROBLEM = Conjugate(num_rows=200)
 MEAN, COVARIANCE = PROBLEM.posterior()
 SD = np.sqrt(np.diag(COVARIANCE))
-
-
-def failed(result):
-    table = result.diagnose().table
-    return dict(table.loc[~table["ok"], ["check", "remedy"]].to_numpy())
 
 
 @pytest.mark.parametrize(
@@ -102,9 +97,10 @@ def test_chains_in_different_modes_are_flagged_but_mirror_images_are_not():
         fit(mirrored, [0.0, 0.05], [4.0, 4.1], backend=bnnz.HMC(num_chains=12, num_draws=300))
 
 
-def test_hmc_counts_divergences():
+@pytest.mark.parametrize("backend", ["hmc", bnnz.HMC(num_leapfrog=8)], ids=["nuts", "fixed length"])
+def test_hmc_counts_divergences(backend):
     with pytest.warns(bnnz.SamplingWarning, match="diverged"):
-        result = fit_function(lambda theta, _: jnp.where(theta[0] > 0, 0.0, jnp.nan), "hmc")
+        result = fit_function(lambda theta, _: jnp.where(theta[0] > 0, 0.0, jnp.nan), backend)
     assert result.diagnostics["num_divergences"] >= result.diagnostics["num_nans"] > 20
     assert (result.draws["theta"][:, 0] > 0).all()
 

@@ -69,4 +69,5 @@ def test_slice_moves():
 
 def test_fewer_live_points_than_dimensions():
     problem = Conjugate(num_weights=30, prior_sd=0.3)
-    assert_evidence(problem.fit(bnnz.Nested(num_live=24, num_moves=20)), problem.log_evidence())
+    result = problem.fit(bnnz.Nested(num_live=24, num_moves=20))
+    assert_evidence(result, problem.log_evidence(), most=1.5)

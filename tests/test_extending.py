@@ -48,7 +48,9 @@ def test_the_backend_gives_the_posterior_by_its_name_and_is_saved(toys, tmp_path
     np.testing.assert_allclose(result.draws["w"].std(0), sd, rtol=error)
     result.save(tmp_path / "saved")
     assert_identical(bnnz.load(tmp_path / "saved", model=PROBLEM.model), result)
-    assert result.to_arviz().posterior["w"].shape[0] == result.backend.num_chains
+    assert (
+        result.to_arviz(log_likelihood=False).posterior["w"].shape[0] == result.backend.num_chains
+    )
 
 
 def test_the_backends_traits_refuse_for_it(toys):
@@ -84,6 +86,6 @@ def test_both_go_through_a_checkpoint(network, tmp_path):
     def run(**options):
         return fit(network, ROWS, COUNTS, backend="metropolis", **options)
 
-    resumed, num_steps = in_pieces(70, lambda: run(checkpoint=tmp_path / "run"))
+    resumed, num_steps = in_pieces(900, lambda: run(checkpoint=tmp_path / "run"))
     assert_identical(resumed, run())
-    assert num_steps == resumed.backend.num_chains * resumed.backend.num_draws * 2 > 140
+    assert num_steps == resumed.backend.num_chains * resumed.backend.num_draws * 2 > 1800

@@ -18,8 +18,8 @@ from numpyro.contrib.module import ParamShape, random_flax_module
 from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
-from bnnz._compile import jaxprs, layout, options, rewriting
-from bnnz._model import modules, tempering
+from bnnz._compile import indices, jaxprs, layout, options, rewriting
+from bnnz._model import modules, reparameterised, tempering
 
 A = np.ones((2, 2), np.float32)
 
@@ -121,7 +121,7 @@ def test_jax_lets_go_of_a_function_that_it_has_compiled():
     assert reference() is None
 
 
-@pytest.mark.parametrize("name", ["CONVOLUTION", "LOOP", "SMALL", "ONCE"])
+@pytest.mark.parametrize("name", ["PLAIN", "CONVOLUTION", "LOOP", "SMALL", "ONCE"])
 def test_xla_knows_the_options(name):
     assert options.options_serve()
     assert jax.jit(jnp.negative, compiler_options=getattr(options, f"{name}_OPTIONS"))(1.0) == -1
@@ -175,6 +175,33 @@ def test_numpyros_wrappers_hold_their_base():
     for bounds in ({"low": 0.0}, {"high": 0.0}, {"low": 0.0, "high": 1.0}):
         assert type(truncated := dist.TruncatedNormal(**bounds)) in tempering._TRUNCATED
         assert type(truncated.base_dist) is dist.Normal
+
+
+def test_numpyros_mask_is_a_wrapper_that_holds_it():
+    (site,) = messages(numpyro.handlers.mask(lambda: numpyro.sample("a", dist.Normal()), A[0] > 0))
+    assert isinstance(site["fn"], dist.MaskedDistribution)
+    assert site["fn"]._mask.tolist() == [True, True]
+
+
+def test_numpyros_reparam_has_its_site_on_the_stack():
+    def replace(name, fn, value):
+        seen.append((reparameterised.source(), reparameterised.settings()))
+        return fn, value
+
+    seen = []
+    with numpyro.handlers.seed(rng_seed=0), numpyro.handlers.reparam(config={"a": replace}):
+        numpyro.sample("a", dist.Normal(), infer={"tempered": False})
+    assert seen == [("The function of site 'a'", {"tempered": False})]
+
+
+def test_jax_clamps_an_index_and_wraps_a_negative_one_in_the_known_way():
+    def fetch(index):
+        return jnp.zeros(2)[index]
+
+    index = np.array([1, 2, -1])
+    assert indices.looks_up(jax.make_jaxpr(fetch)(index))
+    assert indices.marking_excess(fetch, index).tolist() == [0, 1, 0]
+    assert indices.marking_negatives(fetch, index).tolist() == [0, 1, 1]
 
 
 def test_numpyros_provenance():

@@ -11,7 +11,7 @@ from bnnz._core import records
 
 ROOT = Path(bnnz.__file__).parent
 NAMED_TUPLES = {"_asdict", "_replace"}
-OF_OTHER_LIBRARIES = {"_max_workers"}  # test_internals.py has it
+OF_OTHER_LIBRARIES = {"_exit", "_mask", "_max_workers"}  # see test_internals.py
 
 
 def private_names(source):
@@ -59,8 +59,8 @@ def test_the_stored_names_are_those_pinned():
 
 
 def test_a_class_is_stored_by_its_name_in_the_table(monkeypatch):
-    monkeypatch.setattr(bnnz.SMC, "__name__", "Renamed")
-    monkeypatch.setattr(bnnz.SMC, "__module__", "elsewhere")
-    flat = records.flatten(bnnz.SMC(num_particles=64))
-    assert flat["class"] == records.name_of(bnnz.SMC()) == "SMC"
-    assert records.rebuild(flat) == bnnz.SMC(num_particles=64)
+    moved = dataclasses.make_dataclass("Renamed", [("num_particles", int)])
+    monkeypatch.setitem(records.CLASSES, "SMC", moved)
+    flat = records.flatten(moved(64))
+    assert flat["class"] == records.name_of(moved(64)) == "SMC"
+    assert records.rebuild(flat) == moved(64)

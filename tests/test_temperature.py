@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpyro.infer.reparam import LocScaleReparam
 from scipy import integrate, stats
 
 import bnnz
@@ -82,6 +83,18 @@ def test_cooling_a_hierarchical_prior_scales_the_weights_variance(backend):
     error = 4 / independent_draws(result) ** 0.5
     assert precision.mean() == pytest.approx(1.0, abs=error / 5**0.5)
     assert np.mean(weights**2 * precision[:, None]) == pytest.approx(0.1, rel=error * 2**0.5)
+
+
+def test_a_reparameterised_site_keeps_its_say_on_tempering():
+    @numpyro.handlers.reparam(config=dict.fromkeys(["spared", "cooled"], LocScaleReparam(0)))
+    def model(x, y=None):
+        numpyro.sample("spared", dist.Normal(0.0, 2.0), infer={"tempered": False})
+        numpyro.sample("y", dist.Normal(0 * numpyro.sample("cooled", dist.Normal(0.0, 2.0))), obs=y)
+
+    result = fit(model, [0.0], [0.0], backend="smc", temperature=bnnz.Temperature(prior=0.01))
+    error = 4 / (2 * independent_draws(result)) ** 0.5
+    assert result.draws["spared"].std() == pytest.approx(2, rel=error)
+    assert result.draws["cooled"].std() == pytest.approx(0.2, rel=error)
 
 
 FAMILIES = [

@@ -19,17 +19,20 @@ from bnnz._diagnostics import evidence, mixing, work
 from bnnz._running import checkpoint, driver
 from bnnz._running.preparation import prepare
 from bnnz._target.target import positions_of
-from tests.problems import Conjugate, assert_evidence, fit, fit_function, paper_network, reference
+from tests.problems import (
+    Conjugate,
+    assert_evidence,
+    failed,
+    fit,
+    fit_function,
+    paper_network,
+    reference,
+)
 
 PROBLEM = Conjugate(num_weights=6)
 TRAIN, _ = bnnz.datasets.boston(split=7)
 NETWORK, REFERENCE = paper_network("2", "layer"), reference("network_evidence").iloc[1]
 each_kind = pytest.mark.parametrize("kind", [bnnz.Nested, bnnz.SMC])
-
-
-def failed(judged):
-    table = judged.diagnose().table
-    return set(table.check[~table.ok])
 
 
 def bracket(result, x, y, **options):
@@ -47,7 +50,7 @@ def bracket(result, x, y, **options):
 def test_a_starved_run_is_flagged(starved, checks):
     with pytest.warns(bnnz.SamplingWarning, match="Raise"):
         result = fit(NETWORK, *TRAIN, backend=starved)
-    assert checks <= failed(result)
+    assert checks <= failed(result).keys()
     assert "Failed check" in repr(result)
     assert result.log_evidence_error >= evidence.scatter(
         result.diagnostics["replicate_log_evidence"]
@@ -137,7 +140,7 @@ def test_a_target_error_mends_a_starved_run(starved, setting):
 def test_the_first_run_outlasts_any_time_limit(kind):
     with pytest.warns(bnnz.SamplingWarning, match="Raise time_limit"):
         result = PROBLEM.fit(kind(target_error=1e-4, time_limit=1e-3))
-    assert failed(result) == {"target_error"}
+    assert failed(result).keys() == {"target_error"}
     assert result.log_evidence == PROBLEM.fit(kind()).log_evidence
 
 

@@ -13,10 +13,14 @@ import numpy as np
 from bnnz._backends import requirements
 from bnnz._core import records
 from bnnz._core.errors import require_choice
+from bnnz._core.memory import require_memory
 from bnnz._core.records import stored_as
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target
+
+MODEL_SIZE = "the size of the model"
+_WORKING_COPIES = 8  # of a point, for any backend: gradients, momenta and the like
 
 State = TypeVar("State")
 Answer = TypeVar("Answer")
@@ -44,6 +48,10 @@ class Outcome:
     log_evidence_error: float | None = None
     contours: Contours | None = None
     tuned: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def some_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The rows of `count` random posterior points."""
+        return rng.choice(len(self.log_likelihood), count, p=self.weights)
 
     def adding(self, checks: Sequence[Check], **diagnostics: Any) -> "Outcome":
         """This outcome with more checks and figures, in place of any of the same name."""
@@ -158,6 +166,10 @@ class Backend(abc.ABC):
         """Refuse the target if `_sampler` would. Override it where that is costly."""
         self._sampler(target)
 
+    def _memory(self, target: Target) -> dict[str, float]:
+        """About the least bytes that a run needs, under the settings to lower. Compile nothing."""
+        return {}
+
 
 def as_backend(backend: Backend | str) -> Backend:
     """A backend as it is, or the defaults of the one with this stored name, in lower case."""
@@ -169,7 +181,10 @@ def as_backend(backend: Backend | str) -> Backend:
             f"not {backend!r}."
         )
     kinds = {name.lower(): c for name, c in records.CLASSES.items() if issubclass(c, Backend)}
-    require_choice("backend", backend, sorted(kinds))
+    evidence_first = sorted(
+        kinds, key=lambda name: (not kinds[name]()._traits().gives_evidence, name)
+    )
+    require_choice("backend", backend, evidence_first)
     return kinds[backend]()
 
 
@@ -190,21 +205,23 @@ def state_packages(backend: Backend) -> tuple[str, ...]:
 
 def make_sampler(backend: Backend, target: Target) -> Sampler:
     """The backend applied to a target. Raises ValueError if it cannot honour that."""
-    _require_traits(backend._traits(), target)
+    _require(backend, target)
     return backend._sampler(target)
 
 
 def require_target(backend: Backend, target: Target) -> None:
     """Raise what `make_sampler` would, without compiling the sampler."""
-    _require_traits(backend._traits(), target)
+    _require(backend, target)
     backend._require(target)
 
 
-def _require_traits(traits: Traits, target: Target) -> None:
+def _require(backend: Backend, target: Target) -> None:
+    traits = backend._traits()
     if traits.needs_purity:
         requirements.require_purity(target)
     if traits.gives_evidence:
         requirements.require_evidence(target)
+    require_memory({MODEL_SIZE: _WORKING_COPIES * target.point_bytes} | backend._memory(target))
     if traits.needs_gradient:
         requirements.require_gradient(target)
 

@@ -16,7 +16,7 @@ def require_evidence(target: Target) -> None:
     for latent in target.program.latents:
         if not latent.proper:
             raise ValueError(
-                f"Site {latent.name!r} has an improper prior, so the evidence is undefined. "
+                f"{latent.described} has an improper prior, so the evidence is undefined. "
                 "Give it a proper one, or use backend='hmc'."
             )
         if latent.tempering in tempering.BARE and target.prior_temperature != 1:

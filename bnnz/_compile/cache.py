@@ -49,8 +49,13 @@ _LOCK = threading.Lock()
 
 
 def jit(*static: str) -> Decorator:
-    """With JAX's own options. Only such a function can be called from other compiled code."""
-    return _cached(static, None, None)
+    """For code with no long loop."""
+    return _cached(static, options.PLAIN_OPTIONS, options.CONVOLUTION_OPTIONS)
+
+
+def jit_inner() -> Decorator:
+    """For a function that other compiled code calls, and whose options it takes."""
+    return _cached((), None, None)
 
 
 def jit_loop(*static: str) -> Decorator:

@@ -30,26 +30,7 @@ def with_quick_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
 def _rule(equation: Any, operands: list[Operand]) -> list[Operand] | None:
     if equation.primitive.name == jaxprs.CONVOLUTION:
         return _channels_last(equation, *operands)
-    if not jaxprs.convolves(tuple(equation.params.values())):
-        return None
-    params = {name: _rewritten(value) for name, value in equation.params.items()}
-    return rewriting.bind(equation, operands, params)
-
-
-def _rewritten(param: Any) -> Any:
-    """The body of a loop, a branch or a call, with its own convolutions rearranged."""
-    if not jaxprs.convolves(param):
-        return param
-    if isinstance(param, tuple):
-        return tuple(map(_rewritten, param))
-    if not hasattr(param, "in_avals"):
-        return param
-
-    def body(*values: Any) -> list[Any]:
-        results = rewriting.evaluate(_rule, param, [Operand(value, True) for value in values])
-        return [value for value, _ in results]
-
-    return jax.make_jaxpr(body)(*param.in_avals)
+    return rewriting.in_bodies(_rule, equation, operands, jaxprs.convolves)
 
 
 def _channels_last(equation: Any, image: Operand, kernel: Operand) -> list[Operand]:

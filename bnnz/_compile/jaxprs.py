@@ -61,6 +61,17 @@ def dependants(jaxpr: Any, source: Any) -> list[Any]:
     return [variable for variable in found.values() if variable is not source]
 
 
+def uses_first_argument(jaxpr: Any) -> bool:
+    """Whether any result is computed from it."""
+    return bool(set(map(id, dependants(jaxpr, jaxpr.invars[0]))) & set(map(id, jaxpr.outvars)))
+
+
+def constant_shapes(closed: Any) -> list[tuple[int, ...]]:
+    """The shapes of the arrays that a closed jaxpr has captured."""
+    literals: Any = (v for e in equations(closed) for v in e.invars if isinstance(v, core.Literal))
+    return [variable.aval.shape for variable in (*closed.jaxpr.constvars, *literals)]
+
+
 def digest(traced: Any) -> str:
     """A digest of what `jax.jit(...).trace` gave, with its constants."""
     found = hashlib.sha256(traced.lower().as_text().encode())

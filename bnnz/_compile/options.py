@@ -7,7 +7,12 @@ import jax
 
 Options = dict[str, Any]
 
-# Setting up the YNNPACK library costs more than a small network's whole reduction, and it slows a
+# No option set here lets the YNNPACK library fuse a product with a sum, which jaxlib 0.10.2 gets
+# wrong beyond 32,768 rows (jax-ml/jax issue 39103).
+PLAIN_OPTIONS: Options = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
+# Setting that library up costs more than a small network's whole reduction, and it slows a
 # convolutional one too.
 CONVOLUTION_OPTIONS: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
 LOOP_OPTIONS: Options = {
@@ -16,7 +21,7 @@ LOOP_OPTIONS: Options = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 SMALL_OPTIONS: Options = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    **PLAIN_OPTIONS,
     # A plain sum is vectorised and fused with its terms, and a tree of sums is neither. The last
     # pass removes `optimization_barrier` before fusion, which is what the barriers are for.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter,"

@@ -1,7 +1,7 @@
 """The one interpreter of jaxprs, which computes a function's values by other operations.
 
-A rewriting only saves time, and rests on details of JAX that change between releases. So if it
-fails in any way, the function runs as it was written.
+A rewriting saves time or adds a check, and rests on details of JAX that change between releases.
+So if it fails in any way, the function runs as it was written.
 """
 
 import logging
@@ -29,7 +29,7 @@ def rewritten(rule: Rule, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         results = evaluate(rule, closed, [Operand(a, True) for a in jax.tree.leaves(arguments)])
     except Exception:
-        logging.getLogger("bnnz").info("The model runs unrewritten, and slower.", exc_info=True)
+        logging.getLogger("bnnz").info("The model runs unrewritten.", exc_info=True)
         return function(*arguments)
     return jax.tree.unflatten(jax.tree.structure(shapes), [value for value, _ in results])
 
@@ -61,6 +61,27 @@ def bind(equation: Any, operands: Sequence[Operand], params: dict[str, Any]) -> 
     with equation.ctx.manager:
         found = primitive.bind(*(a.value for a in operands), **primitive.get_bind_params(params))
     return [Operand(value, varies) for value in (found if primitive.multiple_results else [found])]
+
+
+def in_bodies(
+    rule: Rule, equation: Any, operands: list[Operand], wanted: Callable[[Any], bool]
+) -> list[Operand] | None:
+    """The equation, with `rule` applied inside those of its loops or calls that are wanted."""
+
+    def body_of(param: Any) -> Any:
+        if isinstance(param, tuple) and wanted(param):
+            return tuple(map(body_of, param))
+        if not (hasattr(param, "in_avals") and wanted(param)):
+            return param
+
+        def body(*values: Any) -> list[Any]:
+            return [a.value for a in evaluate(rule, param, [Operand(v, True) for v in values])]
+
+        return jax.make_jaxpr(body)(*param.in_avals)
+
+    if not wanted(tuple(equation.params.values())):
+        return None
+    return bind(equation, operands, {name: body_of(p) for name, p in equation.params.items()})
 
 
 def require_known(equation: Any, names: Collection[str]) -> None:

@@ -21,7 +21,15 @@ from bnnz._core.errors import expanded_path
 
 _MANIFEST = "manifest.json"
 _OPENED_BY = {"bnnz result": "Open it with load.", "bnnz checkpoint": "Resume it with fit."}
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError)
+DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    LookupError,
+    AttributeError,
+    TypeError,
+    ValueError,
+)
 
 
 def as_path(path: Any, name: str = "path") -> Path:

@@ -11,14 +11,21 @@ from bnnz._core import tables
 from bnnz._core.errors import warn
 from bnnz._core.records import stored_as
 
+_CONSTANT = 1e-14  # of a column's size: a smaller sd is only rounding
 _FAR = 10  # training ranges
 _ROWS_CHECKED = 1000
+# A column is squeezed if all but its wildest 2% lie within a thousandth of its range. Log-normal
+# data with an sd of 2 come to a fiftieth. Among a handful of rows any gap may be chance.
+_TAME, _SQUEEZED, _FEWEST_ROWS = 0.98, 1e-3, 8
 
 
 @stored_as("Numbers")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Numbers:
-    """How a numeric table reaches the model: `(table - shift) / scale`, in a fixed row shape."""
+    """How a numeric table reaches the model: `(table - shift) / scale`, in a fixed row shape.
+
+    `counts` has each column's summed weights in the likelihood, where handlers mask or scale it.
+    """
 
     name: str
     columns: tuple[Any, ...] | None
@@ -26,13 +33,21 @@ class Numbers:
     keeps_integers: bool = False
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
+    counts: np.ndarray | None = None
 
-    def whitening(self, array: np.ndarray) -> "Numbers":
-        """This encoding with the mean and sd of `array`. A constant column is only shifted."""
+    def whitening(self, array: np.ndarray, weights: np.ndarray | None = None) -> "Numbers":
+        """This encoding with the mean and sd of `array`. A constant column is only shifted.
+
+        A column that varies only where its `weights` are zero takes the moments of all its rows.
+        """
         array = array.reshape(len(array), *self.row_shape).astype(np.float64)
-        varies = np.ptp(array, axis=0) > 1e-14 * np.abs(array).max(axis=0)
-        scale = np.where(varies, array.std(axis=0), 1.0)
-        return dataclasses.replace(self, shift=np.asarray(array.mean(axis=0)), scale=scale)
+        shift, scale = _moments(array, None)
+        if weights is not None:
+            own_shift, own_scale = _moments(array, np.broadcast_to(weights.T, array.T.shape).T)
+            shift, scale = np.where(own_scale > 0, (own_shift, own_scale), (shift, scale))
+        return dataclasses.replace(
+            self, shift=np.asarray(shift), scale=np.where(scale > 0, scale, 1.0)
+        )
 
     def encode(self, table: Any) -> np.ndarray:
         """Check `table`, and return it in the model's units and in JAX's working precision."""
@@ -90,24 +105,75 @@ class Numbers:
                 "outside it, where predictions mean little. Check its units, and any transform."
             )
 
+    def warn_if_squeezed(self, table: np.ndarray, weights: np.ndarray | None) -> None:
+        """A few wild values would set the scale, and leave the other rows nearly equal."""
+        if self.scale is None or len(table) < _FEWEST_ROWS:
+            return
+        kept = np.flatnonzero(
+            np.ones(len(table)) if weights is None else weights.reshape(len(table), -1).all(axis=1)
+        )
+        values = ((table.reshape(-1, *self.row_shape)[kept] - self.shift) / self.scale).reshape(
+            len(kept), -1
+        )
+        distances = np.abs(values - np.median(values, axis=0)) if len(kept) else np.zeros((1, 1))
+        rest = np.quantile(distances, _TAME, axis=0, method="lower")
+        if (squeezed := (rest > 0) & (rest < _SQUEEZED * distances.max(axis=0))).any():
+            row = kept[distances[:, squeezed.argmax()].argmax()]
+            warn(
+                f"In {self._first_of(squeezed)}, row {row} lies over {1 / _SQUEEZED:,.0f} times as "
+                "far out as nearly all the others, and so sets the scale on which they look alike. "
+                "Correct or drop such rows, or transform the column."
+            )
+
     def _first_of(self, marked: np.ndarray) -> str:
         column = (self.columns or range(marked.size))[int(marked.argmax())]
         return f"column {column!r} of {self.name}"
 
-    @property
-    def log_jacobian(self) -> float:
-        """What one row's log density gains on going from the model's units to the user's."""
-        return 0.0 if self.scale is None else -float(np.log(self.scale).sum())
+    def log_jacobians(self, weights: Any = 1.0) -> np.ndarray:
+        """What rows' log densities gain on going to the user's units, at these entries' weights."""
+        gains = np.zeros(self.row_shape) if self.scale is None else -np.log(self.scale)
+        return np.sum(weights * gains, axis=tuple(range(-len(self.row_shape), 0)))
+
+    def total_log_jacobian(self, num_rows: int) -> float:
+        """What the log-likelihood of the training rows gains."""
+        is_plain = self.counts is None
+        return float(
+            num_rows * self.log_jacobians() if is_plain else self.log_jacobians(self.counts)
+        )
+
+
+def _moments(array: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean, and its sd or 0. A power of two keeps the squares within range."""
+    if weights is not None:
+        array = np.where(weights > 0, array, 0.0)
+        weights = np.where(weights.any(axis=0), weights, 1.0)
+    unit = np.ldexp(1.0, np.frexp(np.abs(array).max(axis=0))[1] - 1)
+    mean = np.average(array / unit, 0, weights)
+    sd = np.sqrt(np.average((array / unit - mean) ** 2, 0, weights))
+    return unit * mean, np.where(sd > _CONSTANT, unit * sd, 0.0)
 
 
 @stored_as("Labels")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labels:
-    """How class labels reach the model: as their positions in `classes`."""
+    """How class labels reach the model: as their positions in `classes`.
+
+    If it `has_fillers`, the classes count from 0, and any other integer passes, for a mask to hide.
+    """
 
     classes: np.ndarray
     row_shape: tuple[int, ...] = ()
-    log_jacobian = 0.0
+    has_fillers: bool = False
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        """The labels at these positions."""
+        return codes if self.has_fillers else self.classes[codes]
+
+    def log_jacobians(self, weights: Any = 1.0) -> np.ndarray:
+        return np.zeros(())
+
+    def total_log_jacobian(self, num_rows: int) -> float:
+        return 0.0
 
     @classmethod
     def learn(cls, table: Any, num_classes: int | None = None) -> "Labels":
@@ -143,6 +209,8 @@ class Labels:
     def encode(self, table: Any) -> np.ndarray:
         """Check the labels, and return their positions."""
         labels = tables.as_labels("y", table)
+        if self.has_fillers and labels.dtype.kind in "biuf" and not (labels % 1).any():
+            return labels.astype(np.int32).reshape(len(labels), *self.row_shape)
         position = {label: i for i, label in enumerate(self.classes.tolist())}
         codes = pd.Series(labels.tolist(), dtype=object).map(position.get)
         if codes.isna().any():

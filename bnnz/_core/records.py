@@ -5,8 +5,10 @@ renamed. docs/format.md lists them.
 """
 
 import dataclasses
+import types
+import typing
 from collections.abc import Callable
-from numbers import Number
+from numbers import Number, Real
 from typing import Any, TypeVar
 
 CLASSES: dict[str, Any] = {}
@@ -56,7 +58,32 @@ def rebuild(value: Any) -> Any:
         return tuple(map(rebuild, value))
     if not isinstance(value, dict) or not isinstance(value.get("class"), str):
         return value
-    return CLASSES[value["class"]](**{k: rebuild(v) for k, v in dict(value["fields"]).items()})
+    kind, fields = (
+        CLASSES[value["class"]],
+        {k: rebuild(v) for k, v in dict(value["fields"]).items()},
+    )
+    hints = typing.get_type_hints(kind)
+    return kind(**{name: typed(name, field, hints[name]) for name, field in fields.items()})
+
+
+def typed(name: str, value: Any, hint: Any) -> Any:
+    """A value from a file. Raises TypeError if it is not of this type."""
+    if not _fits(value, hint):
+        raise TypeError(f"{name} is of the wrong type, {type(value).__name__}")
+    return value
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_fits(value, part) for part in parts)
+    if origin is Any:
+        return True
+    if not isinstance(value, Real if origin is float else origin):
+        return False
+    value = typing.cast(Any, value)
+    items = value.values() if origin is dict else value if origin is tuple else ()
+    return not parts or all(_fits(item, parts[-1 if origin is dict else 0]) for item in items)
 
 
 def _stored_name(kind: type) -> str | None:

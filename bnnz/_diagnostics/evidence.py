@@ -7,6 +7,9 @@ from scipy.special import softmax
 from bnnz._diagnostics.report import Check
 
 _FALSE_ALARMS = 1e-3
+_USE_FLOAT64 = "Use float64: call jax.config.update('jax_enable_x64', True) before fitting."
+_LEAST_SHIFT = 0.02  # nats, which change no model's weight by more than 2%
+_MOST_SCATTER = 0.2  # nats: were it all a smooth tilt, it would move a mean by as many sds
 
 
 def effective_size(weights: np.ndarray) -> float:
@@ -109,5 +112,22 @@ def check_precision(log_likelihood: np.ndarray, weights: np.ndarray, dtype: np.d
         spacing <= 0.01,
         spacing,
         f"Neighbouring {np.dtype(dtype)} log-likelihoods differ by {spacing:.1g}.",
-        "Use float64: call jax.config.update('jax_enable_x64', True) before fitting.",
+        _USE_FLOAT64,
+    )
+
+
+def check_rounding(errors: np.ndarray, log_evidence_error: float | None) -> Check:
+    """Whether rounding, at some posterior points, leaves the posterior and any evidence alone.
+
+    Its scatter distorts the posterior, and its mean shifts log Z.
+    """
+    with np.errstate(invalid="ignore"):
+        shift, spread = float(errors.mean()), float(errors.std())
+    allowed = np.inf if log_evidence_error is None else max(_LEAST_SHIFT, log_evidence_error / 2)
+    return Check(
+        "precision",
+        abs(shift) <= allowed and spread <= _MOST_SCATTER,
+        float(np.hypot(shift, spread)),
+        f"Rounding changes the log-likelihood by {shift:+.2g}, with a scatter of {spread:.2g}.",
+        _USE_FLOAT64,
     )

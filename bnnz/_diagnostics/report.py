@@ -66,4 +66,9 @@ class Report:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        return self.table.to_html(index=False)
+        return without_math(self.table.to_html(index=False))
+
+
+def without_math(markup: str) -> str:
+    """HTML in which a notebook leaves dollar signs alone."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'

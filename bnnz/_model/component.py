@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from bnnz._model.execution import unwrap
+from bnnz._model import observed
+
+_JOINT_NORMALS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+
+
+def joins_rows(fn: dist.Distribution, shape: tuple[int, ...]) -> bool:
+    """Whether one event of the distribution spans several rows of a y of this shape."""
+    return math.prod(observed.base_of(fn).event_shape) > math.prod(shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +22,7 @@ class Component:
     """The response site's distribution, for a y of the given shape.
 
     Its methods are the statistics that a posterior can average. Each takes one argument, whether it
-    needs it or not, and gives rows on the leading axis.
+    needs it or not, and gives rows on the leading axis. A mask hides a row's y, not its prediction.
     """
 
     fn: dist.Distribution
@@ -25,26 +32,43 @@ class Component:
     def moments(self, _: None) -> tuple[jax.Array, jax.Array]:
         """The mean and variance of y, or of each class's indicator."""
         if self.num_classes is None:
-            return self._as_rows(self.fn.mean), self._as_rows(self.fn.variance)
-        labels = [jnp.full(self.shape, label) for label in range(self.num_classes)]
+            fn = observed.unmasked(self.fn)
+            return self._as_rows(fn.mean), self._as_rows(fn.variance)
+        seen = jnp.ones(self.shape, bool) if observed.is_masked(self.fn) else None
+        labels = [(jnp.full(self.shape, label), seen) for label in range(self.num_classes)]
         probabilities = jnp.exp(jnp.stack([self.log_prob(label) for label in labels], axis=1))
         return probabilities, probabilities * (1 - probabilities)
 
-    def log_prob(self, y: jax.Array) -> jax.Array:
-        return self.fn.log_prob(self._as_site(y)).reshape(self.shape[0], -1).sum(axis=1)
+    def log_prob(self, targets: tuple[jax.Array, jax.Array | None]) -> jax.Array:
+        """Of y, and the entries of it that count. None leaves those to the site's own masks.
+
+        Where the distribution joins the rows, these are their marginal densities.
+        """
+        y, seen = jax.tree.map(self._as_site, targets)
+        if seen is None and observed.is_masked(self.fn):
+            seen = observed.mask_of(self.fn, y.shape)
+        base = observed.base_of(self.fn)
+        if joins_rows(base, self.shape):
+            if not isinstance(base, _JOINT_NORMALS):
+                raise ValueError(
+                    f"y is one event of a {type(base).__name__}, whose rows have no densities of "
+                    "their own to score. Put the rows on the distribution's batch axis."
+                )
+            base = _marginals(base)
+        return observed.masked_terms(base, y, seen).reshape(self.shape[0], -1).sum(axis=1)
 
     def cdf(self, y: jax.Array) -> jax.Array:
         """The marginal distribution function of y, or of the class probabilities."""
         if self.num_classes is not None:
             return (self.moments(None)[0] <= y).astype(y.dtype)
-        base, y = unwrap(self.fn), self._as_site(y)
-        if isinstance(base, dist.MultivariateNormal):
-            base = dist.Normal(base.mean, jnp.sqrt(base.variance))
+        base, y = observed.base_of(self.fn), self._as_site(y)
+        base = _marginals(base) if isinstance(base, _JOINT_NORMALS) else base
         if base.event_shape:
             raise NotImplementedError
         y = jnp.floor(y) if base.support.is_discrete else y
-        beyond = y > getattr(base.support, "lower_bound", 0.0)
-        return self._as_rows(jnp.where(base.support(y), base.cdf(y), beyond))
+        # Outside the support a formula may give anything.
+        above = y >= getattr(base.support, "upper_bound", jnp.inf)
+        return self._as_rows(jnp.where(base.support(y), jnp.clip(base.cdf(y), 0, 1), above))
 
     def sample(self, key: jax.Array) -> jax.Array:
         if self._is_whole:
@@ -63,3 +87,7 @@ class Component:
         if self._is_whole:
             return jnp.broadcast_to(values, self.fn.shape()).reshape(self.shape)
         return jnp.broadcast_to(values, self.shape)
+
+
+def _marginals(normal: dist.Distribution) -> dist.Distribution:
+    return dist.Normal(normal.mean, jnp.sqrt(normal.variance))

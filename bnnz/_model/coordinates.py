@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions.transforms import biject_to
 
+from bnnz._model import vague
 from bnnz._model.execution import Prior
 
 _LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Logistic, dist.StudentT, dist.Cauchy)
@@ -28,9 +29,16 @@ def constrain(prior: Prior, free: jax.Array, centred: bool) -> tuple[jax.Array, 
     run that crosses from the one to the other mixes best half way. Other sites take NumPyro's
     bijection to their support.
     """
+    if vague.is_known(prior.base):
+        return vague.value_at(prior.base, free)
     transform = _transform(prior, centred)
     value = transform(free)
     return value, jnp.sum(transform.log_abs_det_jacobian(free, value))
+
+
+def log_prior_at(prior: Prior, free: jax.Array, value: jax.Array) -> jax.Array:
+    """The log density of the value that `constrain` gave for `free`."""
+    return vague.log_prob(prior.base, free) if vague.is_known(prior.base) else prior.log_prob(value)
 
 
 def unconstrain(prior: Prior, value: jax.Array, centred: bool) -> jax.Array:

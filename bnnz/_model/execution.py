@@ -11,10 +11,11 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
-from bnnz._model import modules
+from bnnz._model import modules, observed, reparameterised
 
 # NumPyro keeps its handlers on one global stack, so two threads must not trace at once.
 _TRACING = threading.RLock()
+WORDS = jax.ShapeDtypeStruct((2,), np.uint32)  # the makings of a key, to trace with
 
 
 class Prior(NamedTuple):
@@ -31,6 +32,9 @@ class Prior(NamedTuple):
 
     def log_prob(self, value: jax.Array) -> jax.Array:
         return jnp.sum(self.base.log_prob(value))
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.base.expand(self.shape[: len(self.shape) - self.base.event_dim]).sample(key)
 
 
 Choose = Callable[[Prior], jax.Array]
@@ -61,7 +65,7 @@ def execute(
     Raises:
         ValueError: Naming a site that bnnz cannot honour.
     """
-    recorder = _Recorder(choose, words, statistics or {})
+    recorder = _Recorder(choose, words, statistics or {}, predicting=y is None)
     with _TRACING, jax.default_matmul_precision("highest"), recorder:
         model(x, y)
     for module in recorder.modules:
@@ -70,8 +74,21 @@ def execute(
 
 
 def from_values(values: dict[str, jax.Array]) -> Choose:
-    """Choose these values, to predict. Without y its site is latent too, and gets zeros."""
+    """Choose these values, and zeros for any other site, such as that of y when it is None."""
     return lambda prior: values.get(prior.name, jnp.zeros(prior.shape))
+
+
+def for_prediction(values: dict[str, jax.Array], words: jax.Array | None, response: str) -> Choose:
+    """Choose these values, and draw any latent that only prediction has from its prior."""
+    numbers = itertools.count()
+
+    def choose(prior: Prior) -> jax.Array:
+        if prior.name in values or prior.name == response or words is None:
+            return from_values(values)(prior)
+        # Reversed, the words make another stream than that of `numpyro.prng_key`.
+        return prior.sample(jax.random.fold_in(as_key(words[::-1]), next(numbers)))
+
+    return choose
 
 
 def random_words(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -93,7 +110,7 @@ def state_of(sites: Sites) -> dict[str, jax.Array]:
 def log_density_of(site: dict[str, Any]) -> jax.Array:
     """An observed site's log densities, with any weights from `handlers.scale`."""
     with jax.default_matmul_precision("highest"):
-        density = site["fn"].log_prob(site["value"])
+        density = observed.log_prob(site["fn"], site["value"])
     return density if site["scale"] is None else density * site["scale"]
 
 
@@ -110,20 +127,24 @@ def log_prior_of(sites: Sites) -> jax.Array:
 
 
 class _Recorder(Messenger):
-    def __init__(self, choose: Choose, words: Any, statistics: dict[str, jax.Array]) -> None:
+    def __init__(
+        self, choose: Choose, words: Any, statistics: dict[str, jax.Array], predicting: bool
+    ) -> None:
         super().__init__()
+        self.predicting = predicting
         self.choose, self.words, self.statistics = choose, words, statistics
         self.sites: Sites = {}
         self.modules: list[modules.Module] = []
         self.key_numbers = itertools.count()
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if problem := _problem(msg):
+        if problem := _problem(msg, self.predicting):
             raise ValueError(problem)
         if msg["type"] == "prng_key" and msg["value"] is None:
             msg["value"] = self._next_key()
         elif msg["type"] == "sample" and not msg["is_observed"]:
             name, shape = msg["name"], msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
+            msg["infer"] = reparameterised.settings() | msg["infer"]
             tempered = bool(msg["infer"].get("tempered", True))
             initial = self.modules[-1].initial_value(name) if self.modules else None
             prior = Prior(name, unwrap(msg["fn"]), tuple(shape), tempered, initial)
@@ -147,7 +168,7 @@ class _Recorder(Messenger):
         return jax.random.fold_in(as_key(words), next(self.key_numbers))
 
 
-def _problem(msg: dict[str, Any]) -> str | None:
+def _problem(msg: dict[str, Any], predicting: bool) -> str | None:
     kind, site = msg["type"], f"Site {msg.get('name')!r}"
     if kind in ("param", "mutable"):
         is_dict = isinstance(msg["args"][0] if msg["args"] else 0, dict | None)
@@ -163,11 +184,17 @@ def _problem(msg: dict[str, Any]) -> str | None:
         return f"Plate {msg['name']!r} subsamples. Remove subsample_size: bnnz handles the rows."
     if kind != "sample":
         return None
-    if isinstance(unwrap(msg["fn"]), dist.Unit):
+    if isinstance(observed.base_of(msg["fn"]), dist.Unit):
+        if made := reparameterised.source():
+            return (
+                f"{made} adds a factor, which could belong to the prior or to the likelihood. "
+                "Leave it out: bnnz maps each support to real coordinates itself."
+            )
         return (
             f"{site} is a factor, which could belong to the prior or to the likelihood. Write it "
             "as the distribution of a latent or of an observed site."
         )
-    if not msg["is_observed"] and (msg["value"] is not None or msg["scale"] is not None):
+    is_scaled = msg["scale"] is not None and not predicting  # when the site of y is latent too
+    if not msg["is_observed"] and (msg["value"] is not None or is_scaled):
         return f"{site} is latent, but a handler fixes or scales it. Remove the handler."
     return None

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from numpyro.ops.provenance import eval_provenance
 
-from bnnz._model.execution import execute, log_density_of, state_of
+from bnnz._model.execution import WORDS, execute, log_density_of, state_of
 
 
 def find(
@@ -26,7 +25,7 @@ def find(
         densities = [log_density_of(site) for site in sites.values() if site["type"] == "sample"]
         return densities, state_of(sites)
 
-    others = {"/x": x, "/y": y, "/words": jax.ShapeDtypeStruct((2,), jnp.uint32)}
+    others = {"/x": x, "/y": y, "/words": WORDS}
     densities, renewed = eval_provenance(run, **values, **state, **others)
     used = set().union(*jax.tree.leaves(densities))
     statistics = tuple(name for name in state if set(renewed[name]) - {name})

@@ -14,15 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from bnnz._compile import jaxprs
+from bnnz._compile import indices, jaxprs
 from bnnz._core import records
-from bnnz._model import impurity, tempering
-from bnnz._model.component import Component
-from bnnz._model.coordinates import constrain, coordinate_shape, typical_value
-from bnnz._model.execution import Prior, Sites, execute, log_likelihood, state_of, unwrap
-from bnnz._model.program import Latent, Program, Response
-
-_WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
+from bnnz._model import impurity, observed, tempering
+from bnnz._model.component import joins_rows
+from bnnz._model.coordinates import constrain, coordinate_shape
+from bnnz._model.execution import WORDS, Prior, Sites, execute, log_likelihood, state_of
+from bnnz._model.predicting import inspect_predicting
+from bnnz._model.program import Latent, Predicting, Program, Response, describe_site
 
 
 class ObservedShapeError(ValueError):
@@ -38,13 +37,6 @@ class _Training(NamedTuple):
     sites: Sites
     values: dict[str, Any]
     state: dict[str, Any]
-
-
-class _Prediction(NamedTuple):
-    """The trace of `model(x, None)`, or None if it fails, and the latents' shapes up to there."""
-
-    traced: Any
-    shapes: dict[str, tuple[int, ...]]
 
 
 def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
@@ -84,17 +76,16 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
         n: _as_json(site["infer"]) for n, site in training.sites.items() if site.get("infer")
     }
 
-    traces, row_latents = [training.traced], []
+    predicting, traces = Predicting(), [training.traced]
     if is_built_in:
         code: Any = records.flatten(model)
     else:
-        # A second number of rows tells len(x) from a constant that happens to equal it.
-        same, more = (_trace_prediction(model, x, y, training, extra) for extra in (0, 1))
-        row_latents = [n for n in values if n in more.shapes and more.shapes[n] != values[n].shape]
-        traces += [same.traced, more.traced]
+        predicting, others = inspect_predicting(model, x, y, training.response, values)
+        traces += others
         code = [traced and jaxprs.digest(traced) for traced in traces]
+    everything = tuple(traced.jaxpr for traced in traces if traced)
     families = {
-        n: type(unwrap(s["fn"])).__name__
+        n: type(observed.base_of(s["fn"])).__name__
         for n, s in training.sites.items()
         if s["type"] == "sample"
     }
@@ -111,12 +102,12 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
         settings=settings,
         deterministic=tuple(n for n, s in training.sites.items() if s["type"] == "deterministic"),
         is_built_in=is_built_in,
-        calls_back=jaxprs.calls_back(tuple(traced.jaxpr for traced in traces if traced)),
+        calls_back=jaxprs.calls_back(everything),
         thread_safe=not (jaxprs.calls_back(jaxpr) or jaxprs.uses_lapack(jaxpr)),
         is_random=is_random,
         statistics=tuple((name, state[name].shape) for name in statistics),
-        predicts=all(traces[:2]),
-        row_latents=tuple(row_latents),
+        predicting=predicting,
+        looks_up=not is_built_in and indices.looks_up(everything),
         convolves=jaxprs.convolves(jaxpr),
         footprint=max(1, footprint // x.shape[0]),
         num_equations=sum(1 for _ in jaxprs.equations(jaxpr)),
@@ -156,51 +147,28 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
         return [site["value"] for site in seen], densities, state_of(sites), everything
 
     try:
-        traced = jax.jit(probe).trace(_WORDS, 0.0, x, y)
+        traced = jax.jit(probe).trace(WORDS, 0.0, x, y)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             "The model needs the value of a traced array. bnnz traces x, y and every latent, so "
             "use jax.numpy on them, not numpy or Python's if, and take sizes from their shapes."
         ) from error
-    except (TypeError, IndexError, AttributeError) as error:
-        error.add_note(f"The model gets x as an array of shape {x.shape}, with no column names.")
+    except (TypeError, IndexError, AttributeError, AssertionError) as error:
+        error.add_note(
+            f"The model gets x as an array of shape {x.shape}, with no column names, and y as one "
+            f"of shape {y.shape}."
+        )
         raise
     jaxpr = traced.jaxpr.jaxpr
-    observed = [site for site in sites.values() if site.get("is_observed")]
+    watched = [site for site in sites.values() if site.get("is_observed")]
     of_y = [
         site
-        for site, value in zip(observed, jaxpr.outvars, strict=False)
+        for site, value in zip(watched, jaxpr.outvars, strict=False)
         if jaxprs.origin(jaxpr, value) is jaxpr.invars[-1]
     ]
     response = _describe_response(of_y[0], y) if len(of_y) == 1 else None
     values = {latent.name: traced.out_info[-1][latent.name] for latent in latents}
     return _Training(traced, latents, response, sites, values, traced.out_info[-2])
-
-
-def _trace_prediction(
-    model: Callable[..., Any], x: Any, y: Any, training: _Training, extra_rows: int
-) -> _Prediction:
-    shapes: dict[str, tuple[int, ...]] = {}
-    if (response := training.response) is None:
-        return _Prediction(None, shapes)
-
-    def probe(words: jax.Array, values: Any, traced_x: jax.Array, traced_y: jax.Array) -> Any:
-        log_priors = []
-
-        def choose(prior: Prior) -> jax.Array:
-            shapes[prior.name] = prior.shape
-            value = values[prior.name] if prior.name in values else typical_value(prior)
-            log_priors.append(prior.log_prob(value))
-            return value
-
-        fn = execute(model, traced_x, None, choose, words)[response.name]["fn"]
-        return Component(fn, traced_y.shape, None).log_prob(traced_y), log_priors
-
-    data = (jax.ShapeDtypeStruct((a.shape[0] + extra_rows, *a.shape[1:]), a.dtype) for a in (x, y))
-    try:
-        return _Prediction(jax.jit(probe).trace(_WORDS, training.values, *data), shapes)
-    except Exception:  # a fit needs no predictions, and the fault will show if any are asked for
-        return _Prediction(None, shapes)
 
 
 def _as_json(infer: dict[str, Any]) -> str:
@@ -231,7 +199,7 @@ def require_model(model: Any) -> None:
 def _describe_latent(prior: Prior, start: int) -> Latent:
     if prior.base.support.is_discrete:
         raise ValueError(
-            f"Site {prior.name!r} is a discrete latent. Sum it out, for instance with "
+            f"{describe_site(prior.name)} is a discrete latent. Sum it out, for instance with "
             "numpyro.distributions.MixtureSameFamily, or pass obs= if it is data."
         )
     try:
@@ -260,7 +228,7 @@ def _require_matching_shape(site: dict[str, Any]) -> None:
 
 
 def _describe_response(site: dict[str, Any], y: Any) -> Response:
-    name, base = site["name"], unwrap(site["fn"])
+    name, base = site["name"], observed.base_of(site["fn"])
     num_classes = None
     if y.size == y.shape[0] and isinstance(base, dist.CategoricalLogits | dist.CategoricalProbs):
         num_classes = int(base.support.upper_bound) + 1
@@ -271,4 +239,12 @@ def _describe_response(site: dict[str, Any], y: Any) -> Response:
     )
     bound = getattr(base.support, "lower_bound", None)  # traced, if it depends on a latent
     lower_bound = bound if isinstance(bound, int | float) else -math.inf
-    return Response(name, bool(base.support.is_discrete), unbounded, lower_bound, num_classes)
+    return Response(
+        name,
+        bool(base.support.is_discrete),
+        unbounded,
+        lower_bound,
+        num_classes,
+        is_weighted=observed.is_masked(site["fn"]) or site["scale"] is not None,
+        joins_rows=joins_rows(base, y.shape),
+    )

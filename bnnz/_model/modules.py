@@ -1,6 +1,5 @@
 """What `numpyro.contrib.module` needs from a handler: a Flax network's parameters and state."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from numpyro.contrib.module import ParamShape, random_flax_module, random_nnx_module
 
+from bnnz._core.stack import locals_of
+
 SUFFIX = "$params"
-_LIFTS = (random_flax_module.__code__, random_nnx_module.__code__)
 
 
 class Module:
@@ -72,8 +72,5 @@ def _names_with_priors() -> list[str]:
     NumPyro ignores a key that matches nothing, and tells no handler of it. So it is read from the
     call that is under way.
     """
-    frame = inspect.currentframe()
-    while frame and frame.f_code not in _LIFTS:
-        frame = frame.f_back
-    prior = frame.f_locals.get("prior") if frame else None
+    prior = locals_of(random_flax_module, random_nnx_module).get("prior")
     return list(prior) if isinstance(prior, dict) else []

@@ -12,6 +12,13 @@ from bnnz._model import tempering
 _BLOCK_ELEMENTS = 2**27  # intermediate values; XLA keeps a fraction of them
 
 
+def describe_site(name: str) -> str:
+    """A site in words, with its source if the user never wrote it."""
+    own = name.removesuffix("_unobserved")
+    source = f", which obs_mask adds to site {own!r} and handlers.mask would not," * (own != name)
+    return f"Site {name!r}{source}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Latent:
     """A latent site, and the place of its free coordinates in the flat vector."""
@@ -26,19 +33,47 @@ class Latent:
     def stop(self) -> int:
         return self.start + math.prod(self.free_shape)
 
+    @property
+    def described(self) -> str:
+        return describe_site(self.name)
+
     def read(self, vector: jax.Array) -> jax.Array:
         return vector[self.start : self.stop].reshape(self.free_shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class Response:
-    """The site that observes y itself, whose distribution is the model's prediction."""
+    """The site that observes y itself, whose distribution is the model's prediction.
+
+    It `is_weighted` if a handler masks or scales it, and `joins_rows` if it is one joint event.
+    """
 
     name: str
     discrete: bool
     unbounded: bool
     lower_bound: float
     num_classes: int | None
+    is_weighted: bool
+    joins_rows: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Predicting:
+    """What `model(x, None)` is like. The defaults are those of the built-in networks.
+
+    Attributes:
+        works: Whether it runs on the training rows, and gives a distribution for y.
+        takes_any_rows: Whether it runs on another number of rows too.
+        captures_rows: Whether it fails there, and holds a constant with one entry for each row.
+        row_latents: The latent sites whose size follows the number of rows.
+        is_random: Whether the distribution of y depends on random numbers, or on new latents.
+    """
+
+    works: bool = True
+    takes_any_rows: bool = True
+    captures_rows: bool = False
+    row_latents: tuple[str, ...] = ()
+    is_random: bool = False
 
 
 @jax.tree_util.register_static
@@ -57,8 +92,7 @@ class Program:
             wait for threads of the pool that they run on, so two at once can deadlock.
         is_random: Whether the densities use random numbers, as in dropout.
         statistics: The name and shape of each running statistic, as in batch norm.
-        predicts: Whether `model(x, None)` runs, and gives a distribution for y.
-        row_latents: The latent sites whose size follows the number of rows.
+        looks_up: Whether it indexes an array in a way that JAX would clamp in silence.
         footprint: The number of intermediate values of one row.
         num_equations: The size of its trace, which that of its compiled code follows.
     """
@@ -76,8 +110,8 @@ class Program:
     thread_safe: bool
     is_random: bool
     statistics: tuple[tuple[str, tuple[int, ...]], ...]
-    predicts: bool
-    row_latents: tuple[str, ...]
+    predicting: Predicting
+    looks_up: bool
     convolves: bool
     footprint: int
     num_equations: int

@@ -24,6 +24,7 @@ class Conventions:
         whitens: Whether its data are standardised by default.
         takes_integers: Whether x holds codes, which stay integers.
         needs_targets: Whether the network's size depends on the values in y.
+        advice: As `Likelihood._advice`.
         dims: Names for the axes of sites. "input" and "output" go with the columns of x and y.
     """
 
@@ -31,6 +32,7 @@ class Conventions:
     whitens: bool = False
     takes_integers: bool = False
     needs_targets: bool = False
+    advice: Callable[[Mapping[str, np.ndarray], float], str | None] | None = None
     dims: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
@@ -52,6 +54,7 @@ class Network(abc.ABC):
         return Conventions(
             row_shape=self._row_shape,
             needs_targets=self.likelihood._needs_targets,
+            advice=self.likelihood._advice,
             dims={"y": ("row", "output"), **self.likelihood._dims},
         )
 

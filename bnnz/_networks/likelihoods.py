@@ -18,6 +18,11 @@ from bnnz._core.errors import require_count, require_positive
 from bnnz._core.records import stored_as
 from bnnz._networks.priors import gamma_scale
 
+# From the first share of the noise's variance on, its prior widens intervals by half or more. The
+# second is beyond any posterior, and so shows a fit that left the prior out.
+_PRIOR_SHARES = (0.55, 1.2)
+_FEWEST_ROWS = 20  # with fewer, a prior should matter
+
 
 class Likelihood(abc.ABC):
     """The base of the likelihoods, each a frozen dataclass. Only `_distribution` is required.
@@ -66,6 +71,10 @@ class Likelihood(abc.ABC):
         """This likelihood without what `_adapted` fills in."""
         return self
 
+    def _advice(self, means: Mapping[str, np.ndarray], num_rows: float) -> str | None:
+        """Any warning about a fit, from its sites' posterior means and its tempered row count."""
+        return None
+
     def _observe(self, outputs: jax.Array, y: jax.Array | None) -> None:
         fn = self._distribution(outputs)
         numpyro.sample("y", fn, obs=None if y is None else jnp.reshape(y, fn.shape()))
@@ -77,21 +86,48 @@ class Regression(Likelihood):
     """Normal noise around the outputs. The network has one output for each column of y.
 
     Args:
-        noise_scale: The noise's standard deviation. None learns one for each output, with a
-            Gamma(1, 1) prior on its precision.
+        noise_scale: The noise's standard deviation. None learns one for each output.
+        noise_shape, noise_rate: Its precision then has the prior Gamma(shape, rate). With n rows
+            that keeps the standard deviation above about sqrt(2 rate / n), so lower the rate for
+            clean data.
     """
 
     noise_scale: float | None = None
+    noise_shape: float = 1.0
+    noise_rate: float = 1.0
 
     _dims: ClassVar = {"noise_precision": ("output",)}
 
     def __post_init__(self) -> None:
         require_positive("noise_scale", self.noise_scale, optional=True)
+        require_positive("noise_shape", self.noise_shape)
+        require_positive("noise_rate", self.noise_rate)
+        if self.noise_scale is not None and (self.noise_shape, self.noise_rate) != (1, 1):
+            raise ValueError(
+                "A fixed noise_scale has no prior. Leave out noise_shape and noise_rate."
+            )
+
+    def _advice(self, means: Mapping[str, np.ndarray], num_rows: float) -> str | None:
+        """Given the residuals, the precision is Gamma(shape + n / 2, rate + their squares / 2)."""
+        if self.noise_scale is not None or num_rows < _FEWEST_ROWS:
+            return None
+        share = (
+            self.noise_rate * np.max(means["noise_precision"]) / (self.noise_shape + num_rows / 2)
+        )
+        if not _PRIOR_SHARES[0] < share < _PRIOR_SHARES[1]:
+            return None
+        return (
+            f"The noise's prior, not the data, sets its size: noise_rate={self.noise_rate:g} makes "
+            f"up {min(share, 1):.0%} of the variance, so intervals are too wide. Free it with "
+            f"likelihood=Regression(noise_rate={self.noise_rate / 1e6:g})."
+        )
 
     def _distribution(self, outputs: jax.Array) -> dist.Distribution:
         mean = outputs[0] if len(outputs) == 1 else outputs.T
         if self.noise_scale is None:
-            scale: jax.Array | float = gamma_scale("noise_precision", 1, 1, mean.shape[1:])
+            scale: jax.Array | float = gamma_scale(
+                "noise_precision", self.noise_shape, self.noise_rate, mean.shape[1:]
+            )
         else:
             scale = float(self.noise_scale)
         return dist.Normal(mean, scale).to_event(mean.ndim - 1)

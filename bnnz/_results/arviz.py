@@ -12,6 +12,7 @@ from bnnz._model.inspection import require_unchanged
 from bnnz._networks.base import conventions_of
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.mixture import require_response
+from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.target import Target, Values, map_points
 
 Arrays = dict[str, np.ndarray]
@@ -50,7 +51,7 @@ def to_arviz(
     statistics = dict(program.statistics)
     posterior = {name: values for name, values in draws.items() if name not in statistics}
     y, response = np.asarray(target.y), program.response.name if program.response else "y"
-    y = encoding.y.classes[y] if isinstance(encoding.y, Labels) else encoding.y.decode(y)
+    y = encoding.y.decode(y)
     groups = {"posterior": dataset(posterior, True), "observed_data": dataset({response: y}, False)}
     if with_log_likelihood:
         groups["log_likelihood"] = dataset(_pointwise(draws, target, encoding), True)
@@ -67,6 +68,10 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
             "ArviZ's loo is wrong for draws from a tempered likelihood, or from one with dropout, "
             "augmentation or batch norm. Score held-out rows, and pass log_likelihood=False."
         )
+    response = program.response
+    weights = np.ones(target.y.shape)
+    if response and response.is_weighted:
+        weights = weights_in(target, some_points(target, 1)[0])
     if program.is_pure and not program.is_heavy(num_rows):
         latents = {latent.name: draws[latent.name] for latent in program.latents}
         found = map_points(_log_densities, target, latents)
@@ -74,12 +79,17 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
         count = len(draws[program.latents[0].name])
         x, y = np.asarray(target.x), np.asarray(target.y)
         mixture = make_mixture(target, draws, np.full(count, 1 / count), x)
-        found = {require_response(program).name: mixture.pointwise(y)}
-    if program.response:
-        values = found[program.response.name].astype(np.float64)
+        found = {
+            require_response(program).name: mixture.pointwise(y, weights != 0)
+            * weights.reshape(num_rows, -1).max(axis=1)
+        }
+    if response:
+        values, gains = found[response.name].astype(np.float64), encoding.y.log_jacobians(weights)
         if values.shape[1:2] == (num_rows,):
             values = values.reshape(len(values), num_rows, -1).sum(axis=2)
-        found[program.response.name] = values + encoding.y.log_jacobian * num_rows / values[0].size
+        found[response.name] = values + (
+            gains if values.shape[1:] == gains.shape else gains.sum() / values[0].size
+        )
     return found
 
 

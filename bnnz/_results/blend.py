@@ -54,11 +54,12 @@ class Blend:
         apart = np.tensordot(self._weights, [(part[0] - mean) ** 2 for part in parts], 1)
         return mean, between + apart, within
 
-    def log_prob(self, y: np.ndarray) -> np.ndarray:
-        terms = [
-            np.log(weight) + member.mixture.log_prob(member.own(y)) - np.log(member.scale).sum()
-            for weight, member in zip(self._weights, self._members, strict=True)
-        ]
+    def log_prob(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
+        terms = []
+        for weight, member in zip(self._weights, self._members, strict=True):
+            gains = -np.log(member.scale) * (np.ones(y.shape) if seen is None else seen)
+            own = member.mixture.log_prob(member.own(y), seen)
+            terms.append(np.log(weight) + own + gains.reshape(len(y), -1).sum(axis=1))
         return np.logaddexp.reduce(terms, axis=0)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Predictions of a heavy model: one draw, and one block of rows, at a time."""
 
-import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from bnnz._model.component import Component
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
 from bnnz._results.mixture import Mixture, Statistic, distribution, require_response
+from bnnz._target.data_checks import with_rows
 from bnnz._target.rows import treats_rows_alone
 from bnnz._target.target import Target
 
@@ -34,7 +34,9 @@ class _Blockwise(Mixture):
     def __init__(self, target: Target, *arguments: Any) -> None:
         super().__init__(target, *arguments)
         num_rows, most = len(self.x), self.program.block_size
-        splits = most < num_rows and self._splits(target, most)
+        splits = most < num_rows and treats_rows_alone(
+            with_rows(target, self.x[:most]), take(self._points, -1), most // 2, True
+        )
         self._rows = Blocks.padded(num_rows, even_size(num_rows, most) if splits else num_rows)
         self._kept: dict[tuple[int, int], Any] = {}
         self._room = _MOST_KEPT
@@ -57,14 +59,8 @@ class _Blockwise(Mixture):
             self._room -= sum(np.size(leaf) for leaf in jax.tree.leaves(fn))
             if self._room >= 0:
                 self._kept[draw, number] = fn
-        own = keys[number] if keys is not None else None if argument is None else argument[rows]
+        own = keys[number] if keys is not None else take(argument, rows)
         return _apply(self.program, statistic, (len(rows), *self.shape[1:]), fn, own)
-
-    def _splits(self, target: Target, size: int) -> bool:
-        """Any targets serve to compare densities, so the new rows borrow those of training."""
-        y = jax.device_put(np.resize(target.y, (size, *self.shape[1:])))
-        rows = dataclasses.replace(target, x=self.x[:size], y=y)
-        return treats_rows_alone(rows, take(self._points, -1), size // 2, predicting=True)
 
 
 @jit()

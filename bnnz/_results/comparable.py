@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from bnnz._core.encoding import Encoding, Labels
+from bnnz._core.errors import warn
+from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.target import Target
 
 
@@ -25,6 +27,21 @@ def require_comparable(what: str, fits: Mapping[Any, Fit]) -> None:
     for name, other in others:
         if fault := _difference(first, other):
             raise ValueError(f"{what} {first_name!r} and {name!r} {fault}.")
+    for name, other in others:
+        if doubt := _doubt(first, other):
+            warn(f"{what} {first_name!r} and {name!r} {doubt}, so their evidences do not compare.")
+            break
+
+
+def _doubt(a: Fit, b: Fit) -> str | None:
+    """How they may explain other things than each other, from the same table."""
+    responses = [fit.target.program.response for fit in (a, b)]
+    if responses.count(None) == 1:
+        return "differ in whether they observe y itself or, with no Jacobian, a function of it"
+    if not any(response and response.is_weighted for response in responses):
+        return None
+    first, second = (weights_in(fit.target, some_points(fit.target, 1)[0]) for fit in (a, b))
+    return None if np.allclose(first, second) else "mask or scale the rows differently"
 
 
 def _difference(a: Fit, b: Fit) -> str | None:

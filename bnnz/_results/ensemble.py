@@ -13,7 +13,7 @@ from bnnz._core.errors import SamplingWarning, require_choice, warn
 from bnnz._results import scores
 from bnnz._results.blend import Blend
 from bnnz._results.comparable import require_comparable
-from bnnz._results.prediction import Prediction
+from bnnz._results.prediction import Prediction, Rows
 from bnnz._results.result import Result
 
 _NEGLIGIBLE = 1e-9  # a member with less weight is left out of predictions
@@ -93,7 +93,8 @@ class Ensemble:
         parts = [r.predict(x) for r, used in zip(self._results.values(), kept, strict=True) if used]
         encodings = [part._encoding for part in parts]
         blend = Blend([part._mixture for part in parts], encodings, self._shares[kept])
-        return Prediction(blend, encodings[0])
+        masks = tuple(mask for part in parts for mask in part._rows.masks)
+        return Prediction(blend, encodings[0], Rows(tables.index_of(x), masks))
 
     def score(self, x: Any, y: Any) -> dict[str, float]:
         """The scores of `Result.score`, for the mixture."""

@@ -4,6 +4,7 @@ Nothing of size draws by rows is kept. Each average runs the model again on a bl
 time, and on all the rows, since a user's model may mix them. blockwise.py serves heavy models.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -15,13 +16,14 @@ import numpy as np
 from bnnz._compile.blocks import Blocks, take
 from bnnz._compile.cache import jit
 from bnnz._model.component import Component
-from bnnz._model.execution import execute, from_values, random_words
+from bnnz._model.execution import execute, for_prediction, random_words
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program, Response
 from bnnz._target.target import Target
 
 _BLOCK_ELEMENTS, _MOST_POINTS = 2**21, 256  # in one compiled call
 _NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
+_RANDOM_DRAWS = 8000  # effective ones, of what a model draws anew to predict: an sd to 0.8%
 _WORDS = "/words"
 
 Statistic = Callable[[Component, Any], Any]
@@ -38,25 +40,26 @@ def require_response(program: Program) -> Response:
     return program.response
 
 
-def require_predictions(target: Target, x: np.ndarray) -> None:
-    """Raise what predicting at `x` would raise, without a posterior and without compiling."""
-    program, shape = target.program, (len(x), *target.y.shape[1:])
-    _require_new_rows(program)
-    points = jax.eval_shape(jax.vmap(target.values), np.zeros((1, target.dimension)))
-    jax.eval_shape(partial(_evaluate, program, _nothing, shape, False), points, x, None)
-
-
 def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) -> Any:
     """The distribution of y at x, under one point and its running statistics."""
+    name, words = require_response(program).name, point.get(_WORDS)
     try:
-        sites = execute(program.model, x, None, from_values(point), point.get(_WORDS), point)
+        sites = execute(program.model, x, None, for_prediction(point, words, name), words, point)
     except (TypeError, AttributeError) as error:
         error.add_note(
             "To predict, bnnz calls model(x, None), with x as floats. Take sizes from x, not y, "
             "and cast any counts in x with .astype(int)."
         )
         raise
-    return sites[require_response(program).name]["fn"]
+    return sites[name]["fn"]
+
+
+def statistic_at(
+    program: Program, statistic: Statistic, shape: Any, point: Any, x: jax.Array, argument: Any
+) -> Any:
+    """A statistic of y, which has this shape, under one point."""
+    fn = distribution(program, point, x)
+    return statistic(Component(fn, shape, require_response(program).num_classes), argument)
 
 
 class Mixture:
@@ -66,12 +69,15 @@ class Mixture:
         self, target: Target, points: dict[str, np.ndarray], weights: np.ndarray, x: np.ndarray
     ) -> None:
         program, row_shape = target.program, target.y.shape[1:]
-        self.discrete = _require_new_rows(program).discrete
+        self.discrete = require_response(program).discrete
         lightest = np.argsort(weights, kind="stable")
         kept = lightest[np.cumsum(weights[lightest]) > _NEGLIGIBLE]
+        repeats = program.predicting.is_random and not program.is_heavy(len(x))
+        self._copies = math.ceil(_RANDOM_DRAWS * np.sum(weights**2)) if repeats else 1
+        kept = np.repeat(kept, self._copies)
         self.program, self.x, self.shape = program, jax.device_put(x), (len(x), *row_shape)
         self._points = {name: values[kept] for name, values in points.items()}
-        if program.is_random:  # it may drop units at prediction too, anew for each draw
+        if program.predicting.is_random:
             rng = np.random.default_rng(0)
             self._points[_WORDS] = random_words(rng, len(kept))
         self._weights, self.num_points = weights[kept] / weights[kept].sum(), len(kept)
@@ -89,10 +95,10 @@ class Mixture:
             sums = sums + [np.tensordot(weights, a, 1) for a in (offsets, offsets**2, variances)]
         return origin + sums[0], np.maximum(sums[1] - sums[0] ** 2, 0.0), sums[2]
 
-    def log_prob(self, y: np.ndarray) -> np.ndarray:
-        """Each row's log density."""
+    def log_prob(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
+        """Each row's log density, of the entries that are `seen`."""
         total = np.full(len(y), -np.inf)
-        for weights, values in self._weighted(Component.log_prob, y):
+        for weights, values in self._weighted(Component.log_prob, (y, seen)):
             peak = np.nan_to_num(values.max(axis=0), neginf=0.0)
             with np.errstate(divide="ignore"):
                 total = np.logaddexp(total, peak + np.log(weights @ np.exp(values - peak)))
@@ -115,9 +121,10 @@ class Mixture:
         blocks = self._blocks(Component.moments, chosen, None, False)
         return np.concatenate([means for _, (means, _) in blocks])
 
-    def pointwise(self, y: np.ndarray) -> np.ndarray:
+    def pointwise(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
         """Each row's log density under each point, in their order if they weigh alike."""
-        return np.concatenate([values for _, values in self._weighted(Component.log_prob, y)])
+        blocks = self._weighted(Component.log_prob, (y, seen))
+        return np.concatenate([values for _, values in blocks])[:: self._copies]
 
     def _weighted(self, statistic: Statistic, argument: Any) -> Iterator[tuple[np.ndarray, Any]]:
         everyone = np.arange(len(self._weights))
@@ -151,25 +158,5 @@ def _evaluate(
     argument: Any,
 ) -> Any:
     require_unchanged(program)
-    response = require_response(program)
-
-    def one(point: dict[str, jax.Array], argument: Any) -> Any:
-        fn = distribution(program, point, x)
-        return statistic(Component(fn, shape, response.num_classes), argument)
-
-    return jax.vmap(one, in_axes=(0, 0 if per_draw else None))(points, argument)
-
-
-def _nothing(component: Component, argument: None) -> None:
-    return None
-
-
-def _require_new_rows(program: Program) -> Response:
-    """A latent with one value per training row says nothing about other rows."""
-    response = require_response(program)
-    for name in program.row_latents:
-        raise ValueError(
-            f"Site {name!r} has one value per training row, so the model cannot predict new "
-            "rows. Integrate the site out, or use Result.draws."
-        )
-    return response
+    one = partial(statistic_at, program, statistic, shape)
+    return jax.vmap(one, in_axes=(0, None, 0 if per_draw else None))(points, x, argument)

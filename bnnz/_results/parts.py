@@ -25,8 +25,8 @@ class Parts(NamedTuple):
     @property
     def log_jacobian(self) -> float:
         """What the tempered log-likelihood gains on going to the user's units."""
-        per_row = self.encoding.y.log_jacobian
-        return len(self.target.y) * per_row / self.target.temperature.likelihood
+        total = self.encoding.y.total_log_jacobian(len(self.target.y))
+        return total / self.target.temperature.likelihood
 
     def contours(self) -> Contours:
         """Those of a nested run. Raises ValueError for any other."""

@@ -1,7 +1,9 @@
 """The posterior predictive distribution, in the user's units."""
 
+import math
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import elementwise
@@ -9,10 +11,18 @@ from scipy.optimize import elementwise
 from bnnz._core import tables
 from bnnz._core.encoding import Labels, Numbers
 from bnnz._core.errors import require_count, require_fraction, require_seed
+from bnnz._core.memory import require_memory
 from bnnz._results.blend import Blend
 from bnnz._results.mixture import Mixture
 
 _FALLBACK_DRAWS = 4000
+
+
+class Rows(NamedTuple):
+    """The pandas index of x, and for each model what finds the entries of a y that count."""
+
+    index: Any = None
+    masks: tuple[Callable[[Any], np.ndarray | None], ...] = ()
 
 
 class Prediction:
@@ -22,8 +32,8 @@ class Prediction:
     `mean`, `std`, `epistemic_std` and `interval` have one column for each of `classes`.
     """
 
-    def __init__(self, mixture: Mixture | Blend, encoding: Numbers | Labels) -> None:
-        self._mixture, self._encoding = mixture, encoding
+    def __init__(self, mixture: Mixture | Blend, encoding: Numbers | Labels, rows: Rows) -> None:
+        self._mixture, self._encoding, self._rows = mixture, encoding, rows
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -61,21 +71,36 @@ class Prediction:
         return self._decode(lower), self._decode(upper)
 
     def log_prob(self, y: Any) -> np.ndarray:
-        """The log predictive density, or probability, of each row of y."""
-        targets = self._encoding.encode(y)
-        tables.require_equal_rows(self._mixture.shape[0], len(targets))
-        return self._mixture.log_prob(targets) + self._encoding.log_jacobian
+        """The log predictive density, or probability, of each row of y. A masked row has 0."""
+        tables.check_pairing(self._rows.index, y, refuses=False)
+        return self._log_prob(y, self._seen(y))
 
     def sample(self, n: int, seed: int = 0) -> np.ndarray:
         """`n` draws of y or of the labels, on a new leading axis. Each is joint over the rows."""
         require_count("n", n)
         require_seed(seed)
+        require_memory({"n": n * (8 * math.prod(self._mixture.shape) + 16)})
         draws = self._mixture.sample(n, seed)
         return self._decode(draws) if self.classes is None else self.classes[draws]
 
     def __repr__(self) -> str:
         classes = "" if self.classes is None else f", classes {self.classes.tolist()}"
         return f"<Prediction for {self._mixture.shape[0]} rows{classes}>"
+
+    def _log_prob(self, y: Any, seen: np.ndarray | None) -> np.ndarray:
+        gains = self._encoding.log_jacobians(1.0 if seen is None else seen)
+        return self._mixture.log_prob(self._encoding.encode(y), seen) + gains
+
+    def _seen(self, y: Any) -> np.ndarray | None:
+        """Check y, and find the entries that no model's mask hides. None means all."""
+        targets = self._encoding.encode(y)
+        tables.require_equal_rows(self._mixture.shape[0], len(targets))
+        masks = [mask for find in self._rows.masks if (mask := find(y)) is not None]
+        seen = np.all(masks, axis=0) if masks else None
+        if isinstance(self._encoding, Labels) and self._encoding.has_fillers:
+            shown = targets if seen is None else np.where(seen, targets, 0)
+            Labels(self._encoding.classes).encode(shown)  # raises for a label that is no class
+        return seen
 
     @cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ import dataclasses
 import html
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,9 @@ from bnnz._results import scores, storage
 from bnnz._results.anesthetic import to_anesthetic
 from bnnz._results.arviz import to_arviz
 from bnnz._results.blockwise import make_mixture
+from bnnz._results.new_rows import require_rows, seen_entries
 from bnnz._results.parts import Parts
-from bnnz._results.prediction import Prediction
+from bnnz._results.prediction import Prediction, Rows
 from bnnz._target.target import Target, map_points
 
 _DRAWS = (1000, 4000)  # a weighted run is resampled to its effective size, within these limits
@@ -126,11 +127,18 @@ class Result:
         if weights is None:
             count = len(next(iter(points.values())))
             weights = np.full(count, 1 / count)
-        mixture = make_mixture(self._target, points, weights, self._inputs(x))
-        return Prediction(mixture, self._encoding.y)
+        inputs = self._encoding.x.encode(x)
+        require_rows(self._target, inputs)
+        self._encoding.x.warn_if_far(inputs, self._target.x)
+        rows = Rows(tables.index_of(x), (partial(_seen, self._target, self._encoding, inputs),))
+        return Prediction(
+            make_mixture(self._target, points, weights, inputs), self._encoding.y, rows
+        )
 
     def score(self, x: Any, y: Any, *, draws: Any = None) -> dict[str, float]:
         """Score the predictions at x against y. `draws` is as for `predict`.
+
+        Rows and entries that the model masks are left out.
 
         Returns:
             `log_density`, the mean log predictive density of a row. For regression also `mse`;
@@ -216,13 +224,6 @@ class Result:
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
 
-    def _inputs(self, x: Any) -> np.ndarray:
-        """x in the model's units, if the model can take it."""
-        inputs, model = self._encoding.x.encode(x), self._target.program.model
-        conventions_of(model).row_shape(inputs)
-        self._encoding.x.warn_if_far(inputs, self._target.x)
-        return inputs
-
     @cached_property
     def _drawn(self) -> np.ndarray:
         """The points that make up `draws`."""
@@ -257,11 +258,25 @@ def parts_of(result: Result) -> Parts:
     return result._parts
 
 
+def advice_on(result: Result) -> str | None:
+    """What its network has to say of a fit, apart from the verdict on the sampler."""
+    outcome, target = result._outcome, result._target
+    if (advice := conventions_of(target.program.model).advice) is None:
+        return None
+    small = {name: values for name, values in outcome.points.items() if values.ndim <= 2}
+    means = {name: np.average(values, 0, outcome.weights) for name, values in small.items()}
+    return advice(means, len(target.x) / target.temperature.likelihood)
+
+
 def warn_if_failed(result: Result) -> Result:
     """Pass a result on, and warn of any check that it failed."""
     if failures := result.diagnose().failures:
         warn(failures, SamplingWarning)
     return result
+
+
+def _seen(target: Target, encoding: Encoding, x: np.ndarray, y: Any) -> np.ndarray | None:
+    return seen_entries(target, x, encoding.y.encode(y))
 
 
 def _resample(weights: np.ndarray, seed: int) -> np.ndarray:

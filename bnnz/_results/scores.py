@@ -13,11 +13,16 @@ _CALIBRATION_BINS = 10
 
 def score(prediction: Prediction, y: Any) -> dict[str, float]:
     """The scores that `Result.score` describes."""
-    log_density, truth = float(prediction.log_prob(y).mean()), targets(prediction, y)
+    seen = prediction._seen(y)
+    log_densities, truth = prediction._log_prob(y, seen), targets(prediction, y)
+    seen = np.ones(truth.shape, bool) if seen is None else seen.reshape(truth.shape)
+    if not seen.any():
+        raise ValueError("The model masks every row of y, so there is nothing to score.")
+    log_density = float(log_densities[seen.reshape(len(seen), -1).any(axis=1)].mean())
     if prediction.classes is None:
-        scores = _regression_scores(prediction, truth)
+        scores = _regression_scores(prediction, truth, seen)
     else:
-        scores = _class_scores(prediction.mean, truth, log_density)
+        scores = _class_scores(prediction.mean[seen], truth[seen], log_density)
     return {"log_density": log_density, **{name: float(value) for name, value in scores.items()}}
 
 
@@ -29,6 +34,12 @@ def targets(prediction: Prediction, y: Any) -> np.ndarray:
         return encoded.ravel()
     numbers = tables.as_numbers("y", tables.match_columns("y", y, encoding.columns))
     return numbers.reshape(encoded.shape)
+
+
+def counted(prediction: Prediction, y: Any) -> np.ndarray:
+    """Which of the `targets` no mask hides."""
+    seen, shape = prediction._seen(y), targets(prediction, y).shape
+    return np.ones(shape, bool) if seen is None else seen.reshape(shape)
 
 
 def covered(prediction: Prediction, y: np.ndarray, prob: float) -> np.ndarray:
@@ -45,12 +56,14 @@ def by_confidence(probabilities: np.ndarray, y: np.ndarray) -> np.ndarray:
     return sums[:, sums[0] > 0]
 
 
-def _regression_scores(prediction: Prediction, y: np.ndarray) -> dict[str, Any]:
-    residuals = y - prediction.mean
+def _regression_scores(prediction: Prediction, y: np.ndarray, seen: np.ndarray) -> dict[str, Any]:
+    residuals = (y - prediction.mean)[seen]
     return {
         "mse": np.mean(residuals**2),
-        "mse_error": 2 * np.linalg.norm(residuals * prediction.epistemic_std) / y.size,
-        "coverage_90": covered(prediction, y, 0.9).mean(),
+        "mse_error": 2
+        * np.linalg.norm(residuals * prediction.epistemic_std[seen])
+        / len(residuals),
+        "coverage_90": covered(prediction, y, 0.9)[seen].mean(),
     }
 
 

@@ -16,16 +16,28 @@ import numpy as np
 from bnnz._backends.base import Backend, Outcome
 from bnnz._compile.blocks import take
 from bnnz._core import archive
-from bnnz._core.encoding import Encoding, Labels
-from bnnz._core.records import flatten, rebuild
+from bnnz._core.encoding import Encoding, Labels, Numbers
+from bnnz._core.records import flatten, rebuild, typed
 from bnnz._model.inspection import inspect_model, require_model, require_unchanged
-from bnnz._networks.base import adapted, conventions_of, unadapted
+from bnnz._networks.base import Network, adapted, conventions_of, unadapted
 from bnnz._results.parts import Parts
+from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.identity import Identity, identify
 from bnnz._target.target import Target
 
 KIND, VERSION = "bnnz result", 2
 _NUM_PROBES = 4
+_TYPES = {
+    "network": Network | None,
+    "outcome": Outcome,
+    "encoding": Encoding,
+    "backend": Backend,
+    "x": np.ndarray,
+    "y": np.ndarray,
+    "temperature": tuple[float, float],
+    "model_name": str,
+    "seed": int,
+}
 
 
 def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
@@ -61,9 +73,12 @@ def read_job(path: Path) -> Any:
 
 def read_run(path: Path) -> tuple[Outcome, Backend]:
     """A saved outcome and its settings, for a caller that has the rest."""
-    parts = [archive.read(path, KIND, VERSION, part=name) for name in ("outcome", "backend")]
+    parts = {name: archive.read(path, KIND, VERSION, part=name) for name in ("outcome", "backend")}
     try:
-        return rebuild(parts[0]), rebuild(parts[1])
+        outcome, backend = (
+            typed(name, rebuild(part), _TYPES[name]) for name, part in parts.items()
+        )
+        return outcome, backend
     except archive.DAMAGE as error:
         raise archive.damaged(path, KIND, error) from error
 
@@ -72,11 +87,8 @@ def read(path: Path, model: Callable[..., Any] | None) -> Parts:
     """A saved result's parts. A user's model is checked against what it computed then."""
     content = archive.read(path, KIND, VERSION)
     try:
-        network, outcome, encoding, backend = (
-            rebuild(content[name]) for name in ("network", "outcome", "encoding", "backend")
-        )
-        x, y, temperature, name, seed = (
-            content[name] for name in ("x", "y", "temperature", "model_name", "seed")
+        network, outcome, encoding, backend, x, y, (of_likelihood, of_prior), name, seed = (
+            typed(key, rebuild(content[key]), kind) for key, kind in _TYPES.items()
         )
         identity = _identity(content, outcome) if network is None else None
     except archive.DAMAGE as error:
@@ -98,10 +110,16 @@ def read(path: Path, model: Callable[..., Any] | None) -> Parts:
     except TypeError as error:
         raise ValueError(f"This model cannot run on the data in {path}: {error}") from error
     # The data keep their stored precision, so that saving again loses nothing.
-    target = Target(program, x, y, *temperature)
+    target = Target(program, x, y, of_likelihood, of_prior)
     if identity and (fault := identity.difference(target)):
         raise ValueError(f"This is not the model {name!r} that {path} was fitted with: {fault}.")
-    return Parts(outcome, target, encoding, backend, seed)
+    return Parts(
+        outcome,
+        target,
+        _completed(encoding, target) if "probes" in content else encoding,
+        backend,
+        seed,
+    )
 
 
 def _release() -> str | None:
@@ -113,8 +131,21 @@ def _release() -> str | None:
 
 def _identity(content: dict[str, Any], outcome: Outcome) -> Identity:
     if "probes" in content:  # format 1 has only the densities
-        return Identity(_probed_points(outcome), content["probes"])
-    return rebuild(content["identity"])
+        return Identity(_probed_points(outcome), typed("probes", content["probes"], np.ndarray))
+    return typed("identity", rebuild(content["identity"]), Identity)
+
+
+def _completed(encoding: Encoding, target: Target) -> Encoding:
+    """Format 1 has nothing on a masked or scaled y: neither its weights, nor its classes."""
+    response = target.program.response
+    if not (response and response.is_weighted and isinstance(encoding.y, Numbers)):
+        return encoding
+    if response.num_classes:
+        return Encoding(
+            encoding.x, Labels(np.arange(response.num_classes), encoding.y.row_shape, True)
+        )
+    counts = np.asarray(weights_in(target, some_points(target, 1)[0]).sum(axis=0))
+    return Encoding(encoding.x, dataclasses.replace(encoding.y, counts=counts))
 
 
 def _probed_points(outcome: Outcome) -> dict[str, np.ndarray]:

@@ -48,12 +48,20 @@ class Directory:
         stored = storage.read_job(path)
         try:
             then, now = dict(stored["key"]), describe(job)
-            fault, receipt = differences(then, now), Receipt(stored["seconds"], stored["warning"])
+            fault, receipt = (
+                differences(then, now),
+                Receipt(
+                    *(
+                        records.typed(name, stored[name], kind)
+                        for name, kind in Receipt.__annotations__.items()
+                    )
+                ),
+            )
             # Digests of code compare only under the same software. Otherwise values must decide.
             if fault == CODE_DIFFERS and stored["environment"] != environment():
                 load(path, model=job.target.program.model)
                 fault = _identity(stored).difference(job.target)
-        except (LookupError, TypeError) as error:
+        except (LookupError, TypeError, AttributeError) as error:
             raise archive.damaged(path, "bnnz job", error) from error
         if fault:
             raise ValueError(
@@ -64,7 +72,12 @@ class Directory:
 
     def load(self, name: Hashable, job: Job) -> Result:
         """A finished job's result."""
-        self.receipt(name, job)  # the file may have been replaced since
+        if self.receipt(name, job) is None:  # which also refuses a file that has been replaced
+            raise FileNotFoundError(
+                f"The result of job {name!r} is read from {self._file(name)}, which has been moved "
+                "or deleted. Put it back, or make the same call with the directory's new place: "
+                "finished jobs are not redone."
+            )
         outcome, backend = storage.read_run(self._file(name))
         return Result(outcome, job.target, job.encoding, backend, job.seed)
 

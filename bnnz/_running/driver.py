@@ -2,16 +2,16 @@
 
 import contextlib
 import math
-import os
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
+import joblib
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
@@ -21,6 +21,7 @@ from bnnz._running.checkpoint import Record
 from bnnz._target.target import Target
 
 _TURN_SECONDS = 0.25  # a replicate then yields its thread, so that all replicates advance together
+_STOP_SECONDS = 0.5  # between looks at that event, which on a cluster are messages
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 
 
@@ -32,11 +33,12 @@ def drive(
     progress: bool,
     record: Record | None = None,
     num_threads: int | None = None,
+    stop: Any = None,
 ) -> Answer:
     """Run each round's replicates to their end, and return the run's answer.
 
     Compiled code releases the interpreter lock, so threads keep every core busy. The calling
-    thread only waits, and so sees Ctrl-C at once.
+    thread only waits, and so sees Ctrl-C at once. In a worker, the event `stop` stands for it.
     """
     num_threads = (num_threads or num_cores()) if target.program.thread_safe else 1
     record = record or Record()
@@ -58,14 +60,19 @@ def drive(
             numbers = range(num_started, num_started := num_started + current.num_replicates)
             keys = [jax.random.fold_in(jax.random.key(seed), number) for number in numbers]
             if (states := record.finished_round()) is None:
-                states = _run_round(current, keys, num_threads, bar, record)
+                states = _run_round(current, keys, num_threads, bar, record, stop)
                 record.end_round(states)
             else:
                 bar.update((1 - bar.n) * current.span)
 
 
 def _run_round(
-    current: Round[Any], keys: list[jax.Array], num_threads: int, bar: tqdm, record: Record
+    current: Round[Any],
+    keys: list[jax.Array],
+    num_threads: int,
+    bar: tqdm,
+    record: Record,
+    stop: Any,
 ) -> list[Any]:
     """The last states of the replicates that finish by the round's deadline."""
     states = record.unfinished_round(len(keys))
@@ -91,7 +98,7 @@ def _run_round(
     pool = ThreadPoolExecutor(num_threads, thread_name_prefix="bnnz")
     # The first turn runs alone, or every thread would compile the same code.
     waiting = deque(sorted(range(len(keys)), key=lambda number: shares[number] >= 1))
-    before = bar.n
+    before, next_look = bar.n, 0.0
     running: set[Future[int]] = {pool.submit(take_turn, waiting.popleft(), 0.0)}
     try:
         while running and record.now() < current.deadline:
@@ -105,7 +112,11 @@ def _run_round(
             reached = before + (1 - before) * current.span * sum(shares) / len(shares)
             bar.update(max(0.0, reached - bar.n))
             record.note(states)
-    except KeyboardInterrupt:
+            if stop is not None and time.monotonic() > next_look:
+                next_look = time.monotonic() + _STOP_SECONDS
+                if stop.is_set():
+                    raise CancelledError
+    except (KeyboardInterrupt, CancelledError):
         stopping.set()
         record.note(states, urgent=True)
         raise
@@ -119,10 +130,8 @@ def _run_round(
 
 
 def num_cores() -> int:
-    """The cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may use, within its affinity and any container's quota."""
+    return joblib.cpu_count()
 
 
 @contextlib.contextmanager

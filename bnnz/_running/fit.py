@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bnnz._backends.base import Backend, make_sampler
+from bnnz._backends.audit import audited
+from bnnz._backends.base import Backend, make_sampler, traits_of
 from bnnz._core import records
-from bnnz._core.errors import require_flag
+from bnnz._core.errors import require_flag, warn
 from bnnz._core.temperature import Temperature
-from bnnz._results.result import Result, warn_if_failed
+from bnnz._results.result import Result, advice_on, warn_if_failed
 from bnnz._running.checkpoint import Checkpoint, Record
 from bnnz._running.driver import drive
 from bnnz._running.job import Job, make_job
@@ -72,15 +73,21 @@ def fit(
         start=start,
         checkpoint=checkpoint,
     )
-    return warn_if_failed(run(job, progress))
+    result = run(job, progress)
+    if advice := advice_on(result):
+        warn(advice)
+    return warn_if_failed(result)
 
 
-def run(job: Job, progress: bool, num_threads: int | None = None) -> Result:
-    """Drive a job to its result."""
+def run(job: Job, progress: bool, num_threads: int | None = None, stop: Any = None) -> Result:
+    """Drive a job to its result, or until the event `stop` is set."""
     sampler = make_sampler(job.backend, job.target)
     record = Record() if job.checkpoint is None else Checkpoint(job)
     sampler.clock, sampler.is_checkpointed = record.read_clock, job.checkpoint is not None
     name = records.name_of(sampler.settings)
-    outcome = drive(sampler.rounds(), job.target, job.seed, name, progress, record, num_threads)
+    outcome = drive(
+        sampler.rounds(), job.target, job.seed, name, progress, record, num_threads, stop
+    )
+    outcome = audited(outcome, job.target, traits_of(job.backend), job.seed)
     settings = dataclasses.replace(sampler.settings, **outcome.tuned)
     return Result(outcome, job.target, job.encoding, settings, job.seed)

@@ -21,6 +21,7 @@ from bnnz._core.errors import (
     require_seed,
     warn,
 )
+from bnnz._core.memory import require_memory
 from bnnz._diagnostics import evidence, mixing, work
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result, parts_of
@@ -111,6 +112,8 @@ def bracket_evidence(
         raise ValueError(
             "bracket_evidence needs gradients, and JAX cannot differentiate this model."
         )
+
+    require_memory({"num_chains": num_chains * (6 * target.point_bytes + 256)})
 
     rng = np.random.default_rng(seed)
     rows = rng.permutation(population.resample(result.weighted.weights, num_chains, rng))

@@ -13,7 +13,7 @@ from bnnz._backends.base import Backend, as_backend, traits_of
 from bnnz._core import records
 from bnnz._core.errors import SamplingError, SamplingWarning, warn
 from bnnz._diagnostics import ranking
-from bnnz._diagnostics.report import Check, Report
+from bnnz._diagnostics.report import Check, Report, without_math
 from bnnz._results.comparable import require_comparable
 from bnnz._results.ensemble import Ensemble
 from bnnz._running.job import Job, make_job, sharing_inputs
@@ -55,7 +55,7 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         lines = [f"<p>{html.escape(line)}</p>" for line in self._verdict().splitlines()]
-        return self._brief().to_html() + "".join(lines)
+        return without_math(self._brief().to_html() + "".join(lines))
 
     def _brief(self) -> pd.DataFrame:
         columns = [*_BRIEF, *self.table.columns.intersection(["mse", "cross_entropy"]), "ok"]

@@ -3,8 +3,7 @@
 from typing import Any
 
 from bnnz._core import tables
-from bnnz._networks.base import conventions_of
-from bnnz._results.mixture import require_predictions
+from bnnz._results.new_rows import require_scores
 from bnnz._running.job import Job
 
 
@@ -14,6 +13,5 @@ def require_test(test: Any, job: Job) -> None:
         raise TypeError("test must be the pair (x, y) of held-out data.")
     tables.require_same_order(*test)
     x, y = job.encoding.x.encode(test[0]), job.encoding.y.encode(test[1])
-    conventions_of(job.target.program.model).row_shape(x)
     tables.require_equal_rows(len(x), len(y))
-    require_predictions(job.target, x)
+    require_scores(job.target, x, y)

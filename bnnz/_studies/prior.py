@@ -9,10 +9,11 @@ import numpy as np
 
 from bnnz._core import tables
 from bnnz._core.errors import require_count, require_seed
+from bnnz._core.memory import require_memory
 from bnnz._model.execution import as_key, random_words
 from bnnz._networks.base import conventions_of
 from bnnz._results.blockwise import make_mixture
-from bnnz._results.prediction import Prediction
+from bnnz._results.prediction import Prediction, Rows
 from bnnz._running.preparation import prepare
 from bnnz._target.rows import blocks_of
 from bnnz._target.statistics import with_statistics
@@ -52,12 +53,13 @@ def prior_predictive(
             raise ValueError("The number of classes is unknown. Pass y, or give num_classes.")
         y = np.zeros(len(tables.as_array("x", x)), int)
     target, encoding = prepare(model, x, y, standardize)
+    require_memory({"num_draws": num_draws * (3 * target.point_bytes + 32)})
     words = random_words(np.random.default_rng(seed), num_draws)
     blocks = blocks_of(len(target.x), target.program.block_size)
     points = with_statistics(target, map_points(_draw, target.centred(), words), blocks)
     weights = np.full(num_draws, 1 / num_draws)
     mixture = make_mixture(target, points, weights, target.x)
-    return Prediction(mixture, encoding.y)
+    return Prediction(mixture, encoding.y, Rows(tables.index_of(x)))
 
 
 def _draw(target: Target, words: jax.Array) -> Values:

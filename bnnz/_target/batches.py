@@ -41,7 +41,7 @@ def _takes_batches(target: Target, size: int) -> bool:
     except SIZE_ERRORS:
         return False
     (point,) = each(map_points(Target.values, head(target), np.asarray(position)[None]))
-    return treats_rows_alone(target, point, size)
+    return bool(treats_rows_alone(target, point, size))
 
 
 def full_pass(target: Target, batch_size: int) -> Blocks | None:

@@ -130,7 +130,10 @@ def _densities(target: Target, points: Points) -> np.ndarray:
 
 
 def _predictions(target: Target, points: Points) -> np.ndarray | None:
-    return _on_first_rows(_predicted_density, target, points) if target.program.predicts else None
+    program = target.program
+    if not program.predicting.works or (program.response and program.response.joins_rows):
+        return None
+    return _on_first_rows(_predicted_density, target, points)
 
 
 def _on_first_rows(method: Callable[..., Values], target: Target, points: Points) -> np.ndarray:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnz._compile.blocks import Blocks
-from bnnz._compile.cache import jit
+from bnnz._compile.cache import jit, jit_once
 from bnnz._model.component import Component
 from bnnz._model.execution import Choose, execute, from_values, log_density_of, log_prior_of
 from bnnz._target.target import Target, Values
@@ -42,15 +42,18 @@ def mean_over(
     return mean
 
 
-def treats_rows_alone(target: Target, point: Values, size: int, predicting: bool = False) -> bool:
+def treats_rows_alone(
+    target: Target, point: Values, size: int, predicting: bool = False
+) -> bool | None:
     """Whether rows keep their log densities, and the prior its own, in a shuffled batch.
 
     Chance goes by a row's place, so there some rows keep their places while the others change.
     Batch statistics are meant to mix the rows, so there the predictions must keep their densities.
+    None means that the model does not say.
     """
     program, target = target.program, head(target)
-    if program.response is None:
-        return False
+    if program.response is None or program.response.joins_rows:
+        return None
     if program.is_built_in:
         return True
     everyone = np.arange(len(target.x))
@@ -59,13 +62,15 @@ def treats_rows_alone(target: Target, point: Values, size: int, predicting: bool
         terms, log_prior = jax.device_get(_densities(target, everyone, point, predicting))
         again, batch_log_prior = jax.device_get(_densities(target, some, point, predicting))
     except SIZE_ERRORS:
-        return False
+        return None
     if program.is_random:
         some, company = some[::2], np.roll(everyone, 1)
         company[some] = some
         again = np.asarray(_densities(target, company, point, predicting)[0])[some]
     before, after = np.append(terms[some], log_prior), np.append(again, batch_log_prior)
-    return np.isfinite(terms).any() and np.allclose(before, after, rtol=1e-3, atol=1e-4)
+    return (
+        np.allclose(before, after, 1e-3, 1e-4, equal_nan=True) if np.isfinite(terms).any() else None
+    )
 
 
 def predicted_terms(target: Target, choose: Choose, statistics: Values | None = None) -> jax.Array:
@@ -73,7 +78,7 @@ def predicted_terms(target: Target, choose: Choose, statistics: Values | None = 
     if (response := target.program.response) is None:
         return jnp.full(len(target.x), jnp.nan)
     sites = execute(target.program.model, target.x, None, choose, target.words, statistics)
-    return Component(sites[response.name]["fn"], target.y.shape, None).log_prob(target.y)
+    return Component(sites[response.name]["fn"], target.y.shape, None).log_prob((target.y, None))
 
 
 def head(target: Target, size: int | None = None) -> Target:
@@ -95,7 +100,7 @@ def _add(target: Target, total: Any, value: Any, weight: float) -> Any:
     return weighted if total is None else jax.tree.map(jnp.add, total, weighted)
 
 
-@jit("predicting")
+@jit_once("predicting")
 def _densities(target: Target, rows: jax.Array, point: Values, predicting: bool) -> Any:
     """Each of these rows' log density, and the log prior."""
     batch, choose = target.on_rows(rows), from_values(point)

@@ -12,9 +12,9 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from bnnz._compile.blocks import in_blocks
-from bnnz._compile.cache import jit
+from bnnz._compile.cache import jit, jit_inner
 from bnnz._core.temperature import Temperature
-from bnnz._model import coordinates, quantiles, tempering
+from bnnz._model import coordinates, quantiles, tempering, vague
 from bnnz._model.execution import Choose, Prior, Sites, execute, log_likelihood
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
@@ -52,6 +52,18 @@ class Target:
     @property
     def dimension(self) -> int:
         return self.program.dimension
+
+    @property
+    def point_bytes(self) -> int:
+        return self.dimension * self.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        return 8 if self.program.x64 else 4
+
+    def working_bytes(self, num_rows: int) -> float:
+        """About the least memory of one gradient on this many rows. XLA fuses most values away."""
+        return self.program.footprint * num_rows * self.itemsize / 8
 
     @property
     def temperature(self) -> Temperature:
@@ -92,7 +104,7 @@ class Target:
             target, x=self.x[rows], y=self.y[rows], likelihood_temperature=temperature
         )
 
-    @jit()
+    @jit_inner()
     def densities(self, position: Position) -> tuple[jax.Array, jax.Array]:
         """The log prior density of the position, and the log-likelihood there."""
         sites, log_priors, log_jacobian = self._visit(position)
@@ -136,16 +148,21 @@ class Target:
     def draw(self, scores: jax.Array, key: jax.Array) -> jax.Array:
         """A position from the prior, given standard normal scores, and a key for harder sites."""
 
+        exact: Values = {}
+
         def value(prior: Prior) -> jax.Array:
             latent = self.program.latent(prior.name)
             if not latent.proper:
                 return _initial_value(prior)
             if quantiles.has_quick_quantile(prior):
                 return quantiles.from_scores(prior, latent.read(scores))
-            batch_shape = prior.shape[: len(prior.shape) - prior.base.event_dim]
-            return prior.base.expand(batch_shape).sample(jax.random.fold_in(key, latent.start))
+            own = jax.random.fold_in(key, latent.start)
+            if not vague.is_known(prior.base):
+                return prior.sample(own)
+            exact[prior.name] = vague.draw(prior.base, prior.shape, own)
+            return vague.value_at(prior.base, exact[prior.name])[0]
 
-        return self._position_of(value)
+        return self._position_of(value, exact)
 
     def origin(self, scores: jax.Array) -> jax.Array:
         """Where a chain or an optimiser starts, given standard normal scores.
@@ -181,7 +198,7 @@ class Target:
 
         def choose(prior: Prior) -> jax.Array:
             value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.is_centred)
-            log_priors[prior.name] = prior.log_prob(value)
+            log_priors[prior.name] = coordinates.log_prior_at(prior, pieces[prior.name], value)
             if self.program.latent(prior.name).tempering in tempering.BARE:
                 log_priors[prior.name] /= self.prior_temperature
             log_jacobians.append(log_jacobian)
@@ -189,12 +206,14 @@ class Target:
 
         return self._execute(choose), log_priors, sum(log_jacobians, start=jnp.zeros(()))
 
-    def _position_of(self, value: Choose) -> jax.Array:
+    def _position_of(self, value: Choose, exact: Values | None = None) -> jax.Array:
+        """`value` may leave in `exact` the coordinates that its own result would round."""
         pieces = []
 
         def choose(prior: Prior) -> jax.Array:
             chosen = value(prior)
-            pieces.append(coordinates.unconstrain(prior, chosen, self.is_centred).ravel())
+            free = coordinates.unconstrain(prior, chosen, self.is_centred)
+            pieces.append((exact or {}).get(prior.name, free).ravel())
             return chosen
 
         self._execute(choose)

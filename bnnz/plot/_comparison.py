@@ -9,7 +9,15 @@ import pandas as pd
 
 from bnnz._core.errors import require_choice
 from bnnz._studies.compare import Comparison
-from bnnz.plot._shared import STYLES, choose_score, given_or_new, label_of
+from bnnz.plot._shared import (
+    STYLES,
+    add_legend,
+    choose_score,
+    given_or_new,
+    label_axes,
+    label_of,
+    series_label,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -74,7 +82,7 @@ def _scatter(table: pd.DataFrame, x: str, y: str, by: str | None, ax: Axes | Non
     groups = table.groupby(by, sort=False, dropna=False) if by else [(None, table)]
     for (label, rows), (marker, _) in zip(groups, cycle(STYLES)):
         passed, failed = rows[rows["ok"]], rows[~rows["ok"]]
-        (drawn,) = ax.plot(passed[x], passed[y], marker, label=str(label) if by else None)
+        (drawn,) = ax.plot(passed[x], passed[y], marker, label=series_label(label) if by else None)
         colour = drawn.get_color()
         ax.plot(failed[x], failed[y], marker, color=colour, markerfacecolor="white")
         errors = rows.get(f"{y}_error"), rows.get(f"{x}_error")
@@ -86,8 +94,15 @@ def _scatter(table: pd.DataFrame, x: str, y: str, by: str | None, ax: Axes | Non
         for name, point in zip(table.index, zip(table[x], table[y], strict=True), strict=True):
             inward = 1 if point[0] <= (table[x].min() + table[x].max()) / 2 else -1
             side = "left" if inward > 0 else "right"
-            ax.annotate(str(name), point, (5 * inward, 5), textcoords="offset points", ha=side)
+            ax.annotate(
+                str(name),
+                point,
+                (5 * inward, 5),
+                textcoords="offset points",
+                ha=side,
+                parse_math=False,
+            )
     if by or not table["ok"].all():
-        ax.legend()
-    ax.set(xlabel=label_of(x), ylabel=label_of(y))
+        add_legend(ax)
+    label_axes(ax, label_of(x), label_of(y))
     return ax

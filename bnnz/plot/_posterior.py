@@ -10,7 +10,7 @@ import numpy as np
 
 from bnnz._networks.priors import HierarchicalPrior
 from bnnz._results.result import Result, parts_of
-from bnnz.plot._shared import given_or_new, label_rows, require_result
+from bnnz.plot._shared import given_or_new, label_axes, label_rows, require_result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,8 +56,8 @@ def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = No
             ax.plot(values[column], values[row], ".", color="C0", markersize=2, alpha=0.3)
             ax.set(yscale=scales[row], ylim=edges[row][[0, -1]])
         ax.set(xscale=scales[column], xlim=edges[column][[0, -1]])
-        ax.set_xlabel(labels[column] if row == size - 1 else "")
-        ax.set_ylabel("" if column else labels[row] if row else "Draws")
+        side_label = "" if column else labels[row] if row else "Draws"
+        label_axes(ax, labels[column] if row == size - 1 else "", side_label)
         ax.tick_params(labelbottom=row == size - 1, labelleft=not column, labelsize="small")
         ax.tick_params(which="minor", labelbottom=False, labelleft=False)
     if not result.diagnose().ok:

@@ -16,7 +16,14 @@ from bnnz._results import scores
 from bnnz._results.ensemble import Ensemble
 from bnnz._results.prediction import Prediction, count_points, output_names, some_means
 from bnnz._results.result import Result
-from bnnz.plot._shared import STYLES, given_or_new, require_result
+from bnnz.plot._shared import (
+    STYLES,
+    add_legend,
+    given_or_new,
+    label_axes,
+    require_result,
+    series_label,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -65,7 +72,7 @@ def bands(
     columns = output_names(prediction) or range(len(mean))
     labels = classes if classes is not None else columns if len(mean) > 1 else ["mean"]
     for i, (label, (marker, line)) in enumerate(zip(labels, cycle(STYLES))):
-        (drawn,) = ax.plot(grid, mean[i], linestyle=line, label=str(label))
+        (drawn,) = ax.plot(grid, mean[i], linestyle=line, label=series_label(label))
         fill = partial(ax.fill_between, grid, color=drawn.get_color(), linewidth=0)
         hidden = "_" if i < len(mean) - 1 else ""  # one legend entry of each kind
         what = "the probability" if classes is not None else "y"
@@ -77,11 +84,11 @@ def bands(
             ax.plot(values, points, marker, color="k", markersize=3, label=f"{hidden}data")
     y_names = tables.column_names(y) or ()
     y_name = str(y_names[0]) if len(y_names) == 1 else "y"
-    ax.set(xlabel=name, ylabel=y_name if classes is None else "Probability")
+    label_axes(ax, name, y_name if classes is None else "Probability")
     if np.size(inputs) > _GRID:
         points_too = "" if targets is None else "; the data's are not"
         ax.set_title(f"The other inputs are at their medians{points_too}", fontsize="medium")
-    ax.legend()
+    add_legend(ax)
     return ax
 
 
@@ -95,14 +102,15 @@ def calibration(result: Result | Ensemble, x: Any, y: Any, *, ax: Axes | None = 
     require_result(result, Ensemble)
     tables.require_same_order(x, y)
     prediction = result.predict(x)
-    targets = scores.targets(prediction, y)
-    tables.require_equal_rows(len(prediction.mean), len(targets))
+    targets, seen = scores.targets(prediction, y), scores.counted(prediction, y)
     if prediction.classes is None:
-        claimed, counts = _LEVELS, np.full(len(_LEVELS), targets.size)
-        hits = np.array([scores.covered(prediction, targets, level).sum() for level in _LEVELS])
+        claimed, counts = _LEVELS, np.full(len(_LEVELS), seen.sum())
+        hits = np.array(
+            [scores.covered(prediction, targets, level)[seen].sum() for level in _LEVELS]
+        )
         ax_labels = "Probability of the central interval", "Share of y inside it"
     else:
-        counts, confidence, hits = scores.by_confidence(prediction.mean, targets)
+        counts, confidence, hits = scores.by_confidence(prediction.mean[seen], targets[seen])
         claimed, ax_labels = confidence / counts, ("Probability of the top class", "Accuracy")
     trials = [stats.binomtest(int(k), int(n)) for k, n in zip(hits, counts, strict=True)]
     ends = np.transpose([trial.proportion_ci(method="wilson") for trial in trials])
@@ -146,7 +154,7 @@ def prior_predictive(
     ax = given_or_new(ax)
     image = ax.imshow(shares, cmap="Greys", vmin=0, vmax=1, aspect="auto", interpolation="none")
     ax.figure.colorbar(image, ax=ax, label="Share of the rows")
-    ax.set_xticks(range(len(classes)), map(str, classes))
+    ax.set_xticks(range(len(classes)), map(str, classes), parse_math=False)
     ax.set(xlabel="Likeliest class", ylabel="Network")
     ax.set_title(f"On average, {shares.max(axis=1).mean():.0%} in one class", fontsize="medium")
     return ax

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Markers and lines, so that series differ without their colours.
 STYLES = (("o", "-"), ("s", "--"), ("^", "-."), ("D", (0, (3, 1, 1, 1, 1, 1))), ("v", (0, (5, 1))))
+_SHOWN = "\N{ZERO WIDTH SPACE}"
 _LABELS = {
     "mse": "Test mean squared error",
     "cross_entropy": "Test cross-entropy",
@@ -36,8 +37,30 @@ def given_or_new(ax: Axes | None, rows: int = 0) -> Axes:
 
 def label_rows(ax: Axes, names: Any) -> None:
     """Name the heights 0, 1, 2 and so on, from the top down."""
-    ax.set_yticks(range(len(names)), names, fontsize="medium" if len(names) < 20 else "x-small")
+    ax.set_yticks(
+        range(len(names)),
+        names,
+        parse_math=False,
+        fontsize="medium" if len(names) < 20 else "x-small",
+    )
     ax.set_ylim(len(names) - 0.5, -0.5)
+
+
+def series_label(name: Any) -> str:
+    """A user's name as a label for `add_legend`. Matplotlib hides one with a leading underscore."""
+    return f"{_SHOWN}{name}" if str(name).startswith("_") else str(name)
+
+
+def add_legend(ax: Axes) -> None:
+    """A legend whose labels are text, whatever dollar signs they hold."""
+    for text in ax.legend().get_texts():
+        text.set(text=text.get_text().removeprefix(_SHOWN), parse_math=False)
+
+
+def label_axes(ax: Axes, x: str, y: str) -> None:
+    """Likewise for the labels of the axes."""
+    ax.set_xlabel(x, parse_math=False)
+    ax.set_ylabel(y, parse_math=False)
 
 
 def require_result(result: Any, *others: type) -> None:

@@ -10,7 +10,16 @@ import pandas as pd
 
 from bnnz._diagnostics.convergence import standard_error
 from bnnz._results.result import Result
-from bnnz.plot._shared import STYLES, choose_score, given_or_new, label_of, label_rows
+from bnnz.plot._shared import (
+    STYLES,
+    add_legend,
+    choose_score,
+    given_or_new,
+    label_axes,
+    label_of,
+    label_rows,
+    series_label,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,7 +48,8 @@ def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = No
     score = choose_score(table, score)
     ax = given_or_new(ax)
     groups = table.dropna(subset=score).groupby("backend", sort=False)
-    for (label, runs), (marker, line) in zip(groups, cycle(STYLES)):
+    for (name, runs), (marker, line) in zip(groups, cycle(STYLES)):
+        label = series_label(name)
         if runs["temperature"].isna().all():
             label = "MAP" if label == "map" else label
             label = label if runs["ok"].all() else f"{label} (failed a check)"
@@ -57,8 +67,8 @@ def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = No
     ax.set_xscale("log")
     if table[score].max() > 20 * table[score].min() > 0:  # a wild run would flatten the others
         ax.set_yscale("log")
-    ax.set(xlabel=_TEMPERATURES[table["tempering"].iloc[0]], ylabel=label_of(score))
-    ax.legend()
+    label_axes(ax, _TEMPERATURES[table["tempering"].iloc[0]], label_of(score))
+    add_legend(ax)
     return ax
 
 

@@ -9,6 +9,7 @@ from bnnz._backends.base import Outcome
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
+from bnnz._target.target import Target
 
 TOLERANCE = 1e-3  # a run stops when its live points hold this share of the evidence
 REMEDY = "Raise num_moves or num_live, and compare with backend='smc'."
@@ -46,9 +47,10 @@ def nested_outcome(
 def reweigh(outcome: Outcome, contours: Contours) -> Outcome:
     """The outcome of the same run, with its contours at another likelihood temperature."""
     lasting = {k: v for k, v in outcome.diagnostics.items() if not k.endswith("log_evidence")}
+    rounded = [check for check in outcome.checks if check.name == "precision" and not check.ok]
     outcome = _weigh(outcome.points, contours, lasting, outcome.checks)
     size = evidence.check_effective_size(outcome.diagnostics["effective_sample_size"])
-    return outcome.adding([size])
+    return outcome.adding([size, *rounded])
 
 
 def _weigh(
@@ -83,3 +85,8 @@ def _weigh(
         diagnostics=diagnostics,
         checks=checks,
     ).adding(fresh)
+
+
+def dead_bytes(target: Target, num_live: int) -> float:
+    """The least memory of a run's points: it goes at least 7 deep, and holds them three times."""
+    return -math.log(TOLERANCE) * num_live * (3 * target.point_bytes + 64)

@@ -18,6 +18,8 @@ from bnnz._core.errors import SamplingError
 from bnnz._model.execution import as_key, random_words
 from bnnz._target.target import Target
 
+IMPLAUSIBLE = 30  # nats of the prior, below a trajectory's start
+
 
 class Points(NamedTuple):
     """Positions, one to a row, and their log densities."""
@@ -37,6 +39,11 @@ def block_size(target: Target) -> int:
     if on_accelerator():
         return int(np.clip(2**25 // len(target.x), 64, 4096))
     return int(np.clip(2**18 // len(target.x), 8, 64))
+
+
+def block_bytes(target: Target) -> float:
+    """About the least memory of one block's gradients."""
+    return block_size(target) * target.working_bytes(len(target.x))
 
 
 def in_blocks(function: Callable[[Any], Any], target: Target, rows: Any, like: int = 0) -> Any:
@@ -77,7 +84,7 @@ def resample(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
 def meets_nan(proposal: Points, origin: Points) -> Any:
     """NaN likelihoods at plausible points. A diverged trajectory's overflow is not the model's."""
     undefined = proposal.log_likelihood != proposal.log_likelihood
-    return undefined & (proposal.log_prior > origin.log_prior - 30)
+    return undefined & (proposal.log_prior > origin.log_prior - IMPLAUSIBLE)
 
 
 def draw_prior(target: Target, rng: np.random.Generator, count: int) -> tuple[Points, int]:
@@ -88,7 +95,7 @@ def draw_prior(target: Target, rng: np.random.Generator, count: int) -> tuple[Po
         if not np.isfinite(points.position[:, latent.start : latent.stop]).all():
             raise SamplingError(
                 f"Draws from the prior of site {latent.name!r} are NaN or overflow. Check its "
-                "parameters, narrow it, or use float64 (jax_enable_x64)."
+                "parameters, narrow it, or put the prior on its logarithm."
             )
     if np.isposinf(points.log_likelihood).any():
         raise SamplingError("The likelihood is infinite at a draw from the prior. Bound it.")

@@ -6,6 +6,7 @@ A slot stands for a worker, so the scheduler can give it the shapes that it has 
 import abc
 import pickle
 import sys
+import threading
 from collections.abc import Hashable
 from concurrent.futures import (
     CancelledError,
@@ -40,7 +41,7 @@ class Pool(abc.ABC):
         return pickle.loads(future.result())
 
     def close(self) -> None:  # noqa: B027
-        """Stop any workers that the pool itself started."""
+        """Stop any jobs that still run, and any workers that the pool itself started."""
 
 
 def require_executor(executor: Any) -> None:
@@ -124,6 +125,7 @@ class _Any(Pool):
         self.executor = executor
         self.count = getattr(executor, "_max_workers", None) or num_jobs
         self.num_threads = None
+        self.stop = threading.Event() if isinstance(executor, ThreadPoolExecutor) else None
         if isinstance(executor, ProcessPoolExecutor):
             self.num_threads = -(-driver.num_cores() // min(self.count, num_jobs))
 
@@ -131,7 +133,11 @@ class _Any(Pool):
         return list(range(self.count))
 
     def submit(self, slot: int, job: Job, witness: Path | None) -> Future[bytes]:
-        return self.executor.submit(work, as_task(job, witness), self.num_threads)
+        return self.executor.submit(work, as_task(job, witness), self.num_threads, self.stop)
+
+    def close(self) -> None:
+        if self.stop:
+            self.stop.set()
 
 
 class _Dask(Pool):
@@ -139,6 +145,8 @@ class _Dask(Pool):
 
     def __init__(self, client: Any) -> None:
         self.client = client
+        # Cancelling a future does not stop its function.
+        self.stop = sys.modules["distributed"].Event(client=client)
         self.num_threads: dict[Hashable, int] = {}
 
     def slots(self) -> list[Hashable]:
@@ -148,4 +156,8 @@ class _Dask(Pool):
     def submit(self, slot: str | None, job: Job, witness: Path | None) -> Any:
         place = {"workers": [slot], "allow_other_workers": True} if slot else {}
         task = as_task(job, witness)
-        return self.client.submit(work, task, self.num_threads.get(slot), pure=False, **place)
+        arguments = task, self.num_threads.get(slot), self.stop
+        return self.client.submit(work, *arguments, pure=False, **place)
+
+    def close(self) -> None:
+        self.stop.set()

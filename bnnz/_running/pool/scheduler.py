@@ -8,9 +8,9 @@ from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 from bnnz._backends.base import require_target
-from bnnz._core.errors import SamplingError, require_flag
+from bnnz._core.errors import SamplingError, require_flag, warn
 from bnnz._results import storage
-from bnnz._results.result import Result
+from bnnz._results.result import Result, advice_on
 from bnnz._running.directory import Directory, Receipt
 from bnnz._running.driver import progress_bar
 from bnnz._running.job import Job
@@ -106,6 +106,7 @@ class _Scheduler:
         self.begun: set[Hashable] = set()
         self.done: queue.SimpleQueue[Hashable] = queue.SimpleQueue()
         self.ended: list[Ended] = []
+        self.has_advised = False
 
     def run(self) -> Iterator[Ended]:
         try:
@@ -181,6 +182,9 @@ class _Scheduler:
             return
         result = Result(reply.answer[0], job.target, job.encoding, reply.answer[1], job.seed)
         receipt = Receipt(reply.seconds, result.diagnose().failures)
+        if (advice := advice_on(result)) and not self.has_advised:
+            self.has_advised = True
+            warn(f"Job {name!r}: {advice}")
         is_stored = self.directory and self.directory.store(name, job, result, receipt)
         self._end(Ended(name, receipt, None if is_stored else result))
 

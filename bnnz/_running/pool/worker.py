@@ -92,8 +92,11 @@ def as_task(job: Job, witness: Path | None) -> bytes:
         raise UnportableError.because(error) from error
 
 
-def work(task: bytes, num_threads: int | None) -> bytes:
-    """Do a task, and return its pickled `Reply`. None means a thread for each core."""
+def work(task: bytes, num_threads: int | None, stop: Any = None) -> bytes:
+    """Do a task, and return its pickled `Reply`. None means a thread for each core.
+
+    It gives up soon after the event `stop` is set.
+    """
     if os.getpid() != _HOME:  # JAX deadlocks in a forked process, so a fresh one stands in
         if not _stand_in or not _stand_in[0].is_alive:
             _stand_in[:] = [Child(jax.config.values["jax_platforms"] or "")]
@@ -104,17 +107,17 @@ def work(task: bytes, num_threads: int | None) -> bytes:
         except Exception as error:
             return pickle.dumps(Reply(UnportableError.because(error), worker=_address()))
         with jax_settings.applied(settings):
-            reply = attempt(job, num_threads)
+            reply = attempt(job, num_threads, stop)
     if isinstance(reply.answer, Exception):
         reply = reply._replace(answer=_portable(reply.answer))
     return cloudpickle.dumps(reply)
 
 
-def attempt(job: Job, num_threads: int | None = None) -> Reply:
+def attempt(job: Job, num_threads: int | None = None, stop: Any = None) -> Reply:
     """Run a job in this process."""
     start = time.perf_counter()
     try:
-        result = run(job, progress=False, num_threads=num_threads)
+        result = run(job, progress=False, num_threads=num_threads, stop=stop)
     except Exception as error:
         return Reply(error, time.perf_counter() - start, _address())
     return Reply(

@@ -1,6 +1,7 @@
 """The course of an HMC chain, on BlackJAX's kernels and adaptation."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import blackjax
@@ -15,6 +16,7 @@ from bnnz._backends.base import OneRound, Outcome, given
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.chunks import gradients_per_call
 from bnnz._backends.chains.schedules import annealed
+from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
 from bnnz._compile.cache import jit_once, jit_small
 from bnnz._diagnostics import convergence, thermometers
@@ -165,6 +167,20 @@ def _first_walker(target: Target, position: jax.Array, key: jax.Array, dense: bo
     return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), walker)
 
 
+def _is_nan(state: Any) -> jax.Array:
+    return jnp.isnan(state.logdensity) | jnp.isnan(state.logdensity_grad).any()
+
+
+def _leapfrog_to_nan(log_density: Any, kinetic_energy: Any) -> Any:
+    """BlackJAX's integrator, which stays at the first NaN that it meets, as NUTS does."""
+    leapfrog = blackjax.mcmc.integrators.velocity_verlet(log_density, kinetic_energy)
+
+    def step(state: Any, step_size: jax.Array) -> Any:
+        return jax.tree.map(partial(jnp.where, _is_nan(state)), state, leapfrog(state, step_size))
+
+    return step
+
+
 @jit_small()
 def _walk(
     target: Target, walker: _Walker, plan: _Plan, acceptance: float, num_leapfrog: int | None
@@ -186,8 +202,12 @@ def _walk(
             met_nan = jnp.isnan(ends[0].logdensity + ends[1].logdensity)
         else:  # a fixed length in time could return to its start
             step = old.step_size * jax.random.uniform(jitter_key, minval=0.5, maxval=1.5)
-            state, info = blackjax.hmc.build_kernel()(*common, step, metric, num_leapfrog)
-            met_nan = jnp.array(False)  # it runs on past a divergence, so any NaN may be overflow
+            state, info = blackjax.hmc.build_kernel(_leapfrog_to_nan)(
+                *common, step, metric, num_leapfrog
+            )
+            # It runs on past a divergence, so a NaN where the prior is negligible may be overflow.
+            end, start = (target.densities(s.position)[0] for s in (info.proposal, old.state))
+            met_nan = _is_nan(info.proposal) & (end > start - population.IMPLAUSIBLE)
 
         averaging = when(
             plan.tunes_step, average(old.averaging, info.acceptance_rate), old.averaging

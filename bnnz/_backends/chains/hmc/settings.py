@@ -2,12 +2,14 @@
 
 import dataclasses
 
-from bnnz._backends.base import Backend, Sampler, Traits, given
+from bnnz._backends.base import MODEL_SIZE, Backend, Sampler, Traits, given
+from bnnz._backends.chains.chunks import draw_bytes
 from bnnz._core.errors import require_count, require_flag, require_fraction
 from bnnz._core.records import stored_as
 from bnnz._target.target import Target
 
 _DENSE_UP_TO = 100
+_NUM_DRAWS = _NUM_WARMUP = 1000
 
 
 @stored_as("HMC")
@@ -50,14 +52,27 @@ class HMC(Backend):
             needs_gradient=True, num_chains=self.num_chains, state_libraries=("blackjax",)
         )
 
+    def _memory(self, target: Target) -> dict[str, float]:
+        draws = self.num_chains * given(self.num_draws, _NUM_DRAWS)
+        return {
+            f"num_draws, num_chains or {MODEL_SIZE}": draw_bytes(target, draws),
+            "num_warmup": 100 * given(self.num_warmup, _NUM_WARMUP),  # BlackJAX's list of them
+            "the mass matrix, with dense_mass=False": bool(self.dense_mass)
+            * 3
+            * self.num_chains
+            * target.dimension
+            * target.point_bytes,
+            "the number of rows, or use backend='sghmc'": target.working_bytes(len(target.x)),
+        }
+
     def _sampler(self, target: Target) -> Sampler:
         # Importing BlackJAX starts JAX's backend, after which a user can no longer choose devices.
         from bnnz._backends.chains.hmc.run import HMCSampler
 
         settings = dataclasses.replace(
             self,
-            num_draws=given(self.num_draws, 1000),
-            num_warmup=given(self.num_warmup, 1000),
+            num_draws=given(self.num_draws, _NUM_DRAWS),
+            num_warmup=given(self.num_warmup, _NUM_WARMUP),
             target_acceptance=given(self.target_acceptance, 0.98),
             dense_mass=given(self.dense_mass, target.dimension <= _DENSE_UP_TO),
         )

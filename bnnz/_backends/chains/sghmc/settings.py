@@ -3,7 +3,8 @@
 import dataclasses
 import math
 
-from bnnz._backends.base import Backend, Traits, given
+from bnnz._backends.base import MODEL_SIZE, Backend, Traits, given
+from bnnz._backends.chains.chunks import draw_bytes, reading_bytes
 from bnnz._backends.chains.schedules import SCHEDULES
 from bnnz._backends.chains.sghmc.run import SGHMCSampler
 from bnnz._backends.kernels.langevin import INTEGRATORS
@@ -75,6 +76,17 @@ class SGHMC(Backend):
 
     def _traits(self) -> Traits:
         return Traits(needs_gradient=True, needs_purity=False, num_chains=self.num_chains)
+
+    def _memory(self, target: Target) -> dict[str, float]:
+        num_cycles = given(self.num_cycles, _NUM_CYCLES)
+        others = given(self.num_burn_in, 0) + given(self.num_annealing, 0)
+        return {
+            f"num_cycles, num_chains or {MODEL_SIZE}": draw_bytes(
+                target, self.num_chains * num_cycles
+            ),
+            "num_burn_in or num_annealing": reading_bytes(target, self.num_chains * others),
+            "batch_size": target.working_bytes(min(given(self.batch_size, 1), len(target.x))),
+        }
 
     def _sampler(self, target: Target) -> SGHMCSampler:
         batch_size = batches.resolve_batch_size(target, self.batch_size)

@@ -12,7 +12,7 @@ from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
 from bnnz._backends.evidence.effort import Replicated, require_precision
 from bnnz._backends.evidence.nested.replicates import Replicates, merge
-from bnnz._backends.evidence.nested.step import first_live
+from bnnz._backends.evidence.nested.step import batch_size, first_live
 from bnnz._backends.kernels import population
 from bnnz._compile.options import on_accelerator
 from bnnz._core.errors import require_choice, require_count
@@ -74,10 +74,24 @@ class Nested(Backend):
     def _require(self, target: Target) -> None:
         """The traits say all, and choosing the moves would compile them."""
 
-    def _sampler(self, target: Target) -> "_NestedSampler":
+    def _sizes(self) -> tuple[int, int]:
         each = 4000 if on_accelerator() else 250
         num_live = given(self.num_live, each * given(self.num_replicates, 4))
-        num_replicates = given(self.num_replicates, 2 * max(1, num_live // (2 * each)))
+        return num_live, given(self.num_replicates, 2 * max(1, num_live // (2 * each)))
+
+    def _memory(self, target: Target) -> dict[str, float]:
+        num_live, num_replicates = self._sizes()
+        ranks = 3 * batch_size(num_live // num_replicates) ** 2  # of the insertion test
+        return {
+            "num_live" if self.num_live else "num_replicates": nested_run.dead_bytes(
+                target, num_live
+            )
+            + ranks,
+            "the number of rows": population.block_bytes(target),
+        }
+
+    def _sampler(self, target: Target) -> "_NestedSampler":
+        num_live, num_replicates = self._sizes()
         moves = self.moves
         if moves is None:
             count = population.share_out(num_live, num_replicates, 0)

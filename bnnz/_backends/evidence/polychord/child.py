@@ -33,7 +33,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _main(options: dict[str, Any], counts: dict[str, int]) -> None:
+def _main(options: dict[str, Any], counts: dict[str, int], xla_options: dict[str, Any]) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         import pypolychord
@@ -44,7 +44,7 @@ def _main(options: dict[str, Any], counts: dict[str, int]) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     exported = jax.export.deserialize(bytearray(Path("likelihood").read_bytes()))
     (dimension,), dtype = exported.in_avals[0].shape, exported.in_avals[0].dtype
-    function = jax.jit(exported.call)
+    function = jax.jit(exported.call, compiler_options=xla_options)
 
     def log_likelihood(scores: np.ndarray) -> tuple[float, list[float]]:
         value = float(np.asarray(function(scores.astype(dtype))))

@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +23,9 @@ import numpy as np
 from bnnz._backends.base import Backend, Outcome, Round, Rounds, Sampler, Traits, given
 from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
-from bnnz._backends.evidence.polychord import child
+from bnnz._backends.evidence.polychord import child, resume
 from bnnz._backends.kernels import population
+from bnnz._compile.options import PLAIN_OPTIONS, options_serve
 from bnnz._core.child import child_environment
 from bnnz._core.errors import SamplingError, require_count, require_flag
 from bnnz._core.records import stored_as
@@ -31,7 +33,9 @@ from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
 from bnnz._target.target import Target, Values, map_points, positions_of
 
+_NUM_LIVE = 1000
 _RESUME = "run.resume"
+_PATIENCE = 30  # times what it took to copy that file, before the next copy
 _REMEDY = "Raise num_repeats, and compare with backend='nested'."
 _INSTALL = (
     "It is not on PyPI, and its licence is non-commercial: see "
@@ -66,10 +70,21 @@ class PolyChord(Backend):
     def _traits(self) -> Traits:
         return Traits(gives_evidence=True, retempers=True)
 
+    def _memory(self, target: Target) -> dict[str, float]:
+        num_live, repeats = (
+            given(self.num_live, _NUM_LIVE),
+            given(self.num_repeats, 5 * target.dimension),
+        )
+        phantoms = num_live * repeats * 16 * target.dimension  # as a cube's point and a value
+        return {
+            "num_live": nested_run.dead_bytes(target, num_live),
+            "num_live or num_repeats": phantoms,
+        }
+
     def _sampler(self, target: Target) -> "_PolyChordSampler":
         settings = dataclasses.replace(
             self,
-            num_live=given(self.num_live, 1000),
+            num_live=given(self.num_live, _NUM_LIVE),
             num_repeats=given(self.num_repeats, 5 * target.dimension),
         )
         if given(settings.num_live, 0) <= target.dimension:
@@ -113,7 +128,7 @@ class _Run(NamedTuple):
     seed: int
     figures: dict[str, Any]
     share: float = 0.0
-    resume: np.ndarray | None = None  # the bytes of the file
+    resume: np.ndarray | None = None
     dead: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None  # scores, deaths and births
 
 
@@ -124,6 +139,7 @@ class _PolyChordSampler(Sampler, Round[_Run]):
     def __init__(self, settings: PolyChord, target: Target, likelihood: bytes) -> None:
         self.settings, self.target, self.likelihood = settings, target, likelihood
         self.resources, self.is_launched, self.resume_stamp = contextlib.ExitStack(), False, 0
+        self.resume_due = 0.0
 
     def rounds(self) -> Rounds[Outcome]:
         with self.resources:
@@ -155,9 +171,13 @@ class _PolyChordSampler(Sampler, Round[_Run]):
             share = nested_run.estimate_progress(live, depth, log_share, self.target.dimension)
             state = state._replace(share=share, figures=status["counts"])
         with contextlib.suppress(FileNotFoundError):  # PolyChord replaces this file in one step
-            if (stamp := (self.folder / _RESUME).stat().st_mtime_ns) != self.resume_stamp:
-                resume = np.frombuffer((self.folder / _RESUME).read_bytes(), np.uint8)
-                self.resume_stamp, state = stamp, state._replace(resume=resume)
+            stamp, start = (self.folder / _RESUME).stat().st_mtime_ns, time.monotonic()
+            if stamp != self.resume_stamp and start >= self.resume_due:
+                self.resume_stamp, state = (
+                    stamp,
+                    state._replace(resume=resume.read(self.folder / _RESUME)),
+                )
+                self.resume_due = start + _PATIENCE * (time.monotonic() - start)
         return state
 
     def progress(self, state: _Run) -> float:
@@ -170,7 +190,7 @@ class _PolyChordSampler(Sampler, Round[_Run]):
         )
         (self.folder / "likelihood").write_bytes(self.likelihood)
         if state.resume is not None:
-            (self.folder / _RESUME).write_bytes(state.resume.tobytes())
+            resume.write(self.folder / _RESUME, state.resume)
         options = {
             "nlive": int(given(self.settings.num_live, 0)),
             "num_repeats": int(given(self.settings.num_repeats, 0)),
@@ -181,7 +201,8 @@ class _PolyChordSampler(Sampler, Round[_Run]):
             "write_resume": self.is_checkpointed,
         }
         environment = child_environment("cpu") | {"JAX_ENABLE_X64": str(jax.enable_x64.value)}
-        arguments = json.dumps(options), json.dumps(state.figures)
+        xla = PLAIN_OPTIONS if options_serve() else {}
+        arguments = json.dumps(options), json.dumps(state.figures), json.dumps(xla)
         with (self.folder / "log").open("w") as log:
             self.child = subprocess.Popen(
                 [sys.executable, "-P", child.__file__, *arguments],

@@ -17,7 +17,7 @@ from bnnz._diagnostics import evidence, mixing
 from bnnz._target.target import Target, map_points
 
 _RESAMPLE_BELOW = 0.5
-_KEPT_STAGES = 8
+KEPT_STAGES = 8
 _REMEDY = "Raise target_ess toward 1, raise num_particles, or set a target_error."
 
 
@@ -43,7 +43,7 @@ class Replicates(Round[Replicate]):
 
     def __init__(self, target: Target, plan: Plan, counts: Sequence[int]) -> None:
         self.target, self.plan, self.counts, self.num_replicates = target, plan, counts, len(counts)
-        self.num_stages = plan.num_stages + max(_KEPT_STAGES, plan.num_stages // 20)
+        self.num_stages = plan.num_stages + max(KEPT_STAGES, plan.num_stages // 20)
 
     def start(self, replicate: int, key: jax.Array) -> Replicate:
         rng, count = np.random.default_rng(seed := host_seed(key)), self.counts[replicate]
@@ -76,7 +76,7 @@ class Replicates(Round[Replicate]):
             acceptance=(*state.acceptance, float(moved.accepted.mean())),
             jump_distance=(*state.jump_distance, moved.jump_distance),
             settling=settling and (*settling, moved.points.log_likelihood),
-            kept=(*state.kept, moved.points) if self.num_stages - stage < _KEPT_STAGES else (),
+            kept=(*state.kept, moved.points) if self.num_stages - stage < KEPT_STAGES else (),
         )
 
     def progress(self, state: Replicate) -> float:
@@ -94,7 +94,7 @@ def smc_outcome(target: Target, plan: Plan, states: Sequence[Replicate]) -> Outc
     shares = softmax([state.log_evidence for state in alive])
     by_replicate = [share * state.weights for share, state in zip(shares, alive, strict=True)]
     points = join([points for state in alive for points in state.kept])
-    weights = np.concatenate([np.tile(own, _KEPT_STAGES) for own in by_replicate]) / _KEPT_STAGES
+    weights = np.concatenate([np.tile(own, KEPT_STAGES) for own in by_replicate]) / KEPT_STAGES
     log_likelihood = points.log_likelihood.astype(np.float64)
     spread = math.sqrt(np.mean([state.variance for state in alive]))
     variance = spread**2 + np.mean([state.first_variance for state in alive])
@@ -113,7 +113,7 @@ def smc_outcome(target: Target, plan: Plan, states: Sequence[Replicate]) -> Outc
         diagnostics={
             "kl_divergence": evidence.kl_divergence(log_likelihood, weights, log_evidence),
             # The last stages hold the same particles, which count once.
-            "effective_sample_size": evidence.effective_size(weights) / _KEPT_STAGES,
+            "effective_sample_size": evidence.effective_size(weights) / KEPT_STAGES,
             "replicate_log_evidence": replicates,
             "num_stages": plan.num_stages,
             "acceptance": acceptance,

@@ -9,7 +9,7 @@ import numpy as np
 from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
 from bnnz._backends.evidence.effort import Replicated, require_precision
 from bnnz._backends.evidence.pilot import Knot, Pilot, Plan
-from bnnz._backends.evidence.smc.replicates import Replicates, smc_outcome
+from bnnz._backends.evidence.smc.replicates import KEPT_STAGES, Replicates, smc_outcome
 from bnnz._backends.kernels import population
 from bnnz._compile.options import on_accelerator
 from bnnz._core.errors import require_count, require_fraction
@@ -63,9 +63,19 @@ class SMC(Backend):
     def _traits(self) -> Traits:
         return Traits(gives_evidence=True, needs_gradient=True)
 
-    def _sampler(self, target: Target) -> "_SMCSampler":
+    def _num_particles(self, target: Target) -> int:
         each = 2048 if on_accelerator() else 128 if target.dimension <= 200 else 32
-        num_particles = given(self.num_particles, each * given(self.num_replicates, 8))
+        return given(self.num_particles, each * given(self.num_replicates, 8))
+
+    def _memory(self, target: Target) -> dict[str, float]:
+        points = KEPT_STAGES * self._num_particles(target) * (3 * target.point_bytes + 32)
+        return {
+            "num_particles" if self.num_particles else "num_replicates": points,
+            "the number of rows": population.block_bytes(target),
+        }
+
+    def _sampler(self, target: Target) -> "_SMCSampler":
+        num_particles = self._num_particles(target)
         settings = dataclasses.replace(
             self,
             num_particles=num_particles,

@@ -1,0 +1,19 @@
+"""Checks that any backend's finished run gets, for faults that all its replicates would share."""
+
+import numpy as np
+
+from bnnz._backends.audit import modes, rounding
+from bnnz._backends.base import Outcome, Traits
+from bnnz._target.target import Target
+
+
+def audited(outcome: Outcome, target: Target, traits: Traits, seed: int) -> Outcome:
+    """The outcome with those checks. They need a likelihood that is cheap to take on all rows."""
+    program = target.program
+    if traits.is_point_estimate or not program.is_pure or program.is_heavy(len(target.x)):
+        return outcome
+    rng = np.random.default_rng([seed, 1])
+    outcome = outcome.adding(rounding.check(outcome, target, rng))
+    if not all(check.ok for check in outcome.checks):  # its weights would mean little
+        return outcome
+    return outcome.adding(modes.check(outcome, target, rng))

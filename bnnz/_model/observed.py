@@ -1,0 +1,69 @@
+"""An observed site's distribution, its log density, and the weights of its entries."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+from bnnz._model import counts
+
+_WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
+
+
+def base_of(fn: dist.Distribution) -> dist.Distribution:
+    """The distribution inside any `expand`, `to_event` and `mask`."""
+    return _layers(fn)[-1]
+
+
+def unmasked(fn: dist.Distribution) -> dist.Distribution:
+    """The distribution without its masks."""
+    if not is_masked(fn):
+        return fn
+    event_dims = fn.event_dim - base_of(fn).event_dim
+    return base_of(fn).expand(fn.shape()[: len(fn.batch_shape) + event_dims]).to_event(event_dims)
+
+
+def is_masked(fn: dist.Distribution) -> bool:
+    """Whether any entry may be left out."""
+    return any(isinstance(layer, dist.MaskedDistribution) for layer in _layers(fn))
+
+
+def mask_of(fn: dist.Distribution, shape: tuple[int, ...]) -> jax.Array:
+    """For a value of this shape, which entries count."""
+    mask = jnp.ones(shape, bool)
+    for layer in _layers(fn):
+        if isinstance(layer, dist.MaskedDistribution):
+            mask &= _by_entry(layer._mask, layer)
+    return mask
+
+
+def weights_of(site: dict[str, Any], shape: tuple[int, ...]) -> jax.Array:
+    """For a value of this shape, each entry's weight from `handlers.mask` and `handlers.scale`."""
+    scale = 1.0 if site["scale"] is None else _by_entry(site["scale"], site["fn"])
+    return jnp.where(mask_of(site["fn"], shape), scale, 0.0)
+
+
+def log_prob(fn: dist.Distribution, value: jax.Array) -> jax.Array:
+    """`fn.log_prob(value)`, without its loss of digits at large counts."""
+    if not counts.is_known(base := base_of(fn)):
+        return fn.log_prob(value)
+    value = jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), fn.shape()))
+    terms = masked_terms(base, value, mask_of(fn, value.shape) if is_masked(fn) else None)
+    return terms.sum(axis=tuple(range(base.event_dim - fn.event_dim, 0)))
+
+
+def masked_terms(base: dist.Distribution, value: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """The log density of each of a bare distribution's events, or 0 where `mask` leaves it out."""
+    terms = counts.log_prob(base, value) if counts.is_known(base) else base.log_prob(value)
+    return (
+        terms if mask is None else jnp.where(mask.any(tuple(range(-base.event_dim, 0))), terms, 0.0)
+    )
+
+
+def _layers(fn: dist.Distribution) -> list[dist.Distribution]:
+    return [fn, *_layers(fn.base_dist)] if isinstance(fn, _WRAPPERS) else [fn]
+
+
+def _by_entry(array: Any, fn: dist.Distribution) -> jax.Array:
+    return jnp.reshape(array, jnp.shape(array) + (1,) * fn.event_dim)

@@ -1,0 +1,59 @@
+"""Read the branch of a model that predicts, where y is None."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from bnnz._compile import jaxprs
+from bnnz._model import observed
+from bnnz._model.component import Component
+from bnnz._model.execution import WORDS, Prior, execute, for_prediction
+from bnnz._model.program import Predicting, Response
+
+
+def inspect_predicting(
+    model: Callable[..., Any], x: Any, y: Any, response: Response | None, values: dict[str, Any]
+) -> tuple[Predicting, list[Any]]:
+    """Describe it, and give its traces on the training rows and on one more, or None for each.
+
+    The second tells len(x) from a constant that happens to equal it. `values` has the latents'
+    shapes.
+    """
+    if response is None:
+        return Predicting(works=False, takes_any_rows=False), []
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def probe(words: jax.Array, given: Any, x: jax.Array, y: jax.Array) -> Any:
+        draw = for_prediction(given, words, response.name)
+
+        def choose(prior: Prior) -> jax.Array:
+            shapes[prior.name] = prior.shape
+            return draw(prior)
+
+        fn = execute(model, x, None, choose, words)[response.name]["fn"]
+        if response.joins_rows:
+            return observed.log_prob(fn, y.reshape(fn.shape()))
+        return Component(fn, y.shape, None).log_prob((y, None))
+
+    def trace(num_rows: int) -> Any:
+        data = (jax.ShapeDtypeStruct((num_rows, *a.shape[1:]), a.dtype) for a in (x, y))
+        try:
+            return jax.jit(probe).trace(WORDS, values, *data)
+        except Exception:  # a fit needs no predictions, and the fault will show if any are made
+            return None
+
+    same, more = trace(x.shape[0]), trace(x.shape[0] + 1)
+    captures = (
+        same and not more and any(x.shape[0] in s for s in jaxprs.constant_shapes(same.jaxpr))
+    )
+    predicting = Predicting(
+        works=bool(same),
+        takes_any_rows=bool(more),
+        captures_rows=bool(captures),
+        row_latents=tuple(
+            n for n, value in values.items() if shapes.get(n, value.shape) != value.shape
+        ),
+        is_random=bool(same) and jaxprs.uses_first_argument(same.jaxpr.jaxpr),
+    )
+    return predicting, [same, more]

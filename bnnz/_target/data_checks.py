@@ -1,0 +1,97 @@
+"""What a model makes of some data, whatever its latents are: their weights, and their indices."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnz._compile import indices
+from bnnz._compile.cache import jit_once
+from bnnz._core.errors import warn
+from bnnz._model import observed
+from bnnz._model.execution import execute, from_values, log_density_of
+from bnnz._target.rows import blocks_of, each, head, predicted_terms, treats_rows_alone
+from bnnz._target.target import Target, Values, map_points
+
+
+def with_rows(target: Target, x: Any, y: Any = None) -> Target:
+    """The target on other rows. Any y serves to compare densities, so they may borrow its."""
+    y = np.resize(target.y, (len(x), *target.y.shape[1:])) if y is None else y
+    return dataclasses.replace(target, x=x, y=y)
+
+
+def some_points(target: Target, count: int) -> list[Values]:
+    """Fixed values of the latents, with nothing special about them."""
+    positions = np.random.default_rng(0).normal(0, 0.5, (count, target.dimension))
+    return list(each(map_points(Target.values, head(target), positions)))
+
+
+def weights_in(target: Target, point: Values, predicting: bool = False) -> np.ndarray:
+    """The weight of each entry of y, from `handlers.mask` and `handlers.scale`."""
+    return np.asarray(_weights(target, point, predicting), float)
+
+
+def require_indices(target: Target, point: Values, predicting: bool = False) -> None:
+    """Raise if a density rests on an index past the end of an array. Warn of a negative one."""
+    size, num_rows = target.program.block_size, len(target.x)
+    splits = size < num_rows and treats_rows_alone(target, point, size, predicting)
+    blocks = blocks_of(num_rows, size) if splits else None
+    changed = np.zeros((2, num_rows + 1), bool)  # the last column is for all but the rows' terms
+    for rows in blocks.rows if blocks else [np.arange(num_rows)]:
+        changed[:, np.append(rows, num_rows)] |= np.asarray(
+            _changes(target, rows, point, predicting)
+        )
+    excess, negative = (
+        "" if (row := found.argmax()) == num_rows else f" in row {row}" for found in changed
+    )
+    if changed[0].any():
+        raise ValueError(
+            f"The model indexes an array past its end{excess}, where JAX would use the last entry "
+            "in silence. Codes must count from 0, as those of pandas.factorize do, and a new group "
+            "has no entry. If you mean the last entry, write a.at[i].get(mode='clip')."
+        )
+    if changed[1].any():
+        warn(
+            f"The model indexes an array with a negative number from the data{negative}, which "
+            "counts from its end. Is it a code for a missing or unknown group, or one too low?"
+        )
+
+
+@jit_once("predicting")
+def _weights(target: Target, point: Values, predicting: bool) -> jax.Array:
+    assert target.program.response is not None
+    y = None if predicting else target.y
+    sites = execute(target.program.model, target.x, y, from_values(point), None, point)
+    site = sites[target.program.response.name]
+    is_whole = np.prod(site["fn"].shape()) == target.y.size
+    shape = (
+        site["fn"].shape() if is_whole else target.y.shape if predicting else site["value"].shape
+    )
+    return observed.weights_of(site, shape).reshape(target.y.shape)
+
+
+@jit_once("predicting")
+def _changes(target: Target, rows: jax.Array, point: Values, predicting: bool) -> jax.Array:
+    """Which rows' terms the two kinds of index change, and last, whether they change any other."""
+
+    def densities(x: jax.Array, y: jax.Array) -> list[jax.Array]:
+        if predicting:
+            return [predicted_terms(with_rows(target, x, y), from_values(point), point)]
+        sites = execute(target.program.model, x, y, from_values(point))
+        return [log_density_of(site) for site in sites.values() if site["type"] == "sample"]
+
+    def changed(marking: Any) -> jax.Array:
+        found = jnp.zeros(len(rows) + 1, bool)
+        for old, new in zip(plain, marking(densities, *data), strict=True):
+            differs = ~jnp.isclose(old, new, rtol=1e-4, atol=1e-5, equal_nan=True)
+            if differs.shape[:1] == rows.shape:
+                found |= jnp.append(differs.reshape(len(rows), -1).any(axis=1), False)
+            else:
+                found = found.at[-1].max(differs.any())
+        return found
+
+    data = target.x[rows], target.y[rows]
+    plain = densities(*data)
+    return jnp.stack([changed(indices.marking_excess), changed(indices.marking_negatives)])
