@@ -27,6 +27,7 @@ from bnnz._target.target import Target
 _ANNEALING = 0.4  # of the warm-up
 # Until the mass is roughly known, small steps would cost more than all the draws do.
 _HASTE, _HASTY_ACCEPTANCE = 0.55, 0.8
+_DIVERGENCE = 1000  # the error in energy at which BlackJAX, like Stan, ends a trajectory
 
 
 class _Walker(NamedTuple):
@@ -208,6 +209,14 @@ def _walk(
             # It runs on past a divergence, so a NaN where the prior is negligible may be overflow.
             end, start = (target.densities(s.position)[0] for s in (info.proposal, old.state))
             met_nan = _is_nan(info.proposal) & (end > start - population.IMPLAUSIBLE)
+        # Far out on a divergence, a dense metric's kinetic energy can overflow to minus infinity,
+        # and BlackJAX then accepts the point. No trajectory has the momentum to climb this far.
+        is_lost = ~(state.logdensity > old.state.logdensity - target.dimension - _DIVERGENCE)
+        state = when(is_lost, old.state, state)
+        info = info._replace(
+            is_divergent=info.is_divergent | is_lost,
+            acceptance_rate=jnp.where(is_lost, 0.0, info.acceptance_rate),
+        )
 
         averaging = when(
             plan.tunes_step, average(old.averaging, info.acceptance_rate), old.averaging
