@@ -48,6 +48,12 @@ def test_new_data_and_seeds_compile_nothing(backend, compilations):
     assert not compilations
 
 
+def test_the_cores_are_those_that_joblib_allows(monkeypatch):
+    """joblib reads a container's quota, and this variable stands for one."""
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    assert driver.num_cores() == 1
+
+
 def test_the_compilation_counter_counts(compilations):
     Conjugate(num_rows=7).fit(SMALL[0])
     assert compilations

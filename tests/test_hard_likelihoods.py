@@ -9,6 +9,7 @@ import pytest
 from scipy import integrate, stats
 
 import bnnz
+from bnnz._backends.kernels import population
 from tests.problems import assert_anesthetic_agrees, assert_evidence, fit, fit_function
 
 each_backend = pytest.mark.parametrize("backend", ["nested", "smc"])
@@ -39,6 +40,20 @@ def test_plateaus(backend, x, exact):
         assert result.backend.moves == "slice"
         assert result.diagnostics["stop_reason"] == "plateau"
         assert_anesthetic_agrees(result)
+
+
+def test_a_plateau_that_two_compiled_functions_round_differently(monkeypatch):
+    draw_prior = population.draw_prior
+
+    def a_digit_lower(*arguments):
+        points, num_nans = draw_prior(*arguments)
+        return points._replace(
+            log_likelihood=np.nextafter(points.log_likelihood, -np.inf)
+        ), num_nans
+
+    monkeypatch.setattr(population, "draw_prior", a_digit_lower)
+    result = fit_function(step, "nested", x=(1, 2, 0))
+    assert_evidence(result, np.log(stats.norm.cdf(1) * np.exp(-4) + stats.norm.sf(1)))
 
 
 @each_backend

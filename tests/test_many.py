@@ -116,6 +116,13 @@ def test_a_model_changed_later_leaves_its_draws_readable(tmp_path):
         results[0].predict(PROBLEM.x[:2]).sample(1)
 
 
+def test_a_directory_that_has_moved_says_so(tmp_path):
+    results = fit_many({"a": JOBS[0]}, directory=tmp_path / "old")
+    (tmp_path / "old").rename(tmp_path / "new")
+    with pytest.raises(FileNotFoundError, match=r"job 'a' .*old.* moved or deleted"):
+        results["a"]
+
+
 def test_a_replaced_file_does_not_pass_for_the_old_result(tmp_path):
     old = fit_many({"a": JOBS[0]}, directory=tmp_path)
     next(tmp_path.glob("*.bnnz")).unlink()

@@ -19,7 +19,7 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=40)
 Y, KEPT = 50 + 10 * X + RNG.normal(0, 5, 40), np.arange(40) % 2 == 0
 FILLED, TABLE = np.where(KEPT, Y, -999), np.c_[X, KEPT]
-QUICK = bnnz.MAP(num_steps=3000)
+QUICK = bnnz.MAP(num_steps=3000, learning_rate=0.1)
 
 
 def line(handler=lambda x, y: contextlib.nullcontext()):

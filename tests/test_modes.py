@@ -61,6 +61,25 @@ def test_a_mode_far_out_in_a_heavy_tail(seed):
     assert_right_or_flagged(fit(model, [0.0], [1000.0], backend="smc", seed=seed), exact)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_mass_that_tempering_loses_in_a_funnel_is_restored(seed):
+    """On the way, the noise falls from 20 to 1, and the weights' spread with it."""
+
+    def model(x, y=None):
+        w = numpyro.sample("w", dist.Normal(0, 10).expand([5]))
+        numpyro.sample("y", dist.Normal(x @ w, numpyro.sample("sd", dist.HalfNormal(10))), obs=y)
+
+    rng = np.random.default_rng(0)
+    x = 100 * rng.normal(size=(100, 5))
+    y, (axes, sizes, _) = x.sum(axis=1) + rng.normal(size=100), np.linalg.svd(x)
+    sd = np.linspace(0.5, 2.5, 401)
+    terms = stats.norm.logpdf(axes.T @ y, 0, np.hypot(sd[:, None], np.pad(10 * sizes, (0, 95))))
+    exact = special.logsumexp(terms.sum(axis=1) + stats.halfnorm.logpdf(sd, 0, 10), b=0.005)
+    result = fit(model, x, y, backend="smc", seed=seed)
+    assert result.diagnose().ok
+    assert_evidence(result, exact)
+
+
 def schools(x, y=None):
     mean, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfCauchy(5))
     with numpyro.plate("schools", len(x)):

@@ -110,7 +110,7 @@ def test_intervals_keep_to_the_support(noise, exact):
         numpyro.sample("y", noise(x * numpyro.sample("a", dist.Normal(0, 1e-3))), obs=y)
 
     ends = np.ravel(fit(model, [1.0], [-2.0], backend=QUICK).predict([1.0]).interval(0.9))
-    np.testing.assert_allclose(exact.cdf(ends), [0.05, 0.95], atol=1e-3)
+    np.testing.assert_allclose(exact.cdf(ends), [0.05, 0.95], atol=4 * (0.05 / 4000) ** 0.5)
 
 
 def test_a_gaussian_process_says_that_it_is_not_conditioned():

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 import bnnz
 from tests.problems import Conjugate, fit
@@ -120,3 +121,29 @@ def test_bad_input_leaves_no_figure(regression, classes):
         with pytest.raises(error, match=message):
             call()
     assert pyplot.get_fignums() == before
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+@pytest.mark.parametrize("name", ["$5-$10", "spend_$_2020_$", "_private"])
+def test_users_names_are_drawn_as_text(name):
+    rng = np.random.default_rng(0)
+    x, y = pd.DataFrame({name: rng.normal(size=12)}), np.array([name, "other"] * 6)
+    network = bnnz.MLP((), prior=bnnz.HierarchicalPrior("input"), likelihood=bnnz.Classification())
+    result = fit(network, x, y, backend=bnnz.MAP(num_steps=10))
+    row = {"log_evidence": 0.0, "mse": 1.0, "backend": name, "tempering": "full", "ok": True}
+    table = pd.DataFrame([row | {"temperature": 1.0}], index=[name])
+    for draw, count in (
+        (lambda ax: bnnz.plot.bands(result, x, ax=ax), 2),
+        (lambda ax: bnnz.plot.relevance(result, ax=ax), 1),
+        (lambda ax: bnnz.plot.prior_predictive(result.predict(x), ax=ax), 1),
+        (lambda ax: bnnz.plot.evidence(table, by="backend", ax=ax), 2),
+        (lambda ax: bnnz.plot.sweep(table, ax=ax), 1),
+    ):
+        figure = Figure()
+        draw(figure.subplots())
+        figure.draw_without_rendering()
+        texts = [
+            text for text in figure.findobj(Text) if text.get_text() == name and text.get_visible()
+        ]
+        assert [text.get_parse_math() for text in texts] == [False] * count
+    assert "mathjax_ignore" in result.diagnose()._repr_html_()

@@ -12,6 +12,7 @@ from scipy import stats
 
 import bnnz
 from bnnz._backends.base import make_sampler
+from bnnz._backends.evidence.polychord import resume
 from bnnz._backends.evidence.polychord.run import _PolyChordSampler, export_likelihood, read_run
 from bnnz._running.preparation import prepare
 from tests.problems import (
@@ -148,3 +149,13 @@ def test_linear_models(prior):
     assert_evidence(
         result, reference("linear_exact").set_index("split").loc[7, f"log_evidence_{prior}"]
     )
+
+
+def test_a_checkpoint_leaves_out_the_phantom_points(tmp_path):
+    head = (
+        "=== Number of phantom points in each cluster ===\n{:12}\n=== live points ===\n---\n 1.5\n"
+    )
+    tail = "=== phantom points ===\n---\n{}=== weighted posterior points ===\n---\n"
+    (tmp_path / "run").write_text((head + tail).format(1000, " 0.25\n" * 1000))
+    resume.write(tmp_path / "again", resume.read(tmp_path / "run"))
+    assert (tmp_path / "again").read_text() == (head + tail).format(0, "")

@@ -18,6 +18,7 @@ import bnnz
 from bnnz._core import archive
 from bnnz._running import checkpoint, driver
 from bnnz._running.packing import unpack
+from bnnz._running.pool import scheduler
 from tests.problems import Conjugate, assert_identical, fit, fit_many
 
 PROBLEM = Conjugate()
@@ -252,3 +253,23 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
         assert not any(event[2] for _, event in client.get_events("begun"))
     for name, keywords in jobs.items():
         assert_identical(results[name], fit(**keywords))
+
+
+@pytest.mark.parametrize("kind", ["dask", "threads"])
+def test_ctrl_c_stops_the_jobs_of_an_executor(kind, tmp_path, monkeypatch):
+    """The one worker can take the next job only once it has given up the endless one."""
+    from distributed import Client
+
+    def press_ctrl_c(*_):
+        wait_for(lambda: under_way(tmp_path))
+        raise KeyboardInterrupt
+
+    local = {"processes": False, "n_workers": 1, "threads_per_worker": 1, "dashboard_address": None}
+    local |= {"protocol": "tcp://", "host": "127.0.0.1"}
+    with Client(**local) if kind == "dask" else ThreadPoolExecutor(1) as executor:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(scheduler._Scheduler, "_drain", press_ctrl_c)
+            endless = PROBLEM.job(bnnz.MAP(num_steps=10**9))
+            fit_many({"endless": endless}, directory=tmp_path, executor=executor)
+        assert executor.submit(abs, -1).result(timeout=60) == 1
+        assert_identical(fit_many({0: JOBS[0]}, executor=executor)[0], fit(**JOBS[0]))

@@ -42,10 +42,13 @@ def test_a_million_trials():
 def test_one_poisson_rate(backend, mean):
     y = np.random.default_rng(0).poisson(mean, 50)
     exact = special.gammaln(y.sum() + 1) - (y.sum() + 1) * np.log(50 + 1 / mean) - np.log(mean)
-    result = fit(poisson, ROWS + mean, y, backend=backend)
-    assert_evidence(result, exact - special.gammaln(y + 1).sum())
+    exact -= special.gammaln(y + 1).sum()
+    results = [fit(poisson, ROWS + mean, y, backend=backend, seed=seed) for seed in range(4)]
+    misses, errors = np.transpose([(r.log_evidence - exact, r.log_evidence_error) for r in results])
+    assert errors.max() < 0.5
+    assert np.sum((misses / errors) ** 2) < stats.chi2.isf(0.003, 4)
     predicted = stats.nbinom.logpmf(y, y.sum() + 1, 1 - 1 / (51 + 1 / mean))
-    np.testing.assert_allclose(result.predict(ROWS + mean).log_prob(y), predicted, atol=0.05)
+    np.testing.assert_allclose(results[0].predict(ROWS + mean).log_prob(y), predicted, atol=0.05)
 
 
 FAMILIES = {

@@ -159,6 +159,31 @@ def test_damaged_and_foreign_files(path, tmp_path):
         bnnz.load(tmp_path / "absent")
 
 
+def test_any_field_of_the_wrong_type_is_reported_as_damage(path):
+    whole = path.read_bytes()
+
+    def places(tree, trail=()):
+        for key, item in tree.get("dict", {}).items() if isinstance(tree, dict) else ():
+            yield (*trail, key)
+            if key != "diagnostics":  # which may hold anything
+                yield from places(item, (*trail, key))
+
+    with zipfile.ZipFile(path) as file:
+        text = file.read("manifest.json")
+    for trail in places(json.loads(text)["content"]):
+        if trail[-1] in ("written_by", "columns"):  # never read, and a list of anything
+            continue
+        manifest = json.loads(text)
+        holder = manifest["content"]
+        for key in trail[:-1]:
+            holder = holder["dict"][key]
+        holder["dict"][trail[-1]] = [["wrong"]]
+        path.write_bytes(whole)
+        rewritten(path, lambda m, new=manifest: m.update({"manifest.json": json.dumps(new)}))
+        with pytest.raises(ValueError, match="is damaged"):
+            bnnz.load(path, model=PROBLEM.model)
+
+
 def test_a_newer_format(path):
     def change(members):
         members["manifest.json"] = json.dumps({"format": "bnnz result", "version": 99})

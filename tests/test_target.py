@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import log_density
-from scipy import stats
+from scipy import integrate, stats
 
 import bnnz
 from bnnz._model.execution import Prior
@@ -66,6 +66,42 @@ def test_densities_are_numpyros_times_the_jacobian():
         assert sum(target.densities(position)) == pytest.approx(
             float(joint + log_jacobian), rel=1e-4
         )
+
+
+@pytest.mark.parametrize(
+    ("prior", "exact"),
+    [
+        (lambda: dist.Gamma(0.02, 3.0), stats.gamma(0.02, scale=1 / 3)),
+        (lambda: dist.InverseGamma(0.02, 3.0), stats.invgamma(0.02, scale=3)),
+        (lambda: dist.Chi2(3.0), stats.chi2(3)),
+        (lambda: dist.Beta(0.02, 2.0), stats.beta(0.02, 2)),
+        (lambda: dist.LogNormal(1.0, 20.0), stats.lognorm(20, scale=np.e)),
+    ],
+    ids=["gamma", "inverse gamma", "chi2", "beta", "log-normal"],
+)
+def test_vague_priors_are_drawn_from_their_own_normalised_densities(prior, exact):
+    def model(x, y=None):
+        numpyro.sample("a", prior())
+        numpyro.sample("y", dist.Normal(), obs=y)
+
+    @jax.jit
+    def measure(grid, keys):
+        draws = jax.vmap(target.draw)(jnp.zeros((2000, 1)), keys)
+        values = jax.vmap(target.values)(grid[:, None])["a"]
+        return jnp.exp(jax.vmap(target.densities)(grid[:, None])[0]), values, draws[:, 0]
+
+    target, grid = prepare(model, X, Y, None)[0], np.linspace(-150, 150, 30_001)
+    density, values, draws = measure(grid, jax.random.split(jax.random.key(0), 2000))
+    cdf = integrate.cumulative_trapezoid(density, grid, initial=0)
+    held = (values > 1e-30) & (values < 1e30)
+    np.testing.assert_allclose(cdf[held], exact.cdf(values[held].astype(float)), atol=1e-3)
+    assert stats.kstest(np.interp(draws, grid, cdf), "uniform").pvalue > 1e-3
+
+
+def test_the_prior_falls_away_in_the_neck_of_a_funnel():
+    """There the effects round to their centre."""
+    target, position = prepare(hierarchical, X, Y, None)[0], np.array([-60, 0, 1, 1, 1, 0, 0], "f")
+    assert target.densities(position)[0] < target.densities(0 * position)[0]
 
 
 def test_prior_draws_follow_the_prior():

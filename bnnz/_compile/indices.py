@@ -36,7 +36,10 @@ def marking_negatives(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _clamps(equation: Any) -> bool:
     if equation.primitive.name == "gather":
-        return equation.params["mode"] == _MODES.PROMISE_IN_BOUNDS
+        # Under vmap, a[i] becomes a gather that clips, but that keeps its axes as a slice does.
+        mode, numbers = equation.params["mode"], equation.params["dimension_numbers"]
+        is_slice = mode == _MODES.CLIP and not numbers.collapsed_slice_dims
+        return is_slice or mode == _MODES.PROMISE_IN_BOUNDS
     return equation.primitive.name == "dynamic_slice"
 
 

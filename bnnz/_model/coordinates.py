@@ -1,5 +1,7 @@
 """The change of variables between a site's value and the real coordinates that samplers move."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
@@ -36,13 +38,24 @@ def constrain(prior: Prior, free: jax.Array, centred: bool) -> tuple[jax.Array, 
     return value, jnp.sum(transform.log_abs_det_jacobian(free, value))
 
 
-def log_prior_at(prior: Prior, free: jax.Array, value: jax.Array) -> jax.Array:
-    """The log density of the value that `constrain` gave for `free`."""
-    return vague.log_prob(prior.base, free) if vague.is_known(prior.base) else prior.log_prob(value)
+def log_prior_at(prior: Prior, free: jax.Array, value: jax.Array, centred: bool) -> jax.Array:
+    """The log density of the value that `constrain` gave for `free`, without that value's rounding.
+
+    In a funnel's neck a value rounds to its location, whose density would grow without bound.
+    """
+    if vague.is_known(prior.base):
+        return vague.log_prob(prior.base, free)
+    if centred or not has_location_and_scale(prior):
+        return prior.log_prob(value)
+    at_zero = copy.copy(prior.base)
+    at_zero.loc = 0.0
+    return jnp.sum(at_zero.log_prob(jnp.sqrt(at_zero.scale) * free))
 
 
 def unconstrain(prior: Prior, value: jax.Array, centred: bool) -> jax.Array:
     """The inverse of `constrain`."""
+    if vague.is_known(prior.base):
+        return vague.coordinates_of(prior.base, value)
     return _transform(prior, centred).inv(value)
 
 

@@ -59,6 +59,10 @@ def statistic_at(
 ) -> Any:
     """A statistic of y, which has this shape, under one point."""
     fn = distribution(program, point, x)
+    if math.prod(fn.shape()) > math.prod(shape):
+        raise ValueError(
+            f"For a y of shape {shape}, the model gives a distribution of {fn.shape()}."
+        )
     return statistic(Component(fn, shape, require_response(program).num_classes), argument)
 
 

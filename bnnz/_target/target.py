@@ -198,7 +198,9 @@ class Target:
 
         def choose(prior: Prior) -> jax.Array:
             value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.is_centred)
-            log_priors[prior.name] = coordinates.log_prior_at(prior, pieces[prior.name], value)
+            log_priors[prior.name] = coordinates.log_prior_at(
+                prior, pieces[prior.name], value, self.is_centred
+            )
             if self.program.latent(prior.name).tempering in tempering.BARE:
                 log_priors[prior.name] /= self.prior_temperature
             log_jacobians.append(log_jacobian)

@@ -16,4 +16,4 @@ def audited(outcome: Outcome, target: Target, traits: Traits, seed: int) -> Outc
     outcome = outcome.adding(rounding.check(outcome, target, rng))
     if not all(check.ok for check in outcome.checks):  # its weights would mean little
         return outcome
-    return outcome.adding(modes.check(outcome, target, rng))
+    return modes.checked(outcome, target, rng)

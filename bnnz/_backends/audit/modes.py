@@ -5,11 +5,13 @@ sampling measures its mass, with no help from the run. A network has tall, thin 
 nothing, so a run is refuted only by a mass far above the one that it gave that region.
 """
 
+import dataclasses
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 from scipy.special import logsumexp
@@ -29,37 +31,63 @@ _MOST_DIMENSIONS = 30  # beyond these, a normal approximation holds next to none
 # default run's work. The most would find a basin that holds a 3,000th of the prior.
 _WORK, _STARTS = 2**23, (128, 16384)
 _NUM_FINALISTS, _NUM_OWN = 48, 16  # climbers from the prior, and from the run
-_HEAT_STEPS, _FINAL_STEPS = 3, 40  # before the lower three quarters drop out, and at the end
+_ROUND_STEPS, _FINAL_STEPS = 3, 40  # before the lower three quarters drop out, and at the end
 _MOST_PEAKS = 3
 _SAME_HEIGHT = 0.1  # nats, within which two peaks count as mirror images
-_NUM_DRAWS, _NUM_WEIGHED = 2048, 512  # of the run's, and for the mass of a peak
+_NUM_DRAWS, _NUM_USED = 2048, 512  # of the run's; and of those, for the mass that chains saw
+_NUM_WEIGHED = (512, 8192)  # points for a peak's mass, and again if it seems too large
 _LEAST_SHARE = 0.03  # of the posterior: a smaller mode changes no answer by much
 # A peak must outweigh the run's figure by this factor, and by this many standard errors besides.
 _LEAST_RATIO, _ERRORS = 2, 4
+# A peak with this share of the draws is the whole posterior. Its mass, if known to so many nats,
+# stands in for a log Z that lies so many standard errors below it.
+_ALONE, _PRECISE, _MEND_BEYOND = 0.9, 0.05, 2
 
 
-def check(outcome: Outcome, target: Target, rng: np.random.Generator) -> list[Check]:
-    """`modes`, if the model has few dimensions and a gradient."""
+class _Weighed(NamedTuple):
+    """The log of a peak's mass over the run's total, its error, and its share of the draws."""
+
+    log_ratio: float
+    error: float
+    given: float
+
+    @property
+    def log_gain(self) -> float:
+        """What log Z gains if the run is right everywhere else."""
+        return float(np.logaddexp(self.log_ratio, np.log1p(-self.given)))
+
+    @property
+    def share(self) -> float:
+        return float(np.exp(self.log_ratio - self.log_gain))
+
+    @property
+    def excess(self) -> float:
+        """The log of its mass over that which the run gave it."""
+        return self.log_ratio - float(np.log(self.given))
+
+
+def checked(outcome: Outcome, target: Target, rng: np.random.Generator) -> Outcome:
+    """The outcome with the check `modes`, if the model has few dimensions and a gradient."""
     if target.dimension > _MOST_DIMENSIONS or not requirements.is_differentiable(target):
-        return []
+        return outcome
     draws = positions_of(target, take(outcome.points, outcome.some_rows(_NUM_DRAWS, rng)))
     evaluate, draws = (
         partial(_evaluate, target),
         draws[np.isfinite(draws).all(axis=1)].astype(float),
     )
+
+    def weigh(peak: peaks.Peak) -> _Weighed:
+        for count in _NUM_WEIGHED:
+            log_mass, error = peaks.log_mass(evaluate, peak, count, rng)
+            weighed = _Weighed(log_mass - log_total, error, float(peak.holds(draws).mean()))
+            if not weighed.excess > _noise(outcome, weighed):
+                break
+        return weighed
+
     with np.errstate(all="ignore"):
-        found = _find_peaks(target, evaluate, draws, rng)
-        log_total = outcome.log_evidence
-        if log_total is None:
-            log_total = _log_total(evaluate, draws)
-        judged = [_judge(outcome, evaluate, peak, draws, log_total, rng) for peak in found]
-    failed = [check for check in judged if not check.ok]
-    finding = (
-        f"A search for peaks found {len(found)}, none with far more mass than the run gave it."
-    )
-    return [
-        max(failed, key=lambda c: c.value) if failed else Check("modes", True, 0.0, finding, "")
-    ]
+        given = outcome.log_evidence
+        log_total = _log_total(evaluate, draws) if given is None else given
+        return _judged(outcome, [weigh(peak) for peak in _find_peaks(target, evaluate, draws, rng)])
 
 
 def _find_peaks(
@@ -73,7 +101,7 @@ def _find_peaks(
     if starts is not None:
         others = peaks.set_out(evaluate, starts, scale)
         while len(others.rate) > _NUM_FINALISTS:
-            others = peaks.climb(evaluate, others, scale, _HEAT_STEPS)
+            others = peaks.climb(evaluate, others, scale, _ROUND_STEPS)
             count = max(_NUM_FINALISTS, len(others.rate) // 4)
             others = take(others, np.argsort(-others.log_likelihood)[:count])
         climbers = join([climbers, others])
@@ -87,7 +115,9 @@ def _find_peaks(
         alike = left & (np.abs(climbers.height - top) < _SAME_HEIGHT)
         centre, left = climbers.position[alike.argmax()], left & ~alike
         widths = np.minimum(scale, stats.iqr(draws, axis=0) + 1e-3 * scale) / 8
-        if peak := peaks.shape(evaluate, centre, widths):
+        if (peak := peaks.shape(evaluate, centre, widths)) and peak.is_resolved(
+            jnp.result_type(float)
+        ):
             found.append(peak)
             left &= ~peak.holds(climbers.position)
     return found
@@ -108,7 +138,7 @@ def _log_total(evaluate: peaks.Evaluate, draws: np.ndarray) -> float:
 
     Where they are far from normal it errs high, and so hides peaks rather than invents them.
     """
-    fitted, used = draws[_NUM_WEIGHED:], draws[:_NUM_WEIGHED]
+    fitted, used = draws[_NUM_USED:], draws[:_NUM_USED]
     scale = fitted.std(axis=0)
     if not scale.all():
         return math.inf
@@ -121,42 +151,82 @@ def _log_total(evaluate: peaks.Evaluate, draws: np.ndarray) -> float:
     return math.log(len(used)) - float(logsumexp(terms))
 
 
-def _judge(
-    outcome: Outcome,
-    evaluate: peaks.Evaluate,
-    peak: peaks.Peak,
-    draws: np.ndarray,
-    log_total: float,
-    rng: np.random.Generator,
-) -> Check:
-    log_mass, error = peaks.log_mass(evaluate, peak, _NUM_WEIGHED, rng)
-    given = float(peak.holds(draws).mean())
-    log_mended = np.logaddexp(log_mass, log_total + np.log1p(-given))
-    share = float(np.exp(log_mass - log_mended))
-    independent = min(outcome.diagnostics.get("effective_sample_size", math.inf), len(draws)) / 2
-    noise = math.hypot(
-        outcome.log_evidence_error or 0.0, error, np.float64(share * independent) ** -0.5
+def _noise(outcome: Outcome, peak: _Weighed) -> float:
+    """The standard error of a peak's `excess`."""
+    independent = min(outcome.diagnostics.get("effective_sample_size", math.inf), _NUM_DRAWS) / 2
+    counting = np.sqrt(np.float64(1 - peak.share) / (peak.share * independent))
+    return math.hypot(outcome.log_evidence_error or 0.0, peak.error, counting)
+
+
+def _judged(outcome: Outcome, found: list[_Weighed]) -> Outcome:
+    def outweighs(peak: _Weighed) -> bool:
+        margin = (
+            0.0
+            if peak.given > _ALONE and outcome.log_evidence is not None
+            else math.log(_LEAST_RATIO)
+        )
+        return peak.share > _LEAST_SHARE and peak.excess > margin + _ERRORS * _noise(outcome, peak)
+
+    if missed := [peak for peak in found if outweighs(peak) and peak.given <= _ALONE]:
+        return outcome.adding([_check_missed(outcome, max(missed, key=lambda peak: peak.share))])
+    lone = min((peak for peak in found if peak.given > _ALONE), key=lambda p: p.error, default=None)
+    if lone is not None and outcome.log_evidence is not None:
+        finding = (
+            f"Importance sampling at the posterior's one peak puts log Z {lone.excess:.2f} ± "
+            f"{lone.error:.2f} above the run's own figure."
+        )
+        # A nested run's figure must stay that of its contours.
+        can_mend = outcome.contours is None and lone.error < _PRECISE
+        if can_mend and lone.excess > _MEND_BEYOND * _noise(outcome, lone):
+            return _mended(outcome, lone, f"{finding} It is the one reported.")
+        if outweighs(lone):
+            return outcome.adding(
+                [
+                    Check(
+                        "modes",
+                        False,
+                        lone.excess,
+                        finding,
+                        "Try the other of backend='nested' and 'smc', or set a target_error.",
+                    )
+                ]
+            )
+    finding = (
+        f"A search for peaks found {len(found)}, none with far more mass than the run gave it."
     )
-    excess = log_mass - log_total - np.log(given)
-    refutes = share > _LEAST_SHARE and excess > math.log(_LEAST_RATIO) + _ERRORS * noise
-    if outcome.log_evidence is None:
-        doubt, remedy = "", "Raise num_chains, or use backend='nested' with many live points."
-    else:
-        doubt = f" With it, log Z is about {log_mended - log_total:.1f} higher."
+    return outcome.adding([Check("modes", True, 0.0, finding, "")])
+
+
+def _mended(outcome: Outcome, peak: _Weighed, finding: str) -> Outcome:
+    """Tempering can lose mass in a funnel on its way, and yet arrive at the right posterior."""
+    assert outcome.log_evidence is not None
+    outcome = dataclasses.replace(
+        outcome,
+        log_evidence=outcome.log_evidence + peak.excess,
+        log_evidence_error=max(outcome.log_evidence_error or 0.0, peak.error),
+    )
+    shifted = {k: v - peak.excess for k, v in outcome.diagnostics.items() if k == "kl_divergence"}
+    return outcome.adding([Check("modes", True, peak.excess, finding, "")], **shifted)
+
+
+def _check_missed(outcome: Outcome, peak: _Weighed) -> Check:
+    finding = (
+        f"The run missed a mode or a narrow peak, which holds about {peak.share:.0%} of the "
+        f"posterior and {peak.given:.0%} of the draws."
+    )
+    remedy = "Raise num_chains, or use backend='nested' with many live points."
+    if outcome.log_evidence is not None:
+        finding += f" With it, log Z is about {peak.log_gain:.1f} higher."
         remedy = (
             "Tempering steps over a narrow peak on a broad one, a phase transition, which "
-            "backend='nested' resolves. For a separate mode, raise num_live or "
-            "num_particles tenfold."
+            "backend='nested' resolves. For a separate mode, raise num_live or num_particles "
+            "tenfold."
         )
-    finding = (
-        f"The run missed a mode or a narrow peak, which holds about {share:.0%} of the posterior "
-        f"and {given:.0%} of the draws.{doubt}"
-    )
-    return Check("modes", not refutes, share, finding, remedy)
+    return Check("modes", False, peak.share, finding, remedy)
 
 
 def _evaluate(target: Target, position: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    rows = position.astype(jax.dtypes.canonicalize_dtype(float))
+    rows = position.astype(jnp.result_type(float))
     found = in_blocks(partial(_with_gradients, target), rows, population.block_size(target))
     height, log_likelihood, gradient = (part.astype(float) for part in found)
     usable = np.isfinite(height)

@@ -15,6 +15,7 @@ _FIRST_STEP = 0.05  # of the scale: short, so that it measures the curvature of 
 _MOST_GROWTH, _RETREAT = 10, 4  # of the step, after a gain and after a loss
 _NUM_REFINEMENTS = 5  # of a peak's shape. Each can change a width by the factor below
 _MOST_RESCALING = 8
+_MOST_ROUNDING = 0.1  # of a position, in the peak's own widths
 _DF = 6  # of the Student-t proposal, whose tails must outlast the peak's
 _COVERAGE = 0.9999  # of a normal peak's mass, in the region that counts as the peak
 
@@ -34,6 +35,11 @@ class Peak(NamedTuple):
 
     centre: np.ndarray
     root: np.ndarray
+
+    def is_resolved(self, dtype: np.dtype) -> bool:
+        """Whether floats tell its points apart. Else a mixture's singularity would gain mass."""
+        spacing = np.spacing(np.abs(self.centre).astype(dtype))
+        return bool(np.linalg.norm(spacing[:, None] * np.linalg.inv(self.root)) < _MOST_ROUNDING)
 
     def holds(self, position: np.ndarray) -> np.ndarray:
         """Which positions lie in its region."""

@@ -14,7 +14,7 @@ import numpy as np
 from bnnz._backends.base import Round, host_seed
 from bnnz._backends.kernels import isokinetic, population
 from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._backends.kernels.metric import initial_whitener, updated_whitener
+from bnnz._backends.kernels.metric import initial_whitener, updated_whitener, within_spread
 from bnnz._backends.kernels.population import Points
 from bnnz._compile.blocks import take
 from bnnz._target.target import Target
@@ -143,11 +143,12 @@ class Pilot(Round[_State]):
         moved = isokinetic.move(self.target, rng, points, beta, tuning)
         if state.num_moves % math.ceil(dimension / _DIMENSIONS_PER_STAGE):
             tuning = tuning._replace(whitener=last.tuning.whitener)
+        whitener = updated_whitener(state.whitener, moved.force[_SIZE:][moved.accepted[_SIZE:]])
         return _State(
             points=moved.points,
             weights=weights,
             history=history,
-            whitener=updated_whitener(state.whitener, moved.force[_SIZE:][moved.accepted[_SIZE:]]),
+            whitener=within_spread(whitener, moved.points.position[_SIZE:]),
             step_size=isokinetic.next_step_size(tuning, moved.accepted[:_SIZE]),
             seed=state.seed,
             knots=(*(knot for knot in state.knots if knot.beta < 1), Knot(beta, tuning, time)),

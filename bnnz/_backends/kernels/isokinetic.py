@@ -26,6 +26,10 @@ _MAX_STEP = 1.5  # in whitened units: a longer step would cross a whole standard
 # The acceptance rates to tune for. At a wall in the likelihood small steps gain acceptance only by
 # going nowhere, so less is asked of a trajectory shorter than `_SHORT`.
 _ACCEPTANCE, _SHORT_ACCEPTANCE, _SHORT = 0.82, 0.55, 2
+# The log step follows the acceptance slowly, since that of 32 points is noisy. A shortfall beyond
+# chance means a new wall, and is met at once.
+_GAIN, _URGENT_GAIN, _CHANCE = 0.5, 3.0, 0.15
+_LEAST_CAP = 40  # on a trajectory's steps: a cliff needs short ones in few dimensions too
 # The dynamics needs two dimensions or more, so the velocity has spare ones that feel no force.
 _SPARE = 2
 
@@ -91,12 +95,16 @@ def stand(target: Target, position: np.ndarray) -> tuple[Points, np.ndarray]:
 def next_step_size(tuning: Tuning, accepted: np.ndarray) -> float:
     """A step size nearer to the one at which the right share of moves is accepted."""
     wanted = _ACCEPTANCE if tuning.num_steps * tuning.step_size >= _SHORT else _SHORT_ACCEPTANCE
-    return min(tuning.step_size * math.exp((accepted.mean() - wanted) / 2), _MAX_STEP)
+    excess = accepted.mean() - wanted
+    return min(
+        tuning.step_size * math.exp(min(_GAIN * excess, _URGENT_GAIN * (excess + _CHANCE))),
+        _MAX_STEP,
+    )
 
 
 def steps_for(length: float, step_size: float, dimension: int) -> int:
     """The steps of a trajectory that moves each whitened coordinate by about `length`."""
-    return min(math.ceil(length / step_size), round(12 * dimension**0.5) + 4)
+    return min(math.ceil(length / step_size), max(round(12 * dimension**0.5) + 4, _LEAST_CAP))
 
 
 @jit_small()

@@ -20,6 +20,7 @@ _LEAST_MOMENT = 0.25  # one flat spot can then no more than double the scale
 _GRADIENTS_PER_DIMENSION = 20  # to learn the correlations, without fitting their noise
 _MOST_RATE = 0.1  # so that they always rest on some ten batches
 _MOST_SHRINKAGE = 0.5  # of a direction in one step, which keeps the whitener from turning singular
+_MOST_WIDTH = 1.1  # times the points' sd, which a hundred of them give to 7%
 _OUTLIER = 4  # times the typical squared norm: a larger gradient would set the metric alone
 
 
@@ -68,3 +69,17 @@ def _clip(force: np.ndarray) -> np.ndarray:
     force, size = force[usable], size[usable]
     typical = np.exp(np.log(size).sum() / max(len(size), 1))
     return force * np.sqrt(np.minimum(1, _OUTLIER * typical / size))[:, None]
+
+
+def within_spread(whitener: np.ndarray, position: np.ndarray) -> np.ndarray:
+    """The whitener, narrowed along the coordinate in which it most exceeds the points' spread.
+
+    True gradients never give it more than that spread. But on a shelf beside a cliff, a batch may
+    have met only the shelf. Correlated coordinates narrow with it, so the shape is kept.
+    """
+    widths, spread = np.linalg.norm(whitener, axis=0), position.std(axis=0)
+    shares = np.where(spread > 0, spread / widths, 1)
+    if shares[worst := shares.argmin()] * _MOST_WIDTH >= 1:
+        return whitener
+    axis = whitener[:, worst] / widths[worst]
+    return whitener - (1 - shares[worst]) * np.outer(axis, axis @ whitener)

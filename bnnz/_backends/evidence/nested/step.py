@@ -42,15 +42,18 @@ def batch_size(num_live: int) -> int:
 
 
 def first_live(target: Target, points: Points, gradient: bool) -> Live:
-    """The live set that draws from the prior make."""
-    birth = np.full_like(points.log_likelihood, np.nan)
-    if not gradient:
-        return Live(points, None, birth, None, 1.0)
-    whitener, zeros = initial_whitener(points.position), np.zeros_like(points.position)
-    # A move of no length gives the slopes, and needs no compilation of its own.
-    standing = Live(points, Slopes(zeros, zeros), birth, whitener, 0.0)
-    moved = _move(target, np.random.default_rng(0), standing, slice(None), None, -math.inf, 1, 1)
-    return Live(points, moved.slopes, birth, whitener, 0.3)
+    """The live set that draws from the prior make.
+
+    A move of no length gives their slopes, with no compilation of its own. It also gives their
+    log-likelihoods as the moves round them. Otherwise new points could land on a plateau, a last
+    digit above its old ones.
+    """
+    birth, zeros = np.full_like(points.log_likelihood, np.nan), np.zeros_like(points.position)
+    whitener = initial_whitener(points.position) if gradient else None
+    standing = Live(points, Slopes(zeros, zeros) if gradient else None, birth, whitener, 0.0)
+    guides = slice(batch_size(len(birth)))
+    moved = _move(target, np.random.default_rng(0), standing, slice(None), guides, -math.inf, 1, 1)
+    return Live(moved.points, moved.slopes, birth, whitener, 0.3 if gradient else 1.0)
 
 
 def iterate(
