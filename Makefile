@@ -37,6 +37,7 @@ benchmarks: $(VENV)/.core
 	$(BIN)/python benchmarks/evidence.py
 	$(BIN)/python benchmarks/mcmc.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/compilation.py
 	$(BIN)/python benchmarks/tables.py
 
 $(BIN)/python:

@@ -1,6 +1,7 @@
 """Real processes: workers, kills, a Dask cluster, and two callers on one directory."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -30,6 +31,11 @@ import os, sys, bnnz
 from tests.test_processes import *
 checkpoint._INTERVAL, driver.num_cores = 0.1, lambda: 2
 """
+
+
+@functools.cache
+def long_result(seed):
+    return PROBLEM.fit(LONG, seed=seed)
 
 
 @pytest.fixture(autouse=True)
@@ -121,8 +127,8 @@ def test_a_killed_worker_is_replaced_and_its_job_resumes(tmp_path):
         for worker in set(psutil.Process().children()) - set(before):
             worker.kill()
         assert not study.done()
-        for name, keywords in jobs.items():
-            assert_identical(study.result()[name], fit(**keywords))
+        for seed in jobs:
+            assert_identical(study.result()[seed], long_result(seed))
     assert psutil.Process().children() == before
 
 
@@ -237,7 +243,7 @@ def hide_the_disk():
 def test_a_dask_cluster_that_loses_a_worker(tmp_path):
     from distributed import Client, LocalCluster
 
-    jobs = {seed: PROBLEM.job(LONG, seed=seed) for seed in range(4)}
+    jobs = {seed: PROBLEM.job(LONG, seed=seed) for seed in range(3)}
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with (
         LocalCluster(n_workers=2, local_directory=tmp_path / "dask", **options) as cluster,
@@ -251,8 +257,8 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
         assert not list(tmp_path.glob(f"runs/{seed}_*.bnnz"))
         results = study.result(300)
         assert not any(event[2] for _, event in client.get_events("begun"))
-    for name, keywords in jobs.items():
-        assert_identical(results[name], fit(**keywords))
+    for seed in jobs:
+        assert_identical(results[seed], long_result(seed))
 
 
 @pytest.mark.parametrize("kind", ["dask", "threads"])

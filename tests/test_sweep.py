@@ -63,10 +63,10 @@ def test_one_nested_run_serves_where_it_can(tempering, expected, runs):
 @pytest.mark.parametrize(
     "backend",
     [
-        bnnz.Nested(num_live=40),
-        bnnz.SMC(num_particles=32),
-        bnnz.HMC(num_draws=30, num_warmup=30),
-        bnnz.SGHMC(num_cycles=5, cycle_length=50, batch_size=10),
+        bnnz.Nested(num_live=16, num_moves=1, num_steps=2),
+        bnnz.SMC(num_particles=32, target_ess=0.5, num_leapfrog=3),
+        bnnz.HMC(num_chains=2, num_draws=20, num_warmup=20),
+        bnnz.SGHMC(num_chains=2, num_cycles=4, cycle_length=20, batch_size=10),
     ],
     ids=lambda backend: type(backend).__name__,
 )

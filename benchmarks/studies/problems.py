@@ -2,8 +2,11 @@
 
 import warnings
 from typing import Any, NamedTuple
+from unittest import mock
 
 import bnnz
+from bnnz._backends.audit import audited
+from bnnz._running import fit
 from studies.records import Row, timed
 from tests.problems import paper_network, reference
 
@@ -38,9 +41,18 @@ def named(name: str, seed: int) -> Problem:
 def solve(problem: Problem, backend: str, settings: Row, seed: int) -> Row:
     """One timed fit: how far it is from the reference, its quoted error and its failed checks."""
 
+    audit: Row = {}
+
+    def timed_audit(*arguments: Any) -> Any:
+        audit.update(timed(lambda: {"outcome": audited(*arguments)}))
+        return audit["outcome"]
+
     def work() -> Row:
         chosen = getattr(bnnz, backend)(**settings)
-        with warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning):
+        with (
+            warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning),
+            mock.patch.object(fit, "audited", timed_audit),
+        ):
             result = bnnz.fit(
                 problem.model, *problem.data, backend=chosen, seed=seed, progress=False
             )
@@ -51,6 +63,7 @@ def solve(problem: Problem, backend: str, settings: Row, seed: int) -> Row:
             "error": result.log_evidence_error,
             "reference": problem.log_evidence,
             "reference_error": problem.error,
+            "audit_seconds": audit["cpu_seconds"],
             "failed": checks.check[~checks.ok].tolist(),
         }
 

@@ -50,6 +50,12 @@ def calibration(folder: Path) -> None:
     }
     for keys in (["problem", "backend"], "backend", lambda _: "all"):
         print(runs.groupby(keys).agg(**columns).round(2).to_string(), end="\n\n")
+    spent = runs.groupby(["problem", "backend"])[["audit_seconds", "cpu_seconds"]].sum()
+    shares = spent.audit_seconds / (spent.cpu_seconds - spent.audit_seconds)
+    overall = runs.audit_seconds.sum() / (runs.cpu_seconds - runs.audit_seconds).sum()
+    print(
+        f"The audit adds {overall:.1%} in all, and at most {shares.max():.1%}, on {shares.idxmax()}."
+    )
     print("Failed checks:", runs.failed.explode().value_counts().to_dict())
 
 

@@ -1,7 +1,6 @@
 """Whether Markov chains agree, judged on quantities that a network's symmetries leave alone."""
 
 import numpy as np
-from arviz_stats.base import array_stats
 
 from bnnz._diagnostics.report import Check
 
@@ -15,6 +14,8 @@ def r_hat_and_ess(series: np.ndarray) -> tuple[float, float]:
 
     Both are NaN for a run too short to tell, or one in which nothing moved.
     """
+    from arviz_stats.base import array_stats  # slow to import, and only chains need it
+
     series = series[np.isfinite(series).all(axis=(1, 2))]
     series = series[np.ptp(series, axis=(1, 2)) > 0]
     if series.shape[1] == 1:  # ArviZ wants two chains

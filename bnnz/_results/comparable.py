@@ -7,6 +7,7 @@ import numpy as np
 
 from bnnz._core.encoding import Encoding, Labels
 from bnnz._core.errors import warn
+from bnnz._model.inspection import require_unchanged
 from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.target import Target
 
@@ -40,6 +41,8 @@ def _doubt(a: Fit, b: Fit) -> str | None:
         return "differ in whether they observe y itself or, with no Jacobian, a function of it"
     if not any(response and response.is_weighted for response in responses):
         return None
+    for fit in (a, b):
+        require_unchanged(fit.target.program)
     first, second = (weights_in(fit.target, some_points(fit.target, 1)[0]) for fit in (a, b))
     return None if np.allclose(first, second) else "mask or scale the rows differently"
 

@@ -1,6 +1,7 @@
 """Whether a fitted model can predict some rows, and which of their targets count."""
 
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from bnnz._core.errors import warn
 from bnnz._model.component import Component
 from bnnz._model.inspection import require_unchanged
+from bnnz._model.program import Program
 from bnnz._networks.base import conventions_of
 from bnnz._results.mixture import require_response, statistic_at
 from bnnz._target.data_checks import require_indices, some_points, weights_in, with_rows
@@ -17,6 +19,7 @@ from bnnz._target.target import Target
 _CAPTURES = (
     "The model holds an array with one entry for each training row, such as error bars or a mask"
 )
+_MIXES: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
 _PASS_IN_X = "Put it in a column of x, and take it from there."
 
 
@@ -54,6 +57,7 @@ def require_rows(target: Target, x: np.ndarray) -> None:
             "compute such things beforehand, or pass standardize=True."
         )
     if program.looks_up:
+        require_unchanged(program)
         require_indices(with_rows(target, x), some_points(target, 1)[0], predicting=True)
 
 
@@ -88,9 +92,11 @@ def _are_training_rows(target: Target, x: np.ndarray) -> bool:
 def _mixes_rows(target: Target) -> bool:
     if len(target.x) < 3 or target.program.predicting.is_random or target.program.convolves:
         return False
-    require_unchanged(target.program)
-    point = some_points(target, 1)[0]
-    return treats_rows_alone(target, point, len(target.x) // 2, predicting=True) is False
+    if (mixes := _MIXES.get(target.program)) is None:
+        require_unchanged(target.program)
+        alone = treats_rows_alone(target, some_points(target, 1)[0], len(target.x) // 2, True)
+        mixes = _MIXES[target.program] = alone is False
+    return mixes
 
 
 def _trace(target: Target, x: np.ndarray, y: np.ndarray | None) -> None:

@@ -18,6 +18,7 @@ import numpy as np
 
 from bnnz._core import archive, records
 from bnnz._core.errors import expanded_path, warn
+from bnnz._model.inspection import require_unchanged
 from bnnz._results import storage
 from bnnz._results.result import Result, load, parts_of
 from bnnz._running.job import CODE_DIFFERS, Job, describe, differences, environment
@@ -119,6 +120,7 @@ class Directory:
         }
         try:
             if "code" in about["key"]:
+                require_unchanged(job.target.program)
                 about["identity"] = records.flatten(identify(job.target, spread_points(job.target)))
             storage.write(self._file(name), parts_of(result), about)
         except (OSError, ValueError) as error:

@@ -73,7 +73,7 @@ def with_start(target: Target, start: Any) -> Target:
 def _complete(
     model: Callable[..., Any], x: np.ndarray, x_encoding: Numbers, y: Any, whiten: bool
 ) -> tuple[Target, Encoding]:
-    inputs, weights = x_encoding.encode(x), None
+    inputs, weights, trial = x_encoding.encode(x), None, None
     model, labels = adapted(model, y)
     if labels is not None:
         y_encoding: Numbers | Labels = labels
@@ -84,7 +84,7 @@ def _complete(
             weights = weights_in(trial, some_points(trial, 1)[0])
         y_encoding = _encode_targets(plain, response, y, weights, whiten)
     encoding = Encoding(x_encoding, y_encoding)
-    if weights is not None and whiten:
+    if trial and weights is not None and whiten:
         encoding = _whitened_by_weights(trial, encoding, x, y, weights)
         inputs = encoding.x.encode(x)
     targets = encoding.y.encode(y)
@@ -93,6 +93,8 @@ def _complete(
     if isinstance(encoding.y, Numbers):
         encoding.y.warn_if_rounded(y, targets)
         encoding.y.warn_if_squeezed(tables.as_numbers("y", y), weights)
+    if trial and trial.y.dtype == targets.dtype:  # its program serves
+        return Target(trial.program, *jax.device_put((inputs, targets))), encoding
     return _target(model, inputs, targets), encoding
 
 

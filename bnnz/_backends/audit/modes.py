@@ -30,6 +30,7 @@ _MOST_DIMENSIONS = 30  # beyond these, a normal approximation holds next to none
 # Draws from the prior: as many as this many intermediate values allow, which is a few per cent of a
 # default run's work. The most would find a basin that holds a 3,000th of the prior.
 _WORK, _STARTS = 2**23, (128, 16384)
+_BLOCK_WORK, _BLOCK_SIZES = 2**18, (16, 512)  # so that a call's work outweighs its cost
 _NUM_FINALISTS, _NUM_OWN = 48, 16  # climbers from the prior, and from the run
 _ROUND_STEPS, _FINAL_STEPS = 3, 40  # before the lower three quarters drop out, and at the end
 _MOST_PEAKS = 3
@@ -227,7 +228,8 @@ def _check_missed(outcome: Outcome, peak: _Weighed) -> Check:
 
 def _evaluate(target: Target, position: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rows = position.astype(jnp.result_type(float))
-    found = in_blocks(partial(_with_gradients, target), rows, population.block_size(target))
+    size = int(np.clip(_BLOCK_WORK / (len(target.x) * target.program.footprint), *_BLOCK_SIZES))
+    found = in_blocks(partial(_with_gradients, target), rows, size)
     height, log_likelihood, gradient = (part.astype(float) for part in found)
     usable = np.isfinite(height)
     return np.where(usable, height, -np.inf), np.where(usable, log_likelihood, -np.inf), gradient
