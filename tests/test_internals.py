@@ -100,6 +100,11 @@ def test_jaxs_lapack_calls_are_known_by_name(name):
     assert jaxprs.uses_lapack(traced.jaxpr)
 
 
+@pytest.mark.parametrize("draw", [jax.random.normal, lambda key: jax.random.gamma(key, 2.0)])
+def test_jaxs_random_draws_are_known_by_name(draw):
+    assert jaxprs.draws(jax.make_jaxpr(lambda: draw(jax.random.key(0)))())
+
+
 def test_jaxs_trace_shows_its_outputs_and_its_constants():
     def traced(constant):
         return jax.jit(lambda a: {"b": a * constant}).trace(A)

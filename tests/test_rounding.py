@@ -125,13 +125,49 @@ def test_a_vague_prior_on_the_noise(backend, model, a):
     assert_evidence(fit(model, np.full(20, a), y, backend=backend), exact)
 
 
-def test_a_vague_prior_on_a_probability():
-    def model(x, y=None):
-        numpyro.sample("y", dist.Binomial(10, numpyro.sample("p", dist.Beta(0.01, 0.01))), obs=y)
+def probability(x, y=None):
+    """x holds the trials, and the prior's two shapes."""
+    p = numpyro.sample("p", dist.Beta(x[0, 1], x[0, 2]))
+    numpyro.sample("y", dist.Binomial(x[:, 0], p), obs=y)
 
-    for k in (3, 10):
-        exact = stats.betabinom.logpmf(k, 10, 0.01, 0.01)
-        assert_evidence(fit(model, [0.0], [k], backend="smc"), exact)
+
+@pytest.mark.parametrize(
+    ("k", "settings"),
+    [(3, (10, 0.01, 0.01)), (10, (10, 0.01, 0.01)), (1, (10**5, 0.01, 0.01)), (5, (20, 5e5, 15e5))],
+)
+def test_a_vague_or_tight_prior_on_a_probability(k, settings):
+    exact = stats.betabinom.logpmf(k, *settings)
+    assert_evidence(fit(probability, [settings], [k], backend="smc"), exact)
+
+
+def test_a_probability_too_near_to_one_for_float32_is_flagged():
+    with pytest.warns(bnnz.SamplingWarning, match="jax_enable_x64"):
+        fit(probability, [(10**5, 0.01, 0.01)], [10**5 - 1], backend="smc")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda t: dist.NegativeBinomial2(5.0, jnp.exp(t - 50)),
+        lambda t: dist.BetaBinomial(2.0, jnp.exp(t - 60), 10),
+        lambda t: dist.Binomial(20, jnp.array([0.5, 0]) * jax.nn.sigmoid(t)).mask(
+            np.array([True, False])
+        ),
+        lambda t: dist.Poisson(jnp.array([1, 0]) * jnp.exp(t)).mask(np.array([True, False])),
+    ],
+    ids=["dispersion", "concentration", "masked binomial", "masked poisson"],
+)
+def test_counts_have_gradients_at_the_edges(family):
+    slope = jax.jit(jax.grad(lambda t: observed.log_prob(family(t), np.array([0, 3])).sum()))
+    assert np.isfinite(slope(0.0))
+
+
+def test_fixed_random_features_are_not_taken_for_rounding():
+    def model(x, y=None):
+        features = jnp.cos(x * jax.random.normal(jax.random.key(0)))
+        numpyro.sample("y", dist.Normal(features * numpyro.sample("w", dist.Normal()), 0.3), obs=y)
+
+    assert fit(model, np.arange(9.0), np.ones(9), backend="smc").diagnose().ok
 
 
 @pytest.mark.parametrize("size", [1e200, 1e-200])

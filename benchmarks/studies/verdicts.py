@@ -53,9 +53,7 @@ def calibration(folder: Path) -> None:
     spent = runs.groupby(["problem", "backend"])[["audit_seconds", "cpu_seconds"]].sum()
     shares = spent.audit_seconds / (spent.cpu_seconds - spent.audit_seconds)
     overall = runs.audit_seconds.sum() / (runs.cpu_seconds - runs.audit_seconds).sum()
-    print(
-        f"The audit adds {overall:.1%} in all, and at most {shares.max():.1%}, on {shares.idxmax()}."
-    )
+    print(f"The audit adds {overall:.1%} in all; at most {shares.max():.1%}, on {shares.idxmax()}.")
     print("Failed checks:", runs.failed.explode().value_counts().to_dict())
 
 

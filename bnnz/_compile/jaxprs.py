@@ -14,6 +14,7 @@ _CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_ca
 _LINEAR_ALGEBRA = frozenset(
     item.name for item in vars(jax.lax.linalg).values() if isinstance(item, core.Primitive)
 )
+_DRAWS = ("random_bits", "random_gamma")
 _COPIES = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze")
 
 
@@ -36,6 +37,11 @@ def convolves(part: Any) -> bool:
 def calls_back(part: Any) -> bool:
     """Whether it calls Python code, which a trace does not show."""
     return any(equation.primitive.name in _CALLBACKS for equation in equations(part))
+
+
+def draws(part: Any) -> bool:
+    """Whether it draws random numbers."""
+    return any(equation.primitive.name in _DRAWS for equation in equations(part))
 
 
 def uses_lapack(part: Any) -> bool:

@@ -40,7 +40,7 @@ class Component:
         return probabilities, probabilities * (1 - probabilities)
 
     def log_prob(self, targets: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-        """Of y, and the entries of it that count. None leaves those to the site's own masks.
+        """Of y, and its entries' mask or weights. None leaves those to the site's own masks.
 
         Where the distribution joins the rows, these are their marginal densities.
         """
@@ -55,7 +55,7 @@ class Component:
                     "their own to score. Put the rows on the distribution's batch axis."
                 )
             base = _marginals(base)
-        return observed.masked_terms(base, y, seen).reshape(self.shape[0], -1).sum(axis=1)
+        return observed.weighted_terms(base, y, seen).reshape(self.shape[0], -1).sum(axis=1)
 
     def cdf(self, y: jax.Array) -> jax.Array:
         """The marginal distribution function of y, or of the class probabilities."""

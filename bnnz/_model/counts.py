@@ -41,11 +41,11 @@ def _at_own_mean(k: Any) -> jax.Array:
 
 def _poisson(k: Any, mean: Any, log_mean: Any = None) -> jax.Array:
     """`log_mean` serves where the mean itself would underflow."""
-    count = jnp.where(k > 0, k, 1.0)
-    is_near = (k > 0) & (jnp.abs(mean - k) < k / 2)
-    excess = jnp.where(is_near, mean - k, 0.0) / count
-    log_mean = jnp.log(jnp.where(k > 0, mean, 1.0)) if log_mean is None else log_mean
-    far = jnp.where(k > 0, k * (log_mean - jnp.log(count)), 0.0) + k - mean
+    is_near = (k >= 1) & (jnp.abs(mean - k) < k / 2)
+    excess = jnp.where(is_near, mean - k, 0.0) / jnp.where(is_near, k, 1.0)
+    if log_mean is None:  # with no slope at 0, which a mask could not hide
+        log_mean = jnp.where(mean > 0, jnp.log(jnp.where(mean > 0, mean, 1.0)), -jnp.inf)
+    far = k * jnp.where(k > 0, log_mean - jnp.log(jnp.where(k > 0, k, 1.0)), 0.0) + k - mean
     found = _at_own_mean(k) + jnp.where(is_near, k * (jnp.log1p(excess) - excess), far)
     return jnp.where(mean < 0, jnp.nan, jnp.where(mean == jnp.inf, -jnp.inf, found))
 
@@ -67,16 +67,16 @@ def _binomial_probs(base: Any, k: jax.Array) -> jax.Array:
 
 
 def _negative_binomial(k: jax.Array, shape: Any, logit: Any) -> jax.Array:
-    return _binomial(k, shape * jnp.ones_like(k), logit) - jnp.log1p(k / shape)
+    return _binomial(k, shape * jnp.ones_like(k), logit) + jnp.log(shape) - jnp.log(k + shape)
 
 
 def _beta_binomial(base: Any, k: jax.Array) -> jax.Array:
     """The likelihood times the prior over the posterior, at the posterior's mean."""
     a, b, rest = base.concentration1, base.concentration0, base.total_count - k
-    logit = jnp.log((a + k) / (b + rest))
+    logit = jnp.log(a + k) - jnp.log(b + rest)
 
     def beta(a: Any, b: Any) -> jax.Array:  # but for a factor that cancels
-        return _binomial(a, b, logit) - jnp.log(1 / a + 1 / b)
+        return _binomial(a, b, logit) + jnp.log(a) + jnp.log(b) - jnp.log(a + b)
 
     ones = jnp.ones_like(logit)
     return _binomial(k, rest, logit) + beta(a * ones, b * ones) - beta(a + k, b + rest)

@@ -105,6 +105,7 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
         calls_back=jaxprs.calls_back(everything),
         thread_safe=not (jaxprs.calls_back(jaxpr) or jaxprs.uses_lapack(jaxpr)),
         is_random=is_random,
+        has_random_constants=jaxprs.draws(jaxpr),
         statistics=tuple((name, state[name].shape) for name in statistics),
         predicting=predicting,
         looks_up=not is_built_in and indices.looks_up(everything),

@@ -49,16 +49,19 @@ def log_prob(fn: dist.Distribution, value: jax.Array) -> jax.Array:
     if not counts.is_known(base := base_of(fn)):
         return fn.log_prob(value)
     value = jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), fn.shape()))
-    terms = masked_terms(base, value, mask_of(fn, value.shape) if is_masked(fn) else None)
+    terms = weighted_terms(base, value, mask_of(fn, value.shape) if is_masked(fn) else None)
     return terms.sum(axis=tuple(range(base.event_dim - fn.event_dim, 0)))
 
 
-def masked_terms(base: dist.Distribution, value: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """The log density of each of a bare distribution's events, or 0 where `mask` leaves it out."""
+def weighted_terms(
+    base: dist.Distribution, value: jax.Array, weights: jax.Array | None
+) -> jax.Array:
+    """The log density of each of a bare distribution's events, times its mask or weight."""
     terms = counts.log_prob(base, value) if counts.is_known(base) else base.log_prob(value)
-    return (
-        terms if mask is None else jnp.where(mask.any(tuple(range(-base.event_dim, 0))), terms, 0.0)
-    )
+    if weights is None:
+        return terms
+    weights = weights.max(tuple(range(-base.event_dim, 0)))
+    return weights * jnp.where(weights != 0, terms, 0.0)
 
 
 def _layers(fn: dist.Distribution) -> list[dist.Distribution]:

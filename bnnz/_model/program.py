@@ -91,6 +91,7 @@ class Program:
         thread_safe: False for a model that calls back or uses LAPACK. jaxlib's batched routines
             wait for threads of the pool that they run on, so two at once can deadlock.
         is_random: Whether the densities use random numbers, as in dropout.
+        has_random_constants: Whether it draws numbers from any key. They differ in float64.
         statistics: The name and shape of each running statistic, as in batch norm.
         looks_up: Whether it indexes an array in a way that JAX would clamp in silence.
         footprint: The number of intermediate values of one row.
@@ -109,6 +110,7 @@ class Program:
     calls_back: bool
     thread_safe: bool
     is_random: bool
+    has_random_constants: bool
     statistics: tuple[tuple[str, tuple[int, ...]], ...]
     predicting: Predicting
     looks_up: bool

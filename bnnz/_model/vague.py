@@ -3,8 +3,8 @@
 Nine in ten draws from Gamma(0.001, 0.001) underflow in float32. So these families are drawn, and
 their densities taken, by the log or the logit of their value. That spans thousands under such a
 prior and a few units under a posterior, so its tails are compressed to make the free coordinate.
-The value that the model sees stops short of 0 and of infinity, where a likelihood has long since
-vanished or levelled off.
+The value that the model sees stops short of 0 and of infinity, where a likelihood has as a rule
+vanished or levelled off. The `precision` check looks whether it has.
 """
 
 from typing import Any
@@ -30,14 +30,20 @@ def is_known(base: dist.Distribution) -> bool:
 
 def value_at(base: dist.Distribution, free: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The site's value, and the log Jacobian of the map from `free`."""
-    log, limits = _log_at(base, free), jnp.finfo(jnp.result_type(free))
-    reach = _REACH * float(np.log(limits.max))
+    log, reach = _log_at(base, free), _reach(jnp.result_type(free))
     bounded = jnp.where(jnp.abs(log) < reach, log, jax.lax.stop_gradient(jnp.sign(log) * reach))
     stretch = jnp.sum(jnp.log(jnp.cosh(free / _linear_range(base, free))))
     if type(base) is not dist.Beta:
         return jnp.exp(bounded), stretch + jnp.sum(log)
     log_jacobian = stretch + jnp.sum(jax.nn.log_sigmoid(log) + jax.nn.log_sigmoid(-log))
-    return jnp.minimum(jax.nn.sigmoid(bounded), 1 - limits.eps), log_jacobian
+    return jnp.minimum(jax.nn.sigmoid(bounded), 1 - jnp.finfo(log.dtype).eps), log_jacobian
+
+
+def past_its_stop(base: dist.Distribution, value: jax.Array) -> jax.Array:
+    """A float32 value in float64, and much farther out if `value_at` stopped it short."""
+    if type(base) is dist.Beta:
+        value = jnp.where(value >= 1 - np.finfo(np.float32).eps, 1 - 1e-14, value)
+    return jnp.where(jnp.abs(jnp.log(value)) > _reach(np.float32) - 0.01, value**2, value)
 
 
 def coordinates_of(base: dist.Distribution, value: jax.Array) -> jax.Array:
@@ -71,6 +77,10 @@ def draw(base: Any, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
         return _free_at(base, ones - zeros)
     log_gamma = jax.random.loggamma(key, base.concentration * 1.0, shape) - jnp.log(base.rate)
     return _free_at(base, log_gamma if type(base) in _GAMMAS else -log_gamma)
+
+
+def _reach(dtype: Any) -> float:
+    return _REACH * float(np.log(np.finfo(dtype).max))
 
 
 def _linear_range(base: Any, side: jax.Array) -> jax.Array:

@@ -79,10 +79,7 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
         count = len(draws[program.latents[0].name])
         x, y = np.asarray(target.x), np.asarray(target.y)
         mixture = make_mixture(target, draws, np.full(count, 1 / count), x)
-        found = {
-            require_response(program).name: mixture.pointwise(y, weights != 0)
-            * weights.reshape(num_rows, -1).max(axis=1)
-        }
+        found = {require_response(program).name: mixture.pointwise(y, weights)}
     if response:
         values, gains = found[response.name].astype(np.float64), encoding.y.log_jacobians(weights)
         if values.shape[1:2] == (num_rows,):

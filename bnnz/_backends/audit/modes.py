@@ -17,7 +17,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from bnnz._backends import requirements
-from bnnz._backends.audit import peaks
+from bnnz._backends.audit import peaks, rounding
 from bnnz._backends.base import Outcome
 from bnnz._backends.kernels import population
 from bnnz._compile.blocks import in_blocks, join, take
@@ -82,8 +82,9 @@ def checked(outcome: Outcome, target: Target, rng: np.random.Generator) -> Outco
             log_mass, error = peaks.log_mass(evaluate, peak, count, rng)
             weighed = _Weighed(log_mass - log_total, error, float(peak.holds(draws).mean()))
             if not weighed.excess > _noise(outcome, weighed):
-                break
-        return weighed
+                return weighed
+        shift = 0.0 if given is None else rounding.prior_shift(target, draws)
+        return weighed._replace(log_ratio=weighed.log_ratio - shift)
 
     with np.errstate(all="ignore"):
         given = outcome.log_evidence

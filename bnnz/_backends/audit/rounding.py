@@ -1,4 +1,7 @@
-"""Compare the log-likelihoods that a run used with those of float64."""
+"""Compare the densities that a run used with those of float64."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,30 +11,65 @@ from bnnz._compile.blocks import take
 from bnnz._compile.cache import jit_once
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.report import Check
-from bnnz._model.execution import execute, from_values, log_likelihood
+from bnnz._model import vague
+from bnnz._model.execution import Prior, execute, log_likelihood
 from bnnz._target.target import Target, Values
 
-_NUM_POINTS = 16
+_NUM_POINTS = 32  # enough to meet, as a rule, a tenth of the posterior
 
 
 def check(outcome: Outcome, target: Target, rng: np.random.Generator) -> list[Check]:
     """`precision`, where the run's own check of it has not already failed."""
-    if target.program.x64 or any(c.name == "precision" and not c.ok for c in outcome.checks):
+    if any(check.name == "precision" and not check.ok for check in outcome.checks):
         return []
     rows = outcome.some_rows(_NUM_POINTS, rng)
-    try:
-        with jax.enable_x64(True):
-            exact = np.array([_log_likelihood(target, take(outcome.points, row)) for row in rows])
-    except (TypeError, ValueError, jax.errors.JaxRuntimeError):  # float32 is written into the model
+    exact = _in_float64(_log_likelihood, target, [take(outcome.points, row) for row in rows])
+    if exact is None:
         return []
     errors = outcome.log_likelihood[rows] - exact / target.likelihood_temperature
     return [evidence.check_rounding(errors, outcome.log_evidence_error)]
 
 
+def prior_shift(target: Target, positions: np.ndarray) -> float:
+    """What rounding adds to the log prior, as through the normaliser of a tight Gamma.
+
+    No sampler feels that, but an integral of the density does.
+    """
+    points = list(positions[:_NUM_POINTS].astype(np.float32))
+    exact = _in_float64(_log_prior, target, points)
+    return 0.0 if exact is None else float(np.mean([_log_prior(target, p) for p in points] - exact))
+
+
+def _in_float64(
+    function: Callable[..., Any], target: Target, points: list[Any]
+) -> np.ndarray | None:
+    """None if that is the working precision, or if the model would be another one there."""
+    if target.program.x64 or target.program.has_random_constants:
+        return None
+    try:
+        with jax.enable_x64(True):
+            return np.array([function(target, point) for point in points])
+    except (TypeError, ValueError, jax.errors.JaxRuntimeError):  # float32 is written into the model
+        return None
+
+
+def _widened(tree: Any) -> Any:
+    """In the working precision."""
+    return jax.tree.map(lambda a: a.astype({"f": float, "i": int}.get(a.dtype.kind, a.dtype)), tree)
+
+
 @jit_once()
 def _log_likelihood(target: Target, point: Values) -> jax.Array:
-    def widened(array: jax.Array) -> jax.Array:
-        return array.astype({"f": float, "i": int}.get(array.dtype.kind, array.dtype))
+    target, point = _widened((target, point))
 
-    x, y, point = jax.tree.map(widened, (target.x, target.y, point))
-    return log_likelihood(execute(target.program.model, x, y, from_values(point)))
+    def choose(prior: Prior) -> jax.Array:
+        value = point[prior.name]
+        return vague.past_its_stop(prior.base, value) if vague.is_known(prior.base) else value
+
+    return log_likelihood(execute(target.program.model, target.x, target.y, choose))
+
+
+@jit_once()
+def _log_prior(target: Target, position: jax.Array) -> jax.Array:
+    target, position = _widened((target, position))
+    return target.densities(position)[0]
