@@ -257,6 +257,12 @@ def test_a_directory_of_the_first_format_resumes(runs):
     assert not runs
 
 
+def test_a_directory_of_the_second_format_resumes_your_own_model(runs):
+    folder = os.path.join(os.path.dirname(__file__), "data", "directory_2")
+    assert fit_many({"own": JOBS[1]}, directory=folder)["own"].dimension == 3
+    assert not runs
+
+
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=40), st.integers(1, 4), st.randoms())
 def test_a_worker_leaves_a_shape_only_when_it_is_used_up(shapes, num_workers, random):
     waiting, history, running = dict(enumerate(shapes)), {}, []

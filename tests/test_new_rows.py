@@ -43,8 +43,11 @@ GROUPS = around(lambda a, x, y: a[x])
         lambda a, x, y: a[jnp.array([0, 1, 2, 3])[x]],
         lambda a, x, y: jax.lax.map(lambda code: a[code], x),
         lambda a, x, y: jax.vmap(jax.jit(lambda code: jnp.outer(a, a)[0, code]))(x),
+        lambda a, x, y: jnp.take(a, x),
+        lambda a, x, y: jax.nn.softmax(jnp.outer(a, a)[x])[:, 0],
+        lambda a, x, y: jax.nn.relu(a[x] - 10),
     ],
-    ids=["plain", "captured", "nested", "in a loop", "second axis"],
+    ids=["plain", "captured", "nested", "in a loop", "second axis", "take", "softmax", "dead unit"],
 )
 def test_codes_that_count_from_one_are_refused(mean):
     with pytest.raises(ValueError, match="past its end in row 3"):
@@ -152,11 +155,30 @@ def test_captured_error_bars_belong_to_the_training_rows():
 
     result = fit(model, X, Y, backend=QUICK)
     np.testing.assert_allclose(result.predict(X).std, Y / 10, rtol=1e-5)
-    with pytest.warns(UserWarning, match="applies it to these other rows too. Put it in .* x"):
+    with pytest.warns(
+        UserWarning, match="applies it to these other rows too. Put .* in a column of x"
+    ):
         result.predict(X + 1)
     for count in (1, 3):
-        with pytest.raises(ValueError, match=f"cannot take {count} rows. Put it in"):
+        with pytest.raises(ValueError, match=f"cannot take {count} rows.* Put .* in a column of x"):
             result.predict(X[:count])
+
+
+def test_a_latent_in_a_plate_of_fixed_size_belongs_to_the_training_rows():
+    def model(x, y=None):
+        with numpyro.plate("rows", 8):
+            numpyro.sample("y", dist.Normal(numpyro.sample("u", dist.Normal()) + x), obs=y)
+
+    with pytest.warns(UserWarning, match="a latent with one entry for each training row"):
+        fit(model, X, Y, backend=QUICK).predict(X + 1)
+
+
+def test_trials_from_a_column_of_floats():
+    def model(x, y=None):
+        numpyro.sample("y", dist.Binomial(x, logits=numpyro.sample("a", dist.Normal())), obs=y)
+
+    prediction = fit(model, [10.0, 20.0], [5, 10], backend=QUICK).predict([20.0])
+    assert np.ravel(prediction.interval(0.8)).tolist() == list(stats.binom.interval(0.8, 20, 0.5))
 
 
 def test_a_model_that_centres_its_own_inputs_is_warned_of():

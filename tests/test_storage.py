@@ -12,10 +12,13 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import bnnz
 from bnnz._core import archive
-from tests.problems import Conjugate, fit
+from tests.problems import Conjugate, assert_evidence, fit
+from tests.test_masks import BY_COLUMN, KEPT, X, Y
+from tests.test_rounding import binomial
 
 DATA = Path(__file__).parent / "data"
 PROBLEM = Conjugate()
@@ -73,20 +76,31 @@ def test_a_network_with_labels_thermometers_and_a_warning(tmp_path):
         bnnz.load(tmp_path / "run", model=bnnz.MLP((3,)))
 
 
-def test_format_version_1(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_format_version(version, tmp_path):
     """The figures are those of the fits that wrote the files."""
-    expected = json.loads((DATA / "format_1.json").read_text())
+    expected = json.loads((DATA / f"format_{version}.json").read_text())
     for name, figures in expected.items():
         model = PROBLEM.model if name == "own" else None
-        loaded = bnnz.load(DATA / f"format_1_{name}.bnnz", model=model)
+        loaded = bnnz.load(DATA / f"format_{version}_{name}.bnnz", model=model)
         x = pd.DataFrame(PROBLEM.test_x[:2], columns=["a", "b", "c"])
         assert loaded.log_evidence == pytest.approx(figures["log_evidence"], abs=1e-9)
         assert loaded.diagnose().failures == figures["failures"]
         assert list(loaded.draws) == figures["sites"]
         np.testing.assert_allclose(loaded.predict(x).mean, figures["mean"], rtol=1e-4)
         with jax.enable_x64(True):
-            bnnz.load(DATA / f"format_1_{name}.bnnz", model=model).save(tmp_path / name)
+            bnnz.load(DATA / f"format_{version}_{name}.bnnz", model=model).save(tmp_path / name)
         assert_same(loaded, bnnz.load(tmp_path / name, model=model), x)
+
+
+def test_format_1_with_large_counts_or_a_mask():
+    """The first holds NumPyro's rounded densities, and the second no weights for its Jacobian."""
+    counts = bnnz.load(DATA / "format_1_counts.bnnz", model=binomial)
+    assert counts.predict([0.0]).mean == pytest.approx(30_000, rel=0.01)
+    masked = bnnz.load(DATA / "format_1_masked.bnnz", model=BY_COLUMN)
+    design, y = np.c_[np.ones(40), stats.zscore(X)][KEPT], stats.zscore(Y)[KEPT]
+    exact = stats.multivariate_normal(cov=design @ design.T + 0.25 * np.eye(20)).logpdf(y)
+    assert_evidence(masked, exact - 20 * np.log(Y.std()))
 
 
 def test_a_failed_save_keeps_the_old_file(result, path, monkeypatch):

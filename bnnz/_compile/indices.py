@@ -1,7 +1,7 @@
 """Find the indices that JAX would put right in silence: past the end, or negative.
 
-`a[i]` gives the last entry for any i beyond it. A rewriting here adds 1 to whatever such an index
-fetches, so the results change just if they rest on one. Unlike `checkify`, that passes an index
+`a[i]` gives the last entry for any i beyond it. A rewriting here disturbs whatever such an index
+fetches, so the results change only if they rest on one. Unlike `checkify`, that passes an index
 whose row is masked, or which a `where` guards.
 """
 
@@ -17,6 +17,8 @@ from bnnz._compile import jaxprs, rewriting
 from bnnz._compile.rewriting import Operand
 
 _MODES = jax.lax.GatherScatterMode
+# The most that a mark adds: enough to wake a dead unit, and too little to overflow an exponential.
+_MARK = 20
 
 
 def looks_up(part: Any) -> bool:
@@ -39,7 +41,10 @@ def _clamps(equation: Any) -> bool:
         # Under vmap, a[i] becomes a gather that clips, but that keeps its axes as a slice does.
         mode, numbers = equation.params["mode"], equation.params["dimension_numbers"]
         is_slice = mode == _MODES.CLIP and not numbers.collapsed_slice_dims
-        return is_slice or mode == _MODES.PROMISE_IN_BOUNDS
+        # `jnp.take` gives NaN, which is no better. A density's own look-up has batch axes.
+        fill = equation.params["fill_value"]
+        is_take = mode == _MODES.FILL_OR_DROP and fill != fill and not numbers.operand_batching_dims
+        return is_slice or is_take or mode == _MODES.PROMISE_IN_BOUNDS
     return equation.primitive.name == "dynamic_slice"
 
 
@@ -57,8 +62,13 @@ def _mark(equation: Any, operands: list[Operand]) -> list[Operand] | None:
     else:
         spans = zip(indices, jnp.shape(array.value), equation.params["slice_sizes"], strict=True)
         outside = jnp.array([(i.value < 0) | (i.value > n - size) for i, n, size in spans]).any()
-    marked = value ^ outside if value.dtype == bool else value + outside.astype(value.dtype)
-    return [Operand(marked, varies)]
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        marked = value ^ outside if value.dtype == bool else value + outside.astype(value.dtype)
+        return [Operand(marked, varies)]
+    # Marks differ from entry to entry, or a softmax would cancel them, and from point to point.
+    phase = jnp.arange(value.size).reshape(value.shape) + 1000 * jnp.nan_to_num(value)
+    marked = jnp.nan_to_num(value) + (_MARK * jnp.cos(phase)).astype(value.dtype)
+    return [Operand(jnp.where(outside, marked, value), varies)]
 
 
 def _unwrap_negatives(

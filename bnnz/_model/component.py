@@ -71,9 +71,13 @@ class Component:
         return self._as_rows(jnp.where(base.support(y), jnp.clip(base.cdf(y), 0, 1), above))
 
     def sample(self, key: jax.Array) -> jax.Array:
+        fn, base = self.fn, observed.base_of(self.fn)
+        if isinstance(base, dist.BinomialLogits | dist.BinomialProbs):  # whose trials may be floats
+            trials = jnp.asarray(base.total_count).astype(int)
+            fn = dist.BinomialProbs(base.probs, trials).expand(fn.shape())
         if self._is_whole:
-            return self.fn.sample(key).reshape(self.shape)
-        return self.fn.expand(self.shape[: len(self.shape) - self.fn.event_dim]).sample(key)
+            return fn.sample(key).reshape(self.shape)
+        return fn.expand(self.shape[: len(self.shape) - fn.event_dim]).sample(key)
 
     @property
     def _is_whole(self) -> bool:

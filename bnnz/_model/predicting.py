@@ -44,9 +44,9 @@ def inspect_predicting(
             return None
 
     same, more = trace(x.shape[0]), trace(x.shape[0] + 1)
-    captures = (
-        same and not more and any(x.shape[0] in s for s in jaxprs.constant_shapes(same.jaxpr))
-    )
+    held = jaxprs.constant_shapes(same.jaxpr) if same else []
+    held += [value.shape for value in values.values()]
+    captures = same and not more and any(x.shape[0] in shape for shape in held)
     predicting = Predicting(
         works=bool(same),
         takes_any_rows=bool(more),

@@ -64,7 +64,8 @@ class Predicting:
     Attributes:
         works: Whether it runs on the training rows, and gives a distribution for y.
         takes_any_rows: Whether it runs on another number of rows too.
-        captures_rows: Whether it fails there, and holds a constant with one entry for each row.
+        captures_rows: Whether it fails there, and holds a constant or latent with one entry for
+        each row.
         row_latents: The latent sites whose size follows the number of rows.
         is_random: Whether the distribution of y depends on random numbers, or on new latents.
     """

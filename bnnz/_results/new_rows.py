@@ -16,11 +16,8 @@ from bnnz._target.data_checks import require_indices, some_points, weights_in, w
 from bnnz._target.rows import SIZE_ERRORS, treats_rows_alone
 from bnnz._target.target import Target
 
-_CAPTURES = (
-    "The model holds an array with one entry for each training row, such as error bars or a mask"
-)
+_ANY_ROWS = "Put such an array in a column of x, and size plates by len(x)."
 _MIXES: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
-_PASS_IN_X = "Put it in a column of x, and take it from there."
 
 
 def require_rows(target: Target, x: np.ndarray) -> None:
@@ -42,14 +39,20 @@ def require_rows(target: Target, x: np.ndarray) -> None:
         )
     if _are_training_rows(target, x):
         return
-    if program.predicting.captures_rows:
+    if not program.predicting.takes_any_rows:
+        require_unchanged(program)
         try:
             _trace(target, x, None)
         except SIZE_ERRORS as error:
             raise ValueError(
-                f"{_CAPTURES}, so it cannot take {len(x)} rows. {_PASS_IN_X}"
+                f"The model cannot take {len(x)} rows. It has the {len(target.x)} training rows "
+                f"written into it, as in a plate's size or an array of error bars. {_ANY_ROWS}"
             ) from error
-        warn(f"{_CAPTURES}, and applies it to these other rows too. {_PASS_IN_X}")
+    if program.predicting.captures_rows:
+        warn(
+            "The model holds an array or a latent with one entry for each training row, such as "
+            f"error bars or a mask, and applies it to these other rows too. {_ANY_ROWS}"
+        )
     elif program.predicting.takes_any_rows and not response.joins_rows and _mixes_rows(target):
         warn(
             "The model's prediction for a row depends on the other rows of x, as it would with "
@@ -58,7 +61,7 @@ def require_rows(target: Target, x: np.ndarray) -> None:
         )
     if program.looks_up:
         require_unchanged(program)
-        require_indices(with_rows(target, x), some_points(target, 1)[0], predicting=True)
+        require_indices(with_rows(target, x), predicting=True)
 
 
 def require_scores(target: Target, x: np.ndarray, y: np.ndarray) -> None:

@@ -44,7 +44,7 @@ def prepare(
         x_encoding = dataclasses.replace(x_encoding, keeps_integers=True)
         target, encoding = _complete(model, inputs, x_encoding, y, whiten)
     if target.program.looks_up:
-        require_indices(target, some_points(target, 1)[0])
+        require_indices(target)
     return target, encoding
 
 

@@ -12,8 +12,10 @@ from bnnz._compile.cache import jit_once
 from bnnz._core.errors import warn
 from bnnz._model import observed
 from bnnz._model.execution import execute, from_values, log_density_of
-from bnnz._target.rows import blocks_of, each, head, predicted_terms, treats_rows_alone
-from bnnz._target.target import Target, Values, map_points
+from bnnz._target.rows import blocks_of, head, predicted_terms, treats_rows_alone
+from bnnz._target.target import Target, Values
+
+_NUM_POINTS = 8  # at any one, a unit that an index feeds may be dead
 
 
 def with_rows(target: Target, x: Any, y: Any = None) -> Target:
@@ -25,7 +27,12 @@ def with_rows(target: Target, x: Any, y: Any = None) -> Target:
 def some_points(target: Target, count: int) -> list[Values]:
     """Fixed values of the latents, with nothing special about them."""
     positions = np.random.default_rng(0).normal(0, 0.5, (count, target.dimension))
-    return list(each(map_points(Target.values, head(target), positions)))
+    return [_values(head(target), position) for position in positions]
+
+
+@jit_once()
+def _values(target: Target, position: jax.Array) -> Values:
+    return target.values(position)
 
 
 def weights_in(target: Target, point: Values, predicting: bool = False) -> np.ndarray:
@@ -33,23 +40,26 @@ def weights_in(target: Target, point: Values, predicting: bool = False) -> np.nd
     return np.asarray(_weights(target, point, predicting), float)
 
 
-def require_indices(target: Target, point: Values, predicting: bool = False) -> None:
+def require_indices(target: Target, predicting: bool = False) -> None:
     """Raise if a density rests on an index past the end of an array. Warn of a negative one."""
-    size, num_rows = target.program.block_size, len(target.x)
-    splits = size < num_rows and treats_rows_alone(target, point, size, predicting)
+    size, num_rows, points = (
+        target.program.block_size,
+        len(target.x),
+        some_points(target, _NUM_POINTS),
+    )
+    splits = size < num_rows and treats_rows_alone(target, points[0], size, predicting)
     blocks = blocks_of(num_rows, size) if splits else None
     changed = np.zeros((2, num_rows + 1), bool)  # the last column is for all but the rows' terms
     for rows in blocks.rows if blocks else [np.arange(num_rows)]:
-        changed[:, np.append(rows, num_rows)] |= np.asarray(
-            _changes(target, rows, point, predicting)
-        )
+        found = [_changes(target, rows, point, predicting) for point in points]
+        changed[:, np.append(rows, num_rows)] |= np.any(found, axis=0)
     excess, negative = (
         "" if (row := found.argmax()) == num_rows else f" in row {row}" for found in changed
     )
     if changed[0].any():
         raise ValueError(
-            f"The model indexes an array past its end{excess}, where JAX would use the last entry "
-            "in silence. Codes must count from 0, as those of pandas.factorize do, and a new group "
+            f"The model indexes an array past its end{excess}, where JAX would give the last entry "
+            "or NaN. Codes must count from 0, as those of pandas.factorize do, and a new group "
             "has no entry. If you mean the last entry, write a.at[i].get(mode='clip')."
         )
     if changed[1].any():
@@ -85,7 +95,7 @@ def _changes(target: Target, rows: jax.Array, point: Values, predicting: bool) -
     def changed(marking: Any) -> jax.Array:
         found = jnp.zeros(len(rows) + 1, bool)
         for old, new in zip(plain, marking(densities, *data), strict=True):
-            differs = ~jnp.isclose(old, new, rtol=1e-4, atol=1e-5, equal_nan=True)
+            differs = ~jnp.isclose(old, new, rtol=1e-4, atol=1e-5, equal_nan=True) & ~jnp.isnan(new)
             if differs.shape[:1] == rows.shape:
                 found |= jnp.append(differs.reshape(len(rows), -1).any(axis=1), False)
             else:

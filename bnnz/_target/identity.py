@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +71,7 @@ class Identity:
             old, new = (_effective(own, name) for own in (self.settings, program.settings))
             if old != new:
                 return f"site {name!r} has infer={new}, and had infer={old}"
-        found = identify(target, self.points)
+        found = identify(target, self.points, rounded=self.settings is None)
         for column, part in enumerate(("prior", "likelihood")):
             if not _close(found.densities, self.densities)[:, column].all():
                 return f"its {part} differs"
@@ -81,11 +82,14 @@ class Identity:
         return ""
 
 
-def identify(target: Target, points: Points) -> Identity:
-    """The identity of the target's model, probed at these points."""
+def identify(target: Target, points: Points, rounded: bool = False) -> Identity:
+    """The identity of the target's model, probed at these points.
+
+    Format 1 has the densities of large counts `rounded`, as NumPyro's own formulas leave them.
+    """
     program = target.program
     latents = {latent.name: points[latent.name] for latent in program.latents}
-    densities, predictions = _densities(target, latents), _predictions(target, points)
+    densities, predictions = _densities(target, latents, rounded), _predictions(target, points)
     code = None if program.calls_back else program.digest
     return Identity(points, densities, predictions, program.settings, code)
 
@@ -118,15 +122,16 @@ def _effective(settings: dict[str, str] | None, site: str) -> dict[str, object]:
     return {k: v for k, v in infer if k not in _LABELS and (k, v) != ("tempered", True)}
 
 
-def _densities(target: Target, points: Points) -> np.ndarray:
+def _densities(target: Target, points: Points, rounded: bool) -> np.ndarray:
     """With chance or batch statistics there is no one likelihood, and predictions stand for it."""
     num_rows, size = len(target.x), target.program.block_size
     if not target.program.is_pure:
         return _on_first_rows(_impure_densities, target, points)
+    method = _rounded_densities if rounded else _stated_densities
     if size < num_rows and treats_rows_alone(target, next(each(points)), size):
         blocks = blocks_of(num_rows, size)
-        return np.array([mean_over(blocks, _on_block, target, point) for point in each(points)])
-    return map_points(_stated_densities, target, points)["densities"]
+        return np.array([mean_over(blocks, _on_block, target, p, method) for p in each(points)])
+    return map_points(method, target, points)["densities"]
 
 
 def _predictions(target: Target, points: Points) -> np.ndarray | None:
@@ -143,15 +148,28 @@ def _on_first_rows(method: Callable[..., Values], target: Target, points: Points
         return map_points(method, target, points)["densities"]
 
 
-@jit()
-def _on_block(target: Target, rows: jax.Array, words: jax.Array, values: Values) -> jax.Array:
-    densities = _stated_densities(target.on_rows(rows), values)["densities"]
+@jit("method")
+def _on_block(target: Target, rows: Any, words: Any, values: Values, method: Any) -> jax.Array:
+    densities = method(target.on_rows(rows), values)["densities"]
     return densities * jnp.array([1, len(target.x) / len(rows)])
 
 
 def _stated_densities(target: Target, values: Values) -> Values:
     sites = execute(target.program.model, target.x, target.y, lambda prior: values[prior.name])
     return {"densities": jnp.stack([log_prior_of(sites), log_likelihood(sites)])}
+
+
+def _rounded_densities(target: Target, values: Values) -> Values:
+    sites = execute(target.program.model, target.x, target.y, lambda prior: values[prior.name])
+    with jax.default_matmul_precision("highest"):
+        terms = [
+            jnp.sum(
+                site["fn"].log_prob(site["value"]) * (1 if site["scale"] is None else site["scale"])
+            )
+            for site in sites.values()
+            if site.get("is_observed")
+        ]
+    return {"densities": jnp.stack([log_prior_of(sites), sum(terms)])}
 
 
 def _impure_densities(target: Target, values: Values) -> Values:

@@ -28,8 +28,8 @@ from bnnz._target.target import Target, positions_of
 
 _MOST_DIMENSIONS = 30  # beyond these, a normal approximation holds next to none of a mode's mass
 # Draws from the prior: as many as this many intermediate values allow, which is a few per cent of a
-# default run's work. The most would find a basin that holds a 3,000th of the prior.
-_WORK, _STARTS = 2**23, (128, 16384)
+# default run's work. The most would find a basin that holds a 15,000th of the prior.
+_WORK, _STARTS = 2**23, (128, 65536)
 _BLOCK_WORK, _BLOCK_SIZES = 2**18, (16, 512)  # so that a call's work outweighs its cost
 _NUM_FINALISTS, _NUM_OWN = 48, 16  # climbers from the prior, and from the run
 _ROUND_STEPS, _FINAL_STEPS = 3, 40  # before the lower three quarters drop out, and at the end
