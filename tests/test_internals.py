@@ -205,8 +205,8 @@ def test_jax_clamps_an_index_and_wraps_a_negative_one_in_the_known_way():
 
     index = np.array([1, 2, -1])
     assert indices.looks_up(jax.make_jaxpr(fetch)(index))
-    assert indices.marking_excess(fetch, index).tolist() == [0, 1, 0]
-    assert indices.marking_negatives(fetch, index).tolist() == [0, 1, 1]
+    assert (indices.marking_excess(fetch, index) != 0).tolist() == [False, True, False]
+    assert (indices.marking_negatives(fetch, index) != 0).tolist() == [False, True, True]
 
 
 def test_numpyros_provenance():

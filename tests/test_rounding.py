@@ -12,7 +12,8 @@ from scipy import special, stats
 
 import bnnz
 from bnnz._compile import cache
-from bnnz._model import observed
+from bnnz._model import observed, special_cdfs
+from bnnz._model.component import Component
 from bnnz._running.preparation import prepare
 from tests.problems import assert_evidence, failed, fit
 
@@ -49,6 +50,9 @@ def test_one_poisson_rate(backend, mean):
     assert np.sum((misses / errors) ** 2) < stats.chi2.isf(0.003, 4)
     predicted = stats.nbinom.logpmf(y, y.sum() + 1, 1 - 1 / (51 + 1 / mean))
     np.testing.assert_allclose(results[0].predict(ROWS + mean).log_prob(y), predicted, atol=0.05)
+    ends = np.ravel(results[0].predict([mean]).interval(0.9))
+    expected = stats.nbinom.interval(0.9, y.sum() + 1, 1 - 1 / (51 + 1 / mean))
+    np.testing.assert_allclose(ends, expected, atol=1 + 0.02 * mean**0.5)
 
 
 FAMILIES = {
@@ -88,6 +92,24 @@ def test_counts_keep_their_digits(family):
         assert log_prob(n, p, -1)[0] == -np.inf
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("ours", "exact"),
+    [
+        (lambda: dist.Poisson(1e6), stats.poisson(1e6)),
+        (lambda: dist.NegativeBinomial2(1e6, 50.0), stats.nbinom(50, 50 / (50 + 1e6))),
+        (lambda: dist.NegativeBinomialLogits(3.0, 0.0), stats.nbinom(3, 0.5)),
+        (lambda: dist.Binomial(10**6, 0.25), stats.binom(10**6, 0.25)),
+        (lambda: dist.Binomial(3, logits=0.0), stats.binom(3, 0.5)),
+        (lambda: dist.Gamma(1e6, 2.0), stats.gamma(1e6, scale=0.5)),
+        (lambda: dist.Beta(1e6, 3e6), stats.beta(1e6, 3e6)),
+    ],
+)
+def test_distribution_functions_hold_at_large_arguments(ours, exact):
+    y = np.float32([-1, *exact.ppf([0.05, 0.5, 0.95]), 1e7])
+    found = special_cdfs.finished(jax.jit(lambda y: Component(ours(), (5,), None).cdf(y))(y))
+    np.testing.assert_allclose(found, exact.cdf(y.astype(float)), atol=1e-5)
 
 
 def gamma_noise(x, y=None):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from bnnz._model import observed
+from bnnz._model import observed, special_cdfs
 
 _JOINT_NORMALS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 
@@ -57,8 +57,8 @@ class Component:
             base = _marginals(base)
         return observed.weighted_terms(base, y, seen).reshape(self.shape[0], -1).sum(axis=1)
 
-    def cdf(self, y: jax.Array) -> jax.Array:
-        """The marginal distribution function of y, or of the class probabilities."""
+    def cdf(self, y: jax.Array) -> jax.Array | special_cdfs.Arguments:
+        """The marginal distribution function of y or of the class probabilities, to be finished."""
         if self.num_classes is not None:
             return (self.moments(None)[0] <= y).astype(y.dtype)
         base, y = observed.base_of(self.fn), self._as_site(y)
@@ -66,6 +66,8 @@ class Component:
         if base.event_shape:
             raise NotImplementedError
         y = jnp.floor(y) if base.support.is_discrete else y
+        if arguments := special_cdfs.arguments_of(base, y):
+            return jax.tree.map(self._as_rows, arguments)
         # Outside the support a formula may give anything.
         above = y >= getattr(base.support, "upper_bound", jnp.inf)
         return self._as_rows(jnp.where(base.support(y), jnp.clip(base.cdf(y), 0, 1), above))

@@ -15,6 +15,7 @@ import numpy as np
 
 from bnnz._compile.blocks import Blocks, take
 from bnnz._compile.cache import jit
+from bnnz._model import special_cdfs
 from bnnz._model.component import Component
 from bnnz._model.execution import execute, for_prediction, random_words
 from bnnz._model.inspection import require_unchanged
@@ -111,7 +112,10 @@ class Mixture:
     def cdf(self, y: np.ndarray) -> np.ndarray:
         """The marginal distribution function. Raises NotImplementedError if there is none."""
         blocks = self._weighted(Component.cdf, np.asarray(y, jnp.result_type(float)))
-        return sum((np.tensordot(w, values, 1) for w, values in blocks), start=np.zeros(()))
+        return sum(
+            (np.tensordot(w, special_cdfs.finished(found), 1) for w, found in blocks),
+            start=np.zeros(()),
+        )
 
     def sample(self, count: int, seed: int) -> np.ndarray:
         """Draws of y. All rows of one draw come from the same point."""
