@@ -46,7 +46,10 @@ def test_conjugate_posterior(backend, temperature):
     np.testing.assert_allclose(whitened.mean(axis=1), 0, atol=error)
     assert (abs(np.cov(whitened) - np.eye(3)) < error * np.sqrt(1 + np.eye(3))).all()
     if result.log_evidence is not None:
-        assert_evidence(result, PROBLEM.log_evidence(temperature.likelihood, temperature.prior))
+        # At 0.01 for both, a KL divergence of 159 alone gives a nested run an error of 0.48.
+        most = 1.0 if temperature == COLD[1] else 0.5
+        exact = PROBLEM.log_evidence(temperature.likelihood, temperature.prior)
+        assert_evidence(result, exact, most=most)
     prediction = result.predict(PROBLEM.test_x)  # with the untempered likelihood
     np.testing.assert_allclose(prediction.std**2 - prediction.epistemic_std**2, 0.25, rtol=1e-4)
 

@@ -36,7 +36,7 @@ def prepare(
         x_encoding = x_encoding.whitening(inputs)
     try:
         target, encoding = encoded(model, inputs, x_encoding, y, whiten)
-    except (TypeError, IndexError):
+    except (TypeError, IndexError, ValueError):
         # Integers go in as floats, whose arithmetic cannot overflow, unless they serve as indices.
         if whiten or inputs.dtype.kind == "f":
             raise

@@ -47,7 +47,11 @@ def nested_outcome(
 def reweigh(outcome: Outcome, contours: Contours) -> Outcome:
     """The outcome of the same run, with its contours at another likelihood temperature."""
     lasting = {k: v for k, v in outcome.diagnostics.items() if not k.endswith("log_evidence")}
-    rounded = [check for check in outcome.checks if check.name == "precision" and not check.ok]
+    # A failure of the comparison with float64 stands. That of the spacing is judged afresh.
+    assert outcome.weights is not None
+    dtype = next(iter(outcome.points.values())).dtype
+    resolved = evidence.check_precision(outcome.log_likelihood, outcome.weights, dtype).ok
+    rounded = [c for c in outcome.checks if c.name == "precision" and resolved and not c.ok]
     outcome = _weigh(outcome.points, contours, lasting, outcome.checks)
     size = evidence.check_effective_size(outcome.diagnostics["effective_sample_size"])
     return outcome.adding([size, *rounded])

@@ -17,6 +17,9 @@ from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target, map_points
 
+# Once the live points hold less of the evidence, the moves no longer matter. By then a peak in few
+# dimensions can be too narrow for float32, and they stall.
+_JUDGED_SHARE = 0.02
 _STOPS = {
     "converged": f"The live points held under {nested_run.TOLERANCE:.1%} of the evidence.",
     "plateau": "The live points reached a plateau of the likelihood, with none above it. A higher "
@@ -82,13 +85,14 @@ class Replicates(Round[Replicate]):
         num_live = len(live.birth) - np.arange(len(dead.death))
         depths = state.depth + np.cumsum(1 / num_live)
         gained = np.logaddexp.reduce(dead.death - depths - np.log(num_live))
+        judged = [moved] if state.log_share > math.log(_JUDGED_SHARE) else []
         return Replicate(
             live=live,
             num_nans=state.num_nans + int(moved.num_nans.sum()),
             seed=state.seed,
             dead=(*state.dead, dead),
-            acceptance=(*state.acceptance, float(moved.acceptance.mean())),
-            jump_distance=(*state.jump_distance, float(moved.jump_distance.mean())),
+            acceptance=(*state.acceptance, *(float(m.acceptance.mean()) for m in judged)),
+            jump_distance=(*state.jump_distance, *(float(m.jump_distance.mean()) for m in judged)),
             depth=float(depths[-1]),
             log_evidence=float(np.logaddexp(state.log_evidence, gained)),
         )
