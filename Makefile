@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-ecosystem test-slow lint package benchmarks
+.PHONY: demo test test-end-to-end test-ecosystem test-slow lint package benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/rank_networks.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not end_to_end"
+
+test-end-to-end: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "end_to_end and not slow"
 
 # The tests that depend most on the releases of ArviZ, scikit-learn, Flax and JAX.
 test-ecosystem: $(VENV)/.dev

@@ -72,7 +72,7 @@ def test_one_programs_shapes_are_bounded_too(compilations):
     cache.clear()
     options.options_serve()  # which compiles once itself
     target, before = prepare(bnnz.MLP(()), [1.0, 2.0], [1.0, 3.0], None)[0], live_executables()
-    assert [total(target, np.ones(size)) for size in range(24)] == list(range(24))
+    assert [float(total(target, np.ones(size))) for size in range(24)] == list(range(24))
     assert live_executables() - before <= cache.MOST_VARIANTS < 24
     compilations.clear()
     total(target, np.zeros(23))
@@ -91,6 +91,7 @@ print(result.log_evidence, events.count("cache_hits"), events.count("cache_misse
 """
 
 
+@pytest.mark.end_to_end
 def test_a_second_process_finds_all_its_code_on_the_disk(tmp_path):
     environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
     command = [sys.executable, "-W", "ignore", "-c", SECOND_PROCESS]

@@ -47,6 +47,7 @@ def run(name, study):
     assert (study.directory.parent / f"cold_{name}.png").exists()
 
 
+@pytest.mark.end_to_end
 def test_experiments_share_their_runs(study, runs):
     run("cifar10", study)
     assert len(runs) == 3

@@ -44,6 +44,7 @@ def offline(monkeypatch, tmp_path):
     pyplot.close("all")
 
 
+@pytest.mark.end_to_end
 @pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
 @pytest.mark.parametrize(
     "page",

@@ -6,6 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+pytestmark = pytest.mark.end_to_end
 ROOT = Path(__file__).parents[1]
 
 

@@ -22,6 +22,8 @@ from bnnz._running.packing import unpack
 from bnnz._running.pool import scheduler
 from tests.problems import Conjugate, assert_identical, fit, fit_many
 
+pytestmark = pytest.mark.end_to_end
+
 PROBLEM = Conjugate()
 QUICK = bnnz.MAP(num_steps=3000)
 LONG = bnnz.MAP(num_steps=3_000_000)  # some seconds, with little to compile

@@ -82,6 +82,7 @@ print(np.mean((lower < y) & (y < upper)), 1024 * int(peak.split()[1]))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
+@pytest.mark.end_to_end
 def test_4000_draws_on_100_000_rows_take_under_2_gb():
     output = subprocess.check_output([sys.executable, "-c", MANY_ROWS], text=True)
     coverage, peak = map(float, output.split())
