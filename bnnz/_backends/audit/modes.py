@@ -72,10 +72,10 @@ def checked(outcome: Outcome, target: Target, rng: np.random.Generator) -> Outco
     if target.dimension > _MOST_DIMENSIONS or not requirements.is_differentiable(target):
         return outcome
     draws = positions_of(target, take(outcome.points, outcome.some_rows(_NUM_DRAWS, rng)))
-    evaluate, draws = (
-        partial(_evaluate, target),
-        draws[np.isfinite(draws).all(axis=1)].astype(float),
-    )
+    evaluate, draws = partial(_evaluate, target), draws[np.isfinite(draws).all(axis=1)]
+    if len(draws) < _NUM_DRAWS / 2:  # they round onto the edge of their support
+        return outcome
+    draws, log_evidence = draws.astype(float), outcome.log_evidence
 
     def weigh(peak: peaks.Peak) -> _Weighed:
         for count in _NUM_WEIGHED:
@@ -83,12 +83,11 @@ def checked(outcome: Outcome, target: Target, rng: np.random.Generator) -> Outco
             weighed = _Weighed(log_mass - log_total, error, float(peak.holds(draws).mean()))
             if not weighed.excess > _noise(outcome, weighed):
                 return weighed
-        shift = 0.0 if given is None else rounding.prior_shift(target, draws)
+        shift = 0.0 if log_evidence is None else rounding.prior_shift(target, draws)
         return weighed._replace(log_ratio=weighed.log_ratio - shift)
 
     with np.errstate(all="ignore"):
-        given = outcome.log_evidence
-        log_total = _log_total(evaluate, draws) if given is None else given
+        log_total = _log_total(evaluate, draws) if log_evidence is None else log_evidence
         return _judged(outcome, [weigh(peak) for peak in _find_peaks(target, evaluate, draws, rng)])
 
 
@@ -216,7 +215,7 @@ def _check_missed(outcome: Outcome, peak: _Weighed) -> Check:
         f"The run missed a mode or a narrow peak, which holds about {peak.share:.0%} of the "
         f"posterior and {peak.given:.0%} of the draws."
     )
-    remedy = "Raise num_chains, or use backend='nested' with many live points."
+    remedy = "Chains do not weigh modes. Use Nested(num_live=10_000), or more."
     if outcome.log_evidence is not None:
         finding += f" With it, log Z is about {peak.log_gain:.1f} higher."
         remedy = (
