@@ -1,5 +1,8 @@
 """Modes and peaks that every replicate misses: the answer is right, or a check says otherwise."""
 
+import ast
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -38,6 +41,13 @@ def test_a_narrow_mode_with_most_of_the_mass(backend):
     assert not row.ok
     assert row.value == pytest.approx(0.8, abs=0.05)
     assert "modes" not in failed(fit_function(two_normals, backend, 5, x=EASY))
+
+
+def test_the_remedy_samples_the_missed_mode():
+    remedy = failed(fit_function(two_normals, "smc", 5, x=SEPARATE))["modes"]
+    start = ast.literal_eval(re.search("start=({.*})", remedy)[1])
+    result = fit_function(two_normals, bnnz.SGHMC(num_annealing=0), 5, x=SEPARATE, start=start)
+    assert result.draws["theta"].mean() == pytest.approx(1 / 1.0025, abs=4 * 0.05 / 1000**0.5)
 
 
 def test_a_spike_on_a_slab():

@@ -24,7 +24,7 @@ from bnnz._compile.blocks import in_blocks, join, take
 from bnnz._compile.cache import jit_small
 from bnnz._core.errors import SamplingError
 from bnnz._diagnostics.report import Check
-from bnnz._target.target import Target, positions_of
+from bnnz._target.target import Target, map_points, positions_of
 
 _MOST_DIMENSIONS = 30  # beyond these, a normal approximation holds next to none of a mode's mass
 # Draws from the prior: as many as this many intermediate values allow, which is a few per cent of a
@@ -51,6 +51,7 @@ class _Weighed(NamedTuple):
     log_ratio: float
     error: float
     given: float
+    centre: np.ndarray
 
     @property
     def log_gain(self) -> float:
@@ -80,7 +81,9 @@ def checked(outcome: Outcome, target: Target, rng: np.random.Generator) -> Outco
     def weigh(peak: peaks.Peak) -> _Weighed:
         for count in _NUM_WEIGHED:
             log_mass, error = peaks.log_mass(evaluate, peak, count, rng)
-            weighed = _Weighed(log_mass - log_total, error, float(peak.holds(draws).mean()))
+            weighed = _Weighed(
+                log_mass - log_total, error, float(peak.holds(draws).mean()), peak.centre
+            )
             if not weighed.excess > _noise(outcome, weighed):
                 return weighed
         shift = 0.0 if log_evidence is None else rounding.prior_shift(target, draws)
@@ -88,7 +91,9 @@ def checked(outcome: Outcome, target: Target, rng: np.random.Generator) -> Outco
 
     with np.errstate(all="ignore"):
         log_total = _log_total(evaluate, draws) if log_evidence is None else log_evidence
-        return _judged(outcome, [weigh(peak) for peak in _find_peaks(target, evaluate, draws, rng)])
+        return _judged(
+            outcome, target, [weigh(peak) for peak in _find_peaks(target, evaluate, draws, rng)]
+        )
 
 
 def _find_peaks(
@@ -159,7 +164,7 @@ def _noise(outcome: Outcome, peak: _Weighed) -> float:
     return math.hypot(outcome.log_evidence_error or 0.0, peak.error, counting)
 
 
-def _judged(outcome: Outcome, found: list[_Weighed]) -> Outcome:
+def _judged(outcome: Outcome, target: Target, found: list[_Weighed]) -> Outcome:
     def outweighs(peak: _Weighed) -> bool:
         margin = (
             0.0
@@ -169,7 +174,9 @@ def _judged(outcome: Outcome, found: list[_Weighed]) -> Outcome:
         return peak.share > _LEAST_SHARE and peak.excess > margin + _ERRORS * _noise(outcome, peak)
 
     if missed := [peak for peak in found if outweighs(peak) and peak.given <= _ALONE]:
-        return outcome.adding([_check_missed(outcome, max(missed, key=lambda peak: peak.share))])
+        return outcome.adding(
+            [_check_missed(outcome, target, max(missed, key=lambda peak: peak.share))]
+        )
     lone = min((peak for peak in found if peak.given > _ALONE), key=lambda p: p.error, default=None)
     if lone is not None and outcome.log_evidence is not None:
         finding = (
@@ -210,18 +217,24 @@ def _mended(outcome: Outcome, peak: _Weighed, finding: str) -> Outcome:
     return outcome.adding([Check("modes", True, peak.excess, finding, "")], **shifted)
 
 
-def _check_missed(outcome: Outcome, peak: _Weighed) -> Check:
+def _check_missed(outcome: Outcome, target: Target, peak: _Weighed) -> Check:
     finding = (
         f"The run missed a mode or a narrow peak, which holds about {peak.share:.0%} of the "
         f"posterior and {peak.given:.0%} of the draws."
     )
-    remedy = "Chains do not weigh modes. Use Nested(num_live=10_000), or more."
+    values = map_points(Target.values, target, peak.centre[None].astype(jnp.result_type(float)))
+    start = {
+        name: np.vectorize(lambda v: float(f"{v:.5g}"))(a[0]).tolist() for name, a in values.items()
+    }
+    remedy = (
+        "More points seldom find a separate mode. To sample it, fit with "
+        f"backend=SGHMC(num_annealing=0), start={start}, and mix the results by these shares."
+    )
     if outcome.log_evidence is not None:
         finding += f" With it, log Z is about {peak.log_gain:.1f} higher."
         remedy = (
             "Tempering steps over a narrow peak on a broad one, a phase transition, which "
-            "backend='nested' resolves. For a separate mode, raise num_live or num_particles "
-            "tenfold."
+            f"backend='nested' resolves. {remedy}"
         )
     return Check("modes", False, peak.share, finding, remedy)
 
