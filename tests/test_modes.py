@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import integrate, special, stats
 
+import bnnz
 from tests.problems import assert_evidence, failed, fit, fit_function
 
 pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")

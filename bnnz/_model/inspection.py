@@ -24,10 +24,6 @@ from bnnz._model.predicting import inspect_predicting
 from bnnz._model.program import Latent, Predicting, Program, Response, describe_site
 
 
-class ObservedShapeError(ValueError):
-    """An observed site's value and distribution would broadcast against each other."""
-
-
 class _Training(NamedTuple):
     """The trace of `model(x, y)`, with the shapes of the latents' values and of the state."""
 
@@ -221,7 +217,7 @@ def _require_matching_shape(site: dict[str, Any]) -> None:
     except ValueError:
         matches = False
     if not matches:
-        raise ObservedShapeError(
+        raise ValueError(
             f"Site {site['name']!r} observes values of shape {value} with a distribution of shape "
             f"{expected}, so rows would not be paired one to one. Make the shapes equal. If x is a "
             "table of one column, use x[:, 0]."

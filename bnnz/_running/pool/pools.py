@@ -148,6 +148,7 @@ class _Dask(Pool):
         # Cancelling a future does not stop its function.
         self.stop = sys.modules["distributed"].Event(client=client)
         self.num_threads: dict[Hashable, int] = {}
+        self.num_running = 0
 
     def slots(self) -> list[Hashable]:
         self.num_threads = self.client.nthreads()
@@ -157,7 +158,14 @@ class _Dask(Pool):
         place = {"workers": [slot], "allow_other_workers": True} if slot else {}
         task = as_task(job, witness)
         arguments = task, self.num_threads.get(slot), self.stop
-        return self.client.submit(work, *arguments, pure=False, **place)
+        future = self.client.submit(work, *arguments, pure=False, **place)
+        self.num_running += 1
+        return future
+
+    def reply(self, future: Any) -> Reply:
+        self.num_running -= 1
+        return super().reply(future)
 
     def close(self) -> None:
-        self.stop.set()
+        if self.num_running:  # otherwise the cluster may be gone, and must not cost the results
+            self.stop.set()
