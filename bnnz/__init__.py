@@ -5,6 +5,7 @@ import importlib as _importlib
 from bnnz import datasets, plot
 from bnnz._backends.chains.hmc.settings import HMC
 from bnnz._backends.chains.map import MAP
+from bnnz._backends.chains.mclmc import MCLMC
 from bnnz._backends.chains.sghmc.settings import SGHMC
 from bnnz._backends.evidence.nested.settings import Nested
 from bnnz._backends.evidence.polychord.run import PolyChord
@@ -12,12 +13,14 @@ from bnnz._backends.evidence.smc.settings import SMC
 from bnnz._core.errors import SamplingError, SamplingWarning
 from bnnz._core.temperature import Temperature
 from bnnz._networks.deep import CNNLSTM, ResNet
-from bnnz._networks.likelihoods import Classification, Regression
+from bnnz._networks.likelihoods import Classification, Counts, Likelihood, Regression
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior, LaplacePrior, NormalPrior, StudentTPrior
 from bnnz._results.ensemble import Ensemble
+from bnnz._results.loading import load
 from bnnz._results.prediction import Prediction
-from bnnz._results.result import Result, load
+from bnnz._results.result import Result
+from bnnz._running.extension import extend
 from bnnz._running.fit import fit
 from bnnz._running.many import fit_many
 from bnnz._studies.bracket import bracket_evidence
@@ -29,13 +32,16 @@ __all__ = [
     "CNNLSTM",
     "HMC",
     "MAP",
+    "MCLMC",
     "MLP",
     "SGHMC",
     "SMC",
     "Classification",
+    "Counts",
     "Ensemble",
     "HierarchicalPrior",
     "LaplacePrior",
+    "Likelihood",
     "Nested",
     "NormalPrior",
     "PolyChord",
@@ -50,6 +56,7 @@ __all__ = [
     "bracket_evidence",
     "compare",
     "datasets",
+    "extend",
     "fit",
     "fit_many",
     "load",

@@ -20,13 +20,14 @@ except ImportError as error:
 from bnnz._backends.base import Backend
 from bnnz._core import tables
 from bnnz._core.temperature import Temperature
-from bnnz._networks.likelihoods import Classification, Likelihood, Regression
+from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior, Prior
 from bnnz._results.prediction import Prediction
 from bnnz._running.fit import fit
+from bnnz._studies import auto
 
-__all__ = ["BNNClassifier", "BNNRegressor"]
+__all__ = ["AutoBNNClassifier", "AutoBNNRegressor", "BNNClassifier", "BNNRegressor"]
 
 
 class _Paired:
@@ -37,44 +38,21 @@ class _Paired:
 
 
 class _Estimator(BaseEstimator):
-    def __init__(
-        self,
-        hidden: Sequence[int] = (4,),
-        *,
-        activation: str = "tanh",
-        prior: Prior | None = None,
-        backend: Backend | str = "smc",
-        temperature: Temperature | float = 1.0,
-        random_state: int | np.random.RandomState | None = 0,
-        progress: bool = False,
-    ) -> None:
-        self.hidden = hidden
-        self.activation = activation
-        self.prior = prior
-        self.backend = backend
-        self.temperature = temperature
-        self.random_state = random_state
-        self.progress = progress
+    random_state: int | np.random.RandomState | None
+    result_: Any
 
     def predict_interval(self, X: Any, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval `(lower, upper)` of y, or of each class's probability."""
         return self._prediction(X).interval(prob)
 
-    def _fit(self, x: np.ndarray, y: np.ndarray, likelihood: Likelihood) -> Self:
-        prior = HierarchicalPrior("layer") if self.prior is None else self.prior
-        network = MLP(self.hidden, activation=self.activation, prior=prior, likelihood=likelihood)
+    def _fit(self, x: np.ndarray, y: np.ndarray, are_labels: bool) -> Self:
         state: Any = self.random_state
         seed = state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
-        self.result_ = fit(
-            network,
-            self._named(x),
-            y,
-            backend=self.backend,
-            temperature=self.temperature,
-            seed=int(seed),
-            progress=self.progress,
-        )
+        self.result_ = self._sample(self._named(x), y, are_labels, int(seed))
         return self
+
+    def _sample(self, x: Any, y: np.ndarray, are_labels: bool, seed: int) -> Any:
+        raise NotImplementedError
 
     def _prediction(self, x: Any) -> Prediction:
         check_is_fitted(self, "result_")
@@ -96,25 +74,65 @@ class _Estimator(BaseEstimator):
         return x if names is None else pd.DataFrame(x, columns=names)
 
 
-class BNNRegressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
-    """An `MLP` with learned normal noise. It whitens X and y itself.
+class _Chosen(_Estimator):
+    def __init__(
+        self,
+        hidden: Sequence[int] = (4,),
+        *,
+        activation: str = "tanh",
+        prior: Prior | None = None,
+        backend: Backend | str = "smc",
+        temperature: Temperature | float = 1.0,
+        random_state: int | np.random.RandomState | None = 0,
+        progress: bool = False,
+    ) -> None:
+        self.hidden = hidden
+        self.activation = activation
+        self.prior = prior
+        self.backend = backend
+        self.temperature = temperature
+        self.random_state = random_state
+        self.progress = progress
 
-    Args:
-        hidden, activation: As for `MLP`.
-        prior: Likewise. None is `HierarchicalPrior("layer")`.
-        backend, temperature, progress: As for `fit`.
-        random_state: The seed; or a `RandomState`, or None, to draw one from.
+    def _sample(self, x: Any, y: np.ndarray, are_labels: bool, seed: int) -> Any:
+        prior = HierarchicalPrior("layer") if self.prior is None else self.prior
+        likelihood = Classification() if are_labels else Regression()
+        return fit(
+            MLP(self.hidden, activation=self.activation, prior=prior, likelihood=likelihood),
+            x,
+            y,
+            backend=self.backend,
+            temperature=self.temperature,
+            seed=seed,
+            progress=self.progress,
+        )
 
-    Attributes:
-        result_: The `Result`, with the verdict, the draws and any evidence.
-    """
 
+class _Automatic(_Estimator):
+    def __init__(
+        self,
+        *,
+        effort: float = 1.0,
+        random_state: int | np.random.RandomState | None = 0,
+        progress: bool = False,
+    ) -> None:
+        self.effort = effort
+        self.random_state = random_state
+        self.progress = progress
+
+    def _sample(self, x: Any, y: np.ndarray, are_labels: bool, seed: int) -> Any:
+        likelihood = Classification() if are_labels else auto.NOISE
+        return auto.fit_table(x, y, likelihood, self.effort, seed, self.progress)
+
+
+class _Regressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
         if isinstance(y, pd.Series) and not pd.api.types.is_numeric_dtype(y.infer_objects()):
-            raise ValueError(f"y has the dtype {y.dtype}. For class labels, use BNNClassifier.")
+            other = "Auto" * isinstance(self, _Automatic) + "BNNClassifier"
+            raise ValueError(f"y has the dtype {y.dtype}. For class labels, use {other}.")
         X, y = self._checked(X, y, y_numeric=True, multi_output=True)
-        return self._fit(X, y, Regression())
+        return self._fit(X, y, are_labels=False)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and with `return_std` also the sd of y, noise included."""
@@ -122,21 +140,14 @@ class BNNRegressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
         return (prediction.mean, prediction.std) if return_std else prediction.mean
 
 
-class BNNClassifier(_Paired, ClassifierMixin, _Estimator):
-    """An `MLP` with a softmax. The arguments are those of `BNNRegressor`.
-
-    Attributes:
-        result_: The `Result`, with the verdict, the draws and any evidence.
-        classes_: The labels, sorted.
-    """
-
+class _Classifier(_Paired, ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
         if isinstance(y, pd.Series):
             tables.as_labels("y", y)
         X, y = self._checked(X, y)
         check_classification_targets(y)
-        self._fit(X, y, Classification())
+        self._fit(X, y, are_labels=True)
         self.classes_ = np.unique(y)
         return self
 
@@ -150,3 +161,52 @@ class BNNClassifier(_Paired, ClassifierMixin, _Estimator):
         prediction = self._prediction(X)
         mean = prediction.mean / prediction.mean.sum(axis=1, keepdims=True)  # to float64's digits
         return (mean, prediction.epistemic_std) if return_std else mean
+
+
+class BNNRegressor(_Regressor, _Chosen):
+    """An `MLP` with learned normal noise. It whitens X and y itself.
+
+    Args:
+        hidden, activation: As for `MLP`.
+        prior: Likewise. None is `HierarchicalPrior("layer")`.
+        backend, temperature, progress: As for `fit`.
+        random_state: The seed; or a `RandomState`, or None, to draw one from.
+
+    Attributes:
+        result_: The `Result`, with the verdict, the draws and any evidence.
+    """
+
+
+class BNNClassifier(_Classifier, _Chosen):
+    """An `MLP` with a softmax. The arguments are those of `BNNRegressor`.
+
+    Attributes:
+        result_: The `Result`, with the verdict, the draws and any evidence.
+        classes_: The labels, sorted.
+    """
+
+
+class AutoBNNRegressor(_Regressor, _Automatic):
+    """Bayesian networks for a table, with nothing to choose. It whitens X and y itself.
+
+    It samples two networks with `MCLMC`, each with Student-t noise that depends on X, and stacks
+    them by how well they predict training rows left out. The table's size fixes the effort. Save it
+    with `pickle`, or for any later release with `result_.save`.
+
+    Args:
+        effort: A factor on the sampling, and so on its time.
+        random_state: The seed; or a `RandomState`, or None, to draw one from.
+        progress: Show progress bars.
+
+    Attributes:
+        result_: The `Ensemble`, which predicts, scores, ranks the inputs and holds the verdict.
+    """
+
+
+class AutoBNNClassifier(_Classifier, _Automatic):
+    """As `AutoBNNRegressor`, with a softmax, and with a linear model as a third member.
+
+    Attributes:
+        result_: The `Ensemble`.
+        classes_: The labels, sorted.
+    """

@@ -13,6 +13,7 @@ QUICK = {
     "smc": bnnz.SMC(num_particles=32, target_ess=0.7, num_leapfrog=5),
     "hmc": bnnz.HMC(num_chains=2, num_draws=20, num_warmup=30, num_leapfrog=4),
     "sghmc": bnnz.SGHMC(num_chains=1, num_cycles=4, cycle_length=10, num_burn_in=1),
+    "mclmc": bnnz.MCLMC(num_chains=2, num_draws=10, thinning=20, num_optimizer_steps=100),
     "map": bnnz.MAP(num_steps=100),
 }
 

@@ -180,7 +180,7 @@ def test_effective_size_sees_autocorrelation():
     series = np.random.default_rng(0).normal(size=(1, 4, 1000))
     assert convergence.r_hat_and_ess(series) == pytest.approx((1, 4000), rel=0.15)
     assert not any(
-        c.ok for c in convergence.check_mixing(*convergence.r_hat_and_ess(series.cumsum(2)), "")
+        c.ok for c in convergence.check_mixing(*convergence.r_hat_and_ess(series.cumsum(2)), str)
     )
 
 

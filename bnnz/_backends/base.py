@@ -134,6 +134,8 @@ class Traits:
         is_point_estimate: It gives one point, and so has no temperature to sweep.
         needs_gradient: JAX must be able to differentiate the model.
         needs_purity: It compares likelihoods, which must be fixed functions of the latents.
+        is_biased: Its draws make no claim to be the posterior's, only to predict well.
+        length: The setting that counts each chain's draws, if a run can be lengthened.
         num_chains: Its draws are so many chains of equal length, one after another.
         state_libraries: The packages, besides bnnz and its own, whose named tuples a state holds.
     """
@@ -143,6 +145,8 @@ class Traits:
     is_point_estimate: bool = False
     needs_gradient: bool = False
     needs_purity: bool = True
+    is_biased: bool = False
+    length: str | None = None
     num_chains: int = 1
     state_libraries: tuple[str, ...] = ()
 
@@ -165,6 +169,13 @@ class Backend(abc.ABC):
     def _require(self, target: Target) -> None:
         """Refuse the target if `_sampler` would. Override it where that is costly."""
         self._sampler(target)
+
+    def _warm_started(self, is_extension: bool) -> "Backend":
+        """These settings for chains that start at a result's draws, and so need seek no mode.
+
+        An extension's chains are those of the result, and its settings are resolved.
+        """
+        return self
 
     def _memory(self, target: Target) -> dict[str, float]:
         """About the least bytes that a run needs, under the settings to lower. Compile nothing."""
@@ -191,6 +202,11 @@ def as_backend(backend: Backend | str) -> Backend:
 def traits_of(backend: Backend) -> Traits:
     """What a backend can do and what it needs."""
     return backend._traits()
+
+
+def warm_started(backend: Backend, *, is_extension: bool = False) -> Backend:
+    """The settings for chains that start at a result's draws."""
+    return backend._warm_started(is_extension)
 
 
 def state_packages(backend: Backend) -> tuple[str, ...]:

@@ -49,6 +49,12 @@ class Numbers:
             self, shift=np.asarray(shift), scale=np.where(scale > 0, scale, 1.0)
         )
 
+    def rescaling(self, array: np.ndarray) -> "Numbers":
+        """This encoding with no shift, and the geometric mean of `array` as its scale."""
+        logs = np.log(array.reshape(len(array), *self.row_shape).astype(np.float64))
+        scale = np.asarray(np.exp(logs.mean(axis=0)))
+        return dataclasses.replace(self, shift=np.zeros_like(scale), scale=scale)
+
     def encode(self, table: Any) -> np.ndarray:
         """Check `table`, and return it in the model's units and in JAX's working precision."""
         array = tables.as_numbers(self.name, tables.match_columns(self.name, table, self.columns))

@@ -1,5 +1,7 @@
 """Whether Markov chains agree, judged on quantities that a network's symmetries leave alone."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from bnnz._diagnostics.report import Check
@@ -33,11 +35,15 @@ def standard_error(readings: np.ndarray, sd: float | None = None) -> float:
     return float(spread / np.sqrt(min(np.nan_to_num(ess, nan=1.0), readings.size)))
 
 
-def check_mixing(r_hat: float, ess: float, remedy: str) -> tuple[Check, Check]:
-    """Whether the chains agree with each other, and hold enough independent draws."""
+def check_mixing(r_hat: float, ess: float, longer: Callable[[float], str]) -> tuple[Check, Check]:
+    """Whether the chains agree with each other, and hold enough independent draws.
+
+    `longer` says how to make them some times as long.
+    """
     subject = "the predictions and the log-likelihood"
     if np.isnan(r_hat):
         finding = "The draws are too few, or too alike, to judge the mixing."
+        remedy = longer(_MIN_ESS)
         return Check("r_hat", False, r_hat, finding, remedy), Check(
             "ess", False, ess, finding, remedy
         )
@@ -47,15 +53,17 @@ def check_mixing(r_hat: float, ess: float, remedy: str) -> tuple[Check, Check]:
             r_hat <= _MAX_R_HAT,
             r_hat,
             f"The largest R-hat of {subject} is {r_hat:.3f}.",
-            f"{remedy} If that does not help, the chains sit in different modes, whose weights "
-            "only backend='nested' or 'smc' can find.",
+            f"{longer((r_hat**2 - 1) / (_MAX_R_HAT**2 - 1))} If that does not help, the chains sit "
+            "in different modes, whose weights only backend='nested' or 'smc' can find.",
+            spares_predictions=True,
         ),
         Check(
             "ess",
             ess >= _MIN_ESS,
             ess,
             f"The least effective size of {subject} is {ess:.0f}.",
-            remedy,
+            longer(_MIN_ESS / ess),
+            spares_predictions=True,
         ),
     )
 

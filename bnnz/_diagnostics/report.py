@@ -2,22 +2,34 @@
 
 import dataclasses
 import textwrap
+from typing import Any
 
 import pandas as pd
 
 from bnnz._core.records import stored_as
 
+PREDICTIONS = "predictions"  # the name of the check on them
+_ONLY_PREDICTIONS = (
+    "The predictions have settled, but do not take the draws for the exact posterior."
+)
+_APPROXIMATE = " That covers its predictions: this backend does not give the exact posterior."
+
 
 @stored_as("Check")
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """One test of a run: the figure measured, what it means, and what to do if it failed."""
+    """One test of a run: the figure measured, what it means, and what to do if it failed.
+
+    If it `spares_predictions`, a failure puts only the draws in doubt, so long as the predictions
+    pass their own check.
+    """
 
     name: str
     ok: bool
     value: float
     finding: str
     remedy: str
+    spares_predictions: bool = False
 
     def __str__(self) -> str:
         return f"{self.name}: {self.finding}" + ("" if self.ok else f" {self.remedy}")
@@ -29,11 +41,24 @@ class Report:
 
     _checks: tuple[Check, ...]
     _subject: str = "run"
+    _is_approximate: bool = False
 
     @property
     def ok(self) -> bool:
         """Whether every check passed."""
         return all(check.ok for check in self._checks)
+
+    @property
+    def predictions_settled(self) -> bool:
+        """Whether the predictions can be used. They can even if chains sit in different modes."""
+        if all(check.name != PREDICTIONS for check in self._checks):
+            return self.ok
+        return all(check.ok or check.spares_predictions for check in self._checks)
+
+    @property
+    def posterior_exact(self) -> bool:
+        """Whether the draws pass for the posterior's. Those of `MCLMC` and `MAP` never do."""
+        return self.ok and not self._is_approximate
 
     @property
     def table(self) -> pd.DataFrame:
@@ -47,17 +72,16 @@ class Report:
     @property
     def failures(self) -> str:
         """The text of the run's warning: each failed check, with its remedy. Empty if `ok`."""
-        return "\n".join(f"Failed check {check}" for check in self._checks if not check.ok)
+        lines = [f"Failed check {check}" for check in self._checks if not check.ok]
+        return "\n".join(
+            [*lines, *[_ONLY_PREDICTIONS] * (not self.ok and self.predictions_settled)]
+        )
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        lines = [
-            f"The {self._subject} passed every check."
-            if self.ok
-            else f"Do not trust this {self._subject}."
-        ]
+        lines = [self._headline]
         for check in self._checks:
             mark = "  ok    " if check.ok else "  FAIL  "
             lines.append(
@@ -66,7 +90,29 @@ class Report:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        return without_math(self.table.to_html(index=False))
+        return without_math(f"<p>{self._headline}</p>{self.table.to_html(index=False)}")
+
+    @property
+    def _headline(self) -> str:
+        if self.ok:
+            return f"The {self._subject} passed every check.{_APPROXIMATE * self._is_approximate}"
+        return (
+            _ONLY_PREDICTIONS if self.predictions_settled else f"Do not trust this {self._subject}."
+        )
+
+
+def combined(reports: dict[Any, Report]) -> Report:
+    """The verdict on an ensemble, from those on its members."""
+    checks = (
+        dataclasses.replace(
+            check,
+            finding=f"{name}: {check.finding}",
+            spares_predictions=check.spares_predictions and report.predictions_settled,
+        )
+        for name, report in reports.items()
+        for check in report._checks
+    )
+    return Report(tuple(checks), "ensemble", any(r._is_approximate for r in reports.values()))
 
 
 def without_math(markup: str) -> str:

@@ -55,7 +55,7 @@ def tabulate(
     )
 
 
-def summarise(table: pd.DataFrame, remedy: str) -> tuple[dict[str, Any], list[Check]]:
+def summarise(table: pd.DataFrame, if_hot: str, if_cold: str) -> tuple[dict[str, Any], list[Check]]:
     """The figures and checks of the kept draws' readings."""
     kept = table[table["sampling"]]
     overall, tensors = kept[kept["tensor"] == OVERALL], kept[kept["tensor"] != OVERALL]
@@ -71,7 +71,8 @@ def summarise(table: pd.DataFrame, remedy: str) -> tuple[dict[str, Any], list[Ch
         ok = abs(mean - target) <= max(_TOLERANCE * target, 4 * error)
         finding = f"The {kind} temperature is {mean:.3g} ± {error:.2g}, and should be {target:.3g}."
         figures[f"{kind}_temperature"] = mean
-        checks.append(Check(f"{kind}_temperature", ok, mean, finding, remedy))
+        remedy = if_cold if mean < target else if_hot
+        checks.append(Check(f"{kind}_temperature", ok, mean, finding, remedy, True))
     if has_momentum:
         inside = tensors["kinetic"].between(tensors["lower"], tensors["upper"])
         figures["fraction_in_interval"] = fraction = float(inside.mean())
@@ -80,5 +81,7 @@ def summarise(table: pd.DataFrame, remedy: str) -> tuple[dict[str, Any], list[Ch
             f"{fraction:.0%} of the tensors' kinetic readings lie in their {_LEVEL:.0%} interval."
         )
         ok = fraction >= _MIN_INSIDE or by_chance
-        checks.append(Check("fraction_in_interval", ok, fraction, finding, remedy))
+        is_cold = (tensors["kinetic"] < tensors["lower"]).sum() > (~inside).sum() / 2
+        remedy = if_cold if is_cold else if_hot
+        checks.append(Check("fraction_in_interval", ok, fraction, finding, remedy, True))
     return figures, checks

@@ -11,6 +11,8 @@ from bnnz._model import vague
 from bnnz._model.execution import Prior
 
 _LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Logistic, dist.StudentT, dist.Cauchy)
+# A location-scale site has the value loc + scale^power * coordinate, with one of these powers.
+CENTRED, HALF_CENTRED, NON_CENTRED = 0.0, 0.5, 1.0
 
 
 def has_location_and_scale(prior: Prior) -> bool:
@@ -23,51 +25,55 @@ def coordinate_shape(prior: Prior) -> tuple[int, ...]:
     return tuple(biject_to(prior.base.support).inverse_shape(prior.shape))
 
 
-def constrain(prior: Prior, free: jax.Array, centred: bool) -> tuple[jax.Array, jax.Array]:
+def constrain(prior: Prior, free: jax.Array, power: float) -> tuple[jax.Array, jax.Array]:
     """The site's value at the coordinates `free`, and the log Jacobian of that map.
 
-    A location-scale site has the value loc + sqrt(scale) * free, unless it is left `centred`.
+    A location-scale site has the value loc + scale^power * free, or if centred, free itself.
     Where a scale is itself latent, w / scale suits the prior and w suits a sharp posterior, and a
     run that crosses from the one to the other mixes best half way. Other sites take NumPyro's
     bijection to their support.
     """
     if vague.is_known(prior.base):
         return vague.value_at(prior.base, free)
-    transform = _transform(prior, centred)
+    transform = _transform(prior, power)
     value = transform(free)
     return value, jnp.sum(transform.log_abs_det_jacobian(free, value))
 
 
-def log_prior_at(prior: Prior, free: jax.Array, value: jax.Array, centred: bool) -> jax.Array:
+def log_prior_at(prior: Prior, free: jax.Array, value: jax.Array, power: float) -> jax.Array:
     """The log density of the value that `constrain` gave for `free`, without that value's rounding.
 
     In a funnel's neck a value rounds to its location, whose density would grow without bound.
     """
     if vague.is_known(prior.base):
         return vague.log_prob(prior.base, free)
-    if centred or not has_location_and_scale(prior):
+    if power == CENTRED or not has_location_and_scale(prior):
         return prior.log_prob(value)
     at_zero = copy.copy(prior.base)
     at_zero.loc = 0.0
-    return jnp.sum(at_zero.log_prob(jnp.sqrt(at_zero.scale) * free))
+    return jnp.sum(at_zero.log_prob(_unit(at_zero, power) * free))
 
 
-def unconstrain(prior: Prior, value: jax.Array, centred: bool) -> jax.Array:
+def unconstrain(prior: Prior, value: jax.Array, power: float) -> jax.Array:
     """The inverse of `constrain`."""
     if vague.is_known(prior.base):
         return vague.coordinates_of(prior.base, value)
-    return _transform(prior, centred).inv(value)
+    return _transform(prior, power).inv(value)
 
 
 def typical_value(prior: Prior) -> jax.Array:
     """A fixed value in the support, off its centre, for a site that no posterior covers."""
     if prior.base.support.is_discrete:
         return jnp.ones(prior.shape, int)
-    return constrain(prior, jnp.full(coordinate_shape(prior), 0.5), centred=True)[0]
+    return constrain(prior, jnp.full(coordinate_shape(prior), 0.5), CENTRED)[0]
 
 
-def _transform(prior: Prior, centred: bool) -> dist.transforms.Transform:
+def _transform(prior: Prior, power: float) -> dist.transforms.Transform:
     base = prior.base
-    if not centred and has_location_and_scale(prior):
-        return dist.transforms.AffineTransform(base.loc, jnp.sqrt(base.scale))
+    if power != CENTRED and has_location_and_scale(prior):
+        return dist.transforms.AffineTransform(base.loc, _unit(base, power))
     return biject_to(base.support)
+
+
+def _unit(base: dist.Distribution, power: float) -> jax.Array:
+    return jnp.sqrt(base.scale) if power == HALF_CENTRED else base.scale

@@ -18,7 +18,7 @@ from bnnz._compile import indices, jaxprs
 from bnnz._core import records
 from bnnz._model import impurity, observed, tempering
 from bnnz._model.component import joins_rows
-from bnnz._model.coordinates import constrain, coordinate_shape
+from bnnz._model.coordinates import CENTRED, constrain, coordinate_shape
 from bnnz._model.execution import WORDS, Prior, Sites, execute, log_likelihood, state_of
 from bnnz._model.predicting import inspect_predicting
 from bnnz._model.program import Latent, Predicting, Program, Response, describe_site
@@ -123,7 +123,7 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
 
         def choose(prior: Prior) -> jax.Array:
             latents.append(_describe_latent(prior, latents[-1].stop if latents else 0))
-            value, _ = constrain(prior, jnp.full(latents[-1].free_shape, free), centred=True)
+            value, _ = constrain(prior, jnp.full(latents[-1].free_shape, free), CENTRED)
             log_priors.append(prior.log_prob(value))
             return value
 

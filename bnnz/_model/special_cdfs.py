@@ -37,6 +37,8 @@ def arguments_of(base: Any, y: Any) -> Arguments | None:
         return {"binomial": (y, base.total_count, base.probs)}
     if type(base) in (dist.Gamma, dist.Chi2):
         return {"gamma": (y, base.concentration, base.rate)}
+    if type(base) is dist.StudentT:
+        return {"student": ((y - base.loc) / base.scale, base.df)}
     if type(base) is dist.Beta:
         return {"beta": (y, base.concentration1, base.concentration0)}
     return None
@@ -48,4 +50,6 @@ def finished(found: Arguments | np.ndarray) -> np.ndarray:
         return found
     ((name, arguments),) = found.items()
     y, *others = (np.asarray(argument, float) for argument in arguments)
+    if name == "student":
+        return special.stdtr(others[0], y)
     return np.where(y < 0, 0.0, _FUNCTIONS[name](y, *others))

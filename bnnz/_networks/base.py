@@ -24,6 +24,7 @@ class Conventions:
         whitens: Whether its data are standardised by default.
         takes_integers: Whether x holds codes, which stay integers.
         needs_targets: Whether the network's size depends on the values in y.
+        rescales_targets: Whether standardising divides y by its geometric mean.
         advice: As `Likelihood._advice`.
         dims: Names for the axes of sites. "input" and "output" go with the columns of x and y.
     """
@@ -32,6 +33,7 @@ class Conventions:
     whitens: bool = False
     takes_integers: bool = False
     needs_targets: bool = False
+    rescales_targets: bool = False
     advice: Callable[[Mapping[str, np.ndarray], float], str | None] | None = None
     dims: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
@@ -54,6 +56,7 @@ class Network(abc.ABC):
         return Conventions(
             row_shape=self._row_shape,
             needs_targets=self.likelihood._needs_targets,
+            rescales_targets=self.likelihood._rescales_targets,
             advice=self.likelihood._advice,
             dims={"y": ("row", "output"), **self.likelihood._dims},
         )

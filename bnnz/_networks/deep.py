@@ -71,7 +71,7 @@ class ResNet(Network):
         x = jnp.asarray(x, float).reshape(*x.shape[:3], -1)
         if self.augment and y is not None:
             x = layers.augment(numpyro.prng_key(), x)
-        outputs = self.likelihood._num_outputs(y)
+        outputs = self.likelihood.num_outputs(y)
         module = layers.ResNet(self.depth // 6, self.width, self.norm, self.dropout, outputs)
         _observe(self, module, x, y, ["batch_stats"] if self.norm == "batch" else None)
 
@@ -126,7 +126,7 @@ class CNNLSTM(Network):
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
         from bnnz._networks import layers
 
-        outputs = self.likelihood._num_outputs(y)
+        outputs = self.likelihood.num_outputs(y)
         module = layers.CNNLSTM(**self._sizes, dropout=self.dropout, num_outputs=outputs)
         _observe(self, module, jnp.asarray(x).astype(jnp.int32), y, None)
 
@@ -173,4 +173,4 @@ def _observe(network: ResNet | CNNLSTM, module: Any, x: jax.Array, y: Any, state
     example, training = jnp.zeros_like(x[:1]), y is not None
     forward = random_flax_module("net", module, prior, example, mutable=state, training=False)
     keys = {"dropout": numpyro.prng_key()} if training and network.dropout else None
-    network.likelihood._observe(forward(x, training=training, rngs=keys).T, y)
+    network.likelihood._observe(forward(x, training=training, rngs=keys), y)

@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 
 from bnnz._core import tables
 from bnnz._core.encoding import Labels
-from bnnz._core.errors import require_count, require_positive
+from bnnz._core.errors import require_count, require_flag, require_positive
 from bnnz._core.records import stored_as
 from bnnz._networks.priors import gamma_scale
 
@@ -22,30 +22,47 @@ from bnnz._networks.priors import gamma_scale
 # second is beyond any posterior, and so shows a fit that left the prior out.
 _PRIOR_SHARES = (0.55, 1.2)
 _FEWEST_ROWS = 20  # with fewer, a prior should matter
+# These keep densities and their gradients finite in float32, under any draw from a prior.
+_LEAST_DISPERSION, _MOST_LOG_MEAN = 1e-5, 25.0
 
 
 class Likelihood(abc.ABC):
-    """The base of the likelihoods, each a frozen dataclass. Only `_distribution` is required.
+    """The base of the likelihoods. For your own, subclass it and write `distribution`.
 
     The rest follows from that distribution: y is checked against its support, stays in integers if
-    it is discrete, and is standardised only if it covers the real line.
+    it is discrete, and is standardised only if it covers the real line. A network with your
+    likelihood counts as your own model, so `load` needs it as `model`.
 
-    Attributes:
-        _dims: Names for the axes of the likelihood's own latent sites.
+    Example:
+        >>> import bnnz, numpyro, numpyro.distributions as dist
+        >>> class LaplaceNoise(bnnz.Likelihood):
+        ...     def distribution(self, outputs):
+        ...         return dist.Laplace(outputs[:, 0], numpyro.sample("noise", dist.HalfNormal()))
+        >>> net = bnnz.MLP((8,), likelihood=LaplaceNoise())
     """
 
-    _dims: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    _dims: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # names for the axes of its latent sites
 
     @abc.abstractmethod
-    def _distribution(self, outputs: jax.Array) -> dist.Distribution:
-        """That of y, with its rows first and independent, from outputs of shape (outputs, rows).
+    def distribution(self, outputs: jax.Array) -> dist.Distribution:
+        """That of y, with its rows first and independent, from outputs of shape (rows, outputs).
 
         It may sample latents of its own, such as a noise scale.
         """
 
-    def _num_outputs(self, y: jax.Array | None) -> int:
-        """The width of the network's last layer. Without y, the weights' shapes overrule it."""
+    def num_outputs(self, y: jax.Array | None) -> int:
+        """The width of the last layer: by default, y's. In prediction the weights overrule it."""
         return 1 if y is None else math.prod(np.shape(y)[1:])
+
+    @property
+    def _rescales_targets(self) -> bool:
+        """Whether standardising divides y, which is positive, by its geometric mean."""
+        return False
+
+    @property
+    def _outputs_are_columns(self) -> bool:
+        """Whether the outputs go with y's columns or classes, one to one."""
+        return self.num_outputs(None) == 1
 
     @property
     def _needs_targets(self) -> bool:
@@ -76,25 +93,34 @@ class Likelihood(abc.ABC):
         return None
 
     def _observe(self, outputs: jax.Array, y: jax.Array | None) -> None:
-        fn = self._distribution(outputs)
+        fn = self.distribution(outputs)
         numpyro.sample("y", fn, obs=None if y is None else jnp.reshape(y, fn.shape()))
 
 
 @stored_as("Regression")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regression(Likelihood):
-    """Normal noise around the outputs. The network has one output for each column of y.
+    """Noise around the outputs, normal by default. There is one output for each column of y.
 
     Args:
         noise_scale: The noise's standard deviation. None learns one for each output.
         noise_shape, noise_rate: Its precision then has the prior Gamma(shape, rate). With n rows
             that keeps the standard deviation above about sqrt(2 rate / n), so lower the rate for
             clean data.
+        heteroscedastic: Let the noise depend on x. Each column of y gets a second output a, and the
+            noise's scale is multiplied by a + sqrt(1 + a^2).
+        df: The degrees of freedom of Student-t noise, which withstands outliers. The scale is then
+            the distribution's own, and not its standard deviation. None is normal noise.
+        positive: y is above zero, and all this describes its log. Standardising divides y by its
+            geometric mean. Predictions, scores and the evidence are still those of y itself.
     """
 
     noise_scale: float | None = None
     noise_shape: float = 1.0
     noise_rate: float = 1.0
+    heteroscedastic: bool = False
+    df: float | None = None
+    positive: bool = False
 
     _dims: ClassVar = {"noise_precision": ("output",)}
 
@@ -106,10 +132,51 @@ class Regression(Likelihood):
             raise ValueError(
                 "A fixed noise_scale has no prior. Leave out noise_shape and noise_rate."
             )
+        require_flag("heteroscedastic", self.heteroscedastic)
+        require_flag("positive", self.positive)
+        require_positive("df", self.df, optional=True)
+        if self.df is not None and self.df <= 2:
+            raise ValueError(f"df must be above 2, for y to have a variance, not {self.df!r}.")
+        if self.df is not None and self.positive:
+            raise ValueError(
+                "With Student-t noise on its log, y would have no mean. Leave out df or positive."
+            )
+
+    def num_outputs(self, y: jax.Array | None) -> int:
+        """One for each column of y, or two if the noise depends on x."""
+        return super().num_outputs(y) * (1 + self.heteroscedastic)
+
+    def distribution(self, outputs: jax.Array) -> dist.Distribution:
+        """A normal, Student-t or log-normal distribution."""
+        location, *others = map(_columns, jnp.split(outputs, 1 + self.heteroscedastic, axis=1))
+        scale: Any = self.noise_scale and float(self.noise_scale)
+        if scale is None:
+            size = location.shape[1:]
+            scale = gamma_scale("noise_precision", self.noise_shape, self.noise_rate, size)
+        if self.heteroscedastic:
+            scale *= _exp_arcsinh(others[0])
+        if self.df is not None:
+            return dist.StudentT(float(self.df), location, scale).to_event(location.ndim - 1)
+        family = dist.LogNormal if self.positive else dist.Normal
+        return family(location, scale).to_event(location.ndim - 1)
+
+    @property
+    def _rescales_targets(self) -> bool:
+        return self.positive
+
+    def _adapted(self, y: Any) -> tuple[Likelihood, Labels | None]:
+        found = super()._adapted(y)
+        if self.positive and (outside := (targets := tables.as_numbers("y", y)) <= 0).any():
+            row = int(np.argwhere(outside)[0, 0])
+            raise ValueError(
+                f"y is {targets[row]} in row {row}, but positive=True needs values above zero. "
+                "For counts, use likelihood=Counts()."
+            )
+        return found
 
     def _advice(self, means: Mapping[str, np.ndarray], num_rows: float) -> str | None:
         """Given the residuals, the precision is Gamma(shape + n / 2, rate + their squares / 2)."""
-        if self.noise_scale is not None or num_rows < _FEWEST_ROWS:
+        if self.noise_scale is not None or self.heteroscedastic or num_rows < _FEWEST_ROWS:
             return None
         share = (
             self.noise_rate * np.max(means["noise_precision"]) / (self.noise_shape + num_rows / 2)
@@ -122,15 +189,35 @@ class Regression(Likelihood):
             f"likelihood=Regression(noise_rate={self.noise_rate / 1e6:g})."
         )
 
-    def _distribution(self, outputs: jax.Array) -> dist.Distribution:
-        mean = outputs[0] if len(outputs) == 1 else outputs.T
-        if self.noise_scale is None:
-            scale: jax.Array | float = gamma_scale(
-                "noise_precision", self.noise_shape, self.noise_rate, mean.shape[1:]
-            )
-        else:
-            scale = float(self.noise_scale)
-        return dist.Normal(mean, scale).to_event(mean.ndim - 1)
+
+@stored_as("Counts")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Counts(Likelihood):
+    """Whole numbers from 0, whose mean is the exponential of the output for their column of y.
+
+    Args:
+        overdispersed: True gives a negative binomial, of variance mean + (dispersion * mean)^2.
+            The site `dispersion` has an Exponential(1) prior. False gives a Poisson, whose variance
+            is its mean.
+    """
+
+    overdispersed: bool = True
+
+    _dims: ClassVar = {"dispersion": ("output",)}
+
+    def __post_init__(self) -> None:
+        require_flag("overdispersed", self.overdispersed)
+
+    def distribution(self, outputs: jax.Array) -> dist.Distribution:
+        """A negative binomial or Poisson distribution."""
+        mean = jnp.exp(jnp.clip(_columns(outputs), -_MOST_LOG_MEAN, _MOST_LOG_MEAN))
+        columns = mean.shape[1:]
+        if not self.overdispersed:
+            return dist.Poisson(mean).to_event(len(columns))
+        prior = dist.Exponential().expand(columns).to_event(len(columns))
+        dispersion = numpyro.sample("dispersion", prior, infer={"tempered": False})
+        shape = jnp.maximum(dispersion, _LEAST_DISPERSION) ** -2
+        return dist.NegativeBinomial2(mean, shape).to_event(len(columns))
 
 
 @stored_as("Classification")
@@ -147,15 +234,21 @@ class Classification(Likelihood):
     def __post_init__(self) -> None:
         require_count("num_classes", self.num_classes, 2, optional=True)
 
-    def _num_outputs(self, y: jax.Array | None) -> int:
+    def num_outputs(self, y: jax.Array | None) -> int:
+        """One for each class."""
         if self.num_classes is not None:
             return self.num_classes
         if isinstance(y, jax.core.Tracer):
             raise ValueError("Classes cannot be counted under jit. Pass num_classes.")
         return 2 if y is None else max(2, int(np.max(np.asarray(y))) + 1)
 
-    def _distribution(self, outputs: jax.Array) -> dist.Distribution:
-        return _Softmax(outputs.T)
+    def distribution(self, outputs: jax.Array) -> dist.Distribution:
+        """A categorical distribution, with the outputs as its logits."""
+        return _Softmax(outputs)
+
+    @property
+    def _outputs_are_columns(self) -> bool:
+        return True
 
     @property
     def _needs_targets(self) -> bool:
@@ -167,6 +260,18 @@ class Classification(Likelihood):
 
     def _unadapted(self) -> Likelihood:
         return dataclasses.replace(self, num_classes=None)
+
+
+def _columns(outputs: jax.Array) -> jax.Array:
+    """In the shape of y, which is a vector if it has one column."""
+    return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+
+def _exp_arcsinh(a: jax.Array) -> jax.Array:
+    """Like exp(a) near 0, but only linear far out, so that the noise cannot swallow the signal."""
+    sign = jnp.where(a < 0, -1.0, 1.0)
+    larger = sign * a + jnp.sqrt(1 + a * a)
+    return jnp.where(a < 0, 1 / larger, larger)
 
 
 class _Softmax(dist.CategoricalLogits):

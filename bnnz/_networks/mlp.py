@@ -16,7 +16,12 @@ from bnnz._networks.likelihoods import Likelihood, Regression
 from bnnz._networks.ordered import OrderedNormal
 from bnnz._networks.priors import HierarchicalPrior, NormalPrior, Prior
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    # GELU's shape, with the distribution function of a Student-t of two degrees as its gate.
+    "smooth_relu": lambda a: 0.5 * a * (1 + a * jax.lax.rsqrt(1 + a * a)),
+}
 _LAYER_PRIOR = HierarchicalPrior("layer")
 _LEARNED_NOISE = Regression()
 
@@ -30,9 +35,10 @@ class MLP(Network):
 
     Args:
         hidden: The widths of the hidden layers. `()` gives a linear model.
-        activation: "tanh" or "relu".
+        activation: "tanh", "relu", or "smooth_relu", which is a (1 + a / sqrt(1 + a^2)) / 2.
+            Gradient samplers take longer steps without a kink.
         prior: A `HierarchicalPrior`, `NormalPrior`, `LaplacePrior` or `StudentTPrior`.
-        likelihood: A `Regression` or a `Classification`.
+        likelihood: A `Regression`, `Counts`, `Classification`, or your own `Likelihood`.
         ordered_biases: Keep each hidden layer's biases in ascending order. That labels the
             units, and leaves the evidence and the predictions unchanged. It needs normal biases.
 
@@ -65,10 +71,18 @@ class MLP(Network):
             raise ValueError("ordered_biases needs a NormalPrior or a HierarchicalPrior.")
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
+        self.likelihood._observe(self.outputs(x, self.likelihood.num_outputs(y)), y)
+
+    def outputs(self, x: jax.Array, num_outputs: int = 1) -> jax.Array:
+        """Sample the weights and give the last layer, of shape (rows, outputs), in your own model.
+
+        The likelihood plays no part. For two networks in one model, use `numpyro.handlers.scope`.
+        """
+        require_count("num_outputs", num_outputs)
         # Rows go on the last axis, where they fill the processor's vector registers.
         units = jnp.asarray(x).reshape(len(x), -1).T
         fan_ins = (len(units), *self.hidden)
-        fan_outs = (*self.hidden, self.likelihood._num_outputs(y))
+        fan_outs = (*self.hidden, num_outputs)
         layers = zip(fan_ins, fan_outs, self.prior._scales(fan_ins), strict=True)
         for layer, (fan_in, fan_out, scales) in enumerate(layers, start=1):
             is_hidden = layer <= len(self.hidden)
@@ -82,12 +96,13 @@ class MLP(Network):
             units = weight @ units + bias[:, None]
             if is_hidden:
                 units = _ACTIVATIONS[self.activation](units)
-        self.likelihood._observe(units, y)
+        return units.T
 
     def _conventions(self) -> Conventions:
         conventions = super()._conventions()
         dims = dict(conventions.dims)
-        units = ("input", *(f"hidden_{i + 1}" for i in range(len(self.hidden))), "output")
+        last = "output" if self.likelihood._outputs_are_columns else "last_layer"
+        units = ("input", *(f"hidden_{i + 1}" for i in range(len(self.hidden))), last)
         for layer, (inputs, outputs) in enumerate(pairwise(units), start=1):
             dims[f"weight_{layer}"] = (outputs, inputs)
             dims[f"bias_{layer}"], dims[f"weight_precision_{layer}"] = (outputs,), (inputs,)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpyro
@@ -20,10 +20,11 @@ class Scales(NamedTuple):
     bias: jax.Array | float
 
 
-def gamma_scale(name: str, shape: float, rate: float, size: tuple[int, ...] = ()) -> jax.Array:
+def gamma_scale(name: str, shape: float, rate: Any, size: tuple[int, ...] = ()) -> jax.Array:
     """Sample a precision from Gamma(shape, rate), and return the standard deviation."""
     # Gamma(1, rate) is the exponential, whose draws and quantiles have a closed form.
-    prior = dist.Exponential(float(rate)) if shape == 1 else dist.Gamma(float(shape), float(rate))
+    rate = rate if isinstance(rate, jax.Array) else float(rate)
+    prior = dist.Exponential(rate) if shape == 1 else dist.Gamma(float(shape), rate)
     prior = prior.expand(size).to_event(len(size))
     return jax.lax.rsqrt(numpyro.sample(name, prior, infer={"tempered": False}))
 
@@ -103,13 +104,15 @@ class HierarchicalPrior:
     Args:
         granularity: Who shares a precision. "single": every weight and bias. "layer": the
             weights of a layer, and apart from them its biases. "input": as "layer", with one
-            weight precision for each input of each layer.
+            weight precision for each input of each layer. "pooled": as "layer", but each of the
+            network's inputs has its own precision, whose mean is the first layer's.
         shape: The shape of every precision's prior.
-        rate: Its rate. Under "layer" and "input", the weights after the first layer have
+        rate: Its rate. Except under "single", the weights after the first layer have
             rate / fan-in, so that a layer's output does not grow with its width.
 
     Reference:
-        Javid, Handley, Hobson and Lasenby (2020), arXiv:2004.12211, appendix A.5.
+        Javid, Handley, Hobson and Lasenby (2020), arXiv:2004.12211, appendix A.5. The second
+        level of "pooled" is Neal's (1996), which their appendix A.3 describes.
     """
 
     granularity: str
@@ -118,7 +121,7 @@ class HierarchicalPrior:
     rate: float = 1.0
 
     def __post_init__(self) -> None:
-        require_choice("granularity", self.granularity, ("single", "layer", "input"))
+        require_choice("granularity", self.granularity, ("single", "layer", "input", "pooled"))
         require_positive("shape", self.shape)
         require_positive("rate", self.rate)
 
@@ -131,16 +134,19 @@ class HierarchicalPrior:
             return [Scales(scale, scale)] * len(fan_ins)
         return [
             Scales(
-                gamma_scale(
-                    f"weight_precision_{layer}",
-                    self.shape,
-                    self.rate if layer == 1 else self.rate / fan_in,
-                    (fan_in,) if self.granularity == "input" else (),
-                ),
+                self._weight_scale(layer, fan_in),
                 gamma_scale(f"bias_precision_{layer}", self.shape, self.rate),
             )
             for layer, fan_in in enumerate(fan_ins, start=1)
         ]
+
+    def _weight_scale(self, layer: int, fan_in: int) -> jax.Array:
+        rate: Any = self.rate if layer == 1 else self.rate / fan_in
+        is_pooled = self.granularity == "pooled" and layer == 1
+        if is_pooled:
+            rate = self.shape * gamma_scale("input_precision", self.shape, rate) ** 2
+        size = (fan_in,) if is_pooled or self.granularity == "input" else ()
+        return gamma_scale(f"weight_precision_{layer}", self.shape, rate, size)
 
 
 FixedPrior = NormalPrior | LaplacePrior | StudentTPrior

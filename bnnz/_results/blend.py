@@ -65,11 +65,11 @@ class Blend:
     def cdf(self, y: np.ndarray) -> np.ndarray:
         return np.tensordot(self._weights, [m.mixture.cdf(m.own(y)) for m in self._members], 1)
 
-    def sample(self, count: int, seed: int) -> np.ndarray:
+    def sample(self, count: int, seed: int, noise: bool = True) -> np.ndarray:
         rng, parts = np.random.default_rng(seed), []
         for member, share in zip(self._members, rng.multinomial(count, self._weights), strict=True):
             if share:
-                draws = member.mixture.sample(int(share), int(rng.integers(2**32)))
+                draws = member.mixture.sample(int(share), int(rng.integers(2**32)), noise)
                 parts.append(draws if member.is_common else member.shift + member.scale * draws)
         return rng.permutation(np.concatenate(parts))
 

@@ -1,6 +1,7 @@
 """Several models of the same data, weighted into one."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
-from bnnz._core import tables
+from bnnz._core import archive, tables
 from bnnz._core.errors import SamplingWarning, require_choice, warn
-from bnnz._results import scores
+from bnnz._diagnostics.report import Report, combined
+from bnnz._results import importance, scores, storage
 from bnnz._results.blend import Blend
 from bnnz._results.comparable import require_comparable
 from bnnz._results.prediction import Prediction, Rows
@@ -79,7 +81,12 @@ class Ensemble:
             if weights == "evidence" and flagged:
                 message = f"The weights rest on runs that failed a check: {flagged}."
                 warn(message, SamplingWarning)
-        self._shares = shares
+        self._shares, self._prior = shares, prior
+
+    @property
+    def results(self) -> dict[Any, Result]:
+        """The members, by name or position."""
+        return dict(self._results)
 
     @property
     def weights(self) -> pd.Series:
@@ -100,6 +107,22 @@ class Ensemble:
         """The scores of `Result.score`, for the mixture."""
         tables.require_same_order(x, y)
         return scores.score(self.predict(x), y)
+
+    def importance(self, x: Any = None) -> pd.DataFrame:
+        """The table of `Result.importance`, for the mixture."""
+        return importance.importance(self.predict, next(iter(self._results.values()))._parts, x)
+
+    def diagnose(self) -> Report:
+        """The checks of the members that have any weight. Each finding starts with its member."""
+        members = zip(self._results.items(), self._shares, strict=True)
+        return combined({name: r.diagnose() for (name, r), share in members if share > _NEGLIGIBLE})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the members and their weights to one file that `load` reads."""
+        parts = {name: result._parts for name, result in self._results.items()}
+        storage.write_members(
+            archive.as_path(path), storage.Members(parts, self._shares, self._prior)
+        )
 
     def __repr__(self) -> str:
         head = f"Ensemble of {len(self._results)} results"

@@ -117,22 +117,27 @@ class Mixture:
             start=np.zeros(()),
         )
 
-    def sample(self, count: int, seed: int) -> np.ndarray:
-        """Draws of y. All rows of one draw come from the same point."""
+    def sample(self, count: int, seed: int, noise: bool = True) -> np.ndarray:
+        """Draws of y, or of its mean. All rows of one draw come from the same point."""
         chosen = np.random.default_rng(seed).choice(len(self._weights), count, p=self._weights)
+        if not noise:
+            return self._means(chosen)
         keys = jax.random.split(jax.random.key(seed), count)
         return np.concatenate([v for _, v in self._blocks(Component.sample, chosen, keys, True)])
 
     def some_means(self, count: int) -> np.ndarray:
         """The mean of y under each of `count` points, so chosen that they weigh alike."""
-        chosen = np.searchsorted(np.cumsum(self._weights), (np.arange(count) + 0.5) / count)
-        blocks = self._blocks(Component.moments, chosen, None, False)
-        return np.concatenate([means for _, (means, _) in blocks])
+        levels = (np.arange(count) + 0.5) / count
+        return self._means(np.searchsorted(np.cumsum(self._weights), levels))
 
     def pointwise(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
         """Each row's log density under each point, in their order if they weigh alike."""
         blocks = self._weighted(Component.log_prob, (y, seen))
         return np.concatenate([values for _, values in blocks])[:: self._copies]
+
+    def _means(self, chosen: np.ndarray) -> np.ndarray:
+        blocks = self._blocks(Component.moments, chosen, None, False)
+        return np.concatenate([means for _, (means, _) in blocks])
 
     def _weighted(self, statistic: Statistic, argument: Any) -> Iterator[tuple[np.ndarray, Any]]:
         everyone = np.arange(len(self._weights))

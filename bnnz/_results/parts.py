@@ -1,5 +1,6 @@
 """What a `Result` is made of, as the other packages see it."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +45,12 @@ class Parts(NamedTuple):
             given, fitted = getattr(self.encoding, name).encode(table), getattr(self.target, name)
             if given.shape != fitted.shape or not np.allclose(given, fitted, rtol=1e-5, atol=0):
                 raise ValueError(f"{name} is not the {name} that this result was fitted to.")
+        return self.live_target()
+
+    def live_target(self) -> Target:
+        """The target, for more sampling, if the model is unchanged."""
         if self.target.program.x64 != jax.enable_x64.value:
             raise ValueError("jax_enable_x64 has changed since the fit. Restore it.")
         require_unchanged(self.target.program)
-        return self.target
+        x, y = jax.device_put((self.target.x, self.target.y))
+        return dataclasses.replace(self.target, x=x, y=y)

@@ -10,7 +10,7 @@ from scipy.optimize import elementwise
 
 from bnnz._core import tables
 from bnnz._core.encoding import Labels, Numbers
-from bnnz._core.errors import require_count, require_fraction, require_seed
+from bnnz._core.errors import require_count, require_flag, require_fraction, require_seed
 from bnnz._core.memory import require_memory
 from bnnz._results.blend import Blend
 from bnnz._results.mixture import Mixture
@@ -75,13 +75,17 @@ class Prediction:
         tables.check_pairing(self._rows.index, y, refuses=False)
         return self._log_prob(y, self._seen(y))
 
-    def sample(self, n: int, seed: int = 0) -> np.ndarray:
-        """`n` draws of y or of the labels, on a new leading axis. Each is joint over the rows."""
+    def sample(self, n: int, seed: int = 0, *, noise: bool = True) -> np.ndarray:
+        """`n` draws of y or of the labels, on a new leading axis. Each is joint over the rows.
+
+        With `noise=False` each is one network's function: its mean, or its class probabilities.
+        """
+        require_flag("noise", noise)
         require_count("n", n)
         require_seed(seed)
         require_memory({"n": n * (8 * math.prod(self._mixture.shape) + 16)})
-        draws = self._mixture.sample(n, seed)
-        return self._decode(draws) if self.classes is None else self.classes[draws]
+        draws = self._mixture.sample(n, seed, noise)
+        return self._decode(draws) if self.classes is None or not noise else self.classes[draws]
 
     def __repr__(self) -> str:
         classes = "" if self.classes is None else f", classes {self.classes.tolist()}"

@@ -3,11 +3,11 @@
 import dataclasses
 import html
 import os
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from bnnz._backends.base import Backend, Outcome, traits_of
 from bnnz._backends.evidence.nested_run import reweigh
@@ -19,7 +19,7 @@ from bnnz._core.temperature import Temperature
 from bnnz._diagnostics.evidence import effective_size
 from bnnz._diagnostics.report import Report
 from bnnz._networks.base import conventions_of
-from bnnz._results import scores, storage
+from bnnz._results import importance, scores, storage
 from bnnz._results.anesthetic import to_anesthetic
 from bnnz._results.arviz import to_arviz
 from bnnz._results.blockwise import make_mixture
@@ -110,7 +110,8 @@ class Result:
 
     def diagnose(self) -> Report:
         """The verdict: `.ok`, and in `.table` one row per check, with a remedy where it failed."""
-        return Report(self._outcome.checks)
+        traits = traits_of(self.backend)
+        return Report(self._outcome.checks, "run", traits.is_biased or traits.is_point_estimate)
 
     def predict(self, x: Any, *, draws: Any = None) -> Prediction:
         """The posterior predictive distribution at x. A DataFrame's columns are matched by name.
@@ -149,6 +150,20 @@ class Result:
         """
         tables.require_same_order(x, y)
         return scores.score(self.predict(x, draws=draws), y)
+
+    def importance(self, x: Any = None) -> pd.DataFrame:
+        """A table of how much each input matters, the largest first, under any model and prior.
+
+        An input's `importance` is the sd of the predicted mean as that input alone varies over its
+        values: the root of its total Sobol effect (Jansen 1999), in y's units, or in probability.
+        `lower` and `upper` hold 90% of the posterior, and `share` is its part of their squares.
+        Shuffling one of two correlated inputs makes rows unlike any in the data, so read their
+        figures together.
+
+        Args:
+            x: The rows to average over. By default the training rows.
+        """
+        return importance.importance(self.predict, self._parts, x)
 
     def retemper(self, temperature: Temperature | float) -> "Result":
         """Reweigh a nested run to another likelihood temperature, with no new sampling.
@@ -233,24 +248,12 @@ class Result:
 
     @property
     def _verdict(self) -> str:
-        return self.diagnose().failures or "passed every check"
+        scope = " on its predictions; the draws are biased" * traits_of(self.backend).is_biased
+        return self.diagnose().failures or f"passed every check{scope}"
 
     @property
     def _parts(self) -> Parts:
         return Parts(self._outcome, self._target, self._encoding, self.backend, self.seed)
-
-
-def load(path: str | os.PathLike[str], *, model: Callable[..., Any] | None = None) -> Result:
-    """Read a result that `Result.save` wrote, in this or any earlier release.
-
-    Args:
-        path: The file. No code in it is run.
-        model: The function that was fitted, if it was your own. A built-in one rebuilds itself.
-
-    Raises:
-        ValueError: If the file is damaged, foreign or newer, or `model` is not the one fitted.
-    """
-    return Result(*storage.read(archive.as_path(path), model))
 
 
 def parts_of(result: Result) -> Parts:

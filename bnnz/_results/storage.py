@@ -6,9 +6,9 @@ on reading the older files in tests/data.
 
 import dataclasses
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,12 +40,36 @@ _TYPES = {
 }
 
 
+class Members(NamedTuple):
+    """An ensemble's parts by name, and their weights and prior probabilities in order."""
+
+    parts: dict[Any, Parts]
+    weights: np.ndarray
+    prior: np.ndarray
+
+
 def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
     """Save a result's parts, and what `fit_many` needs to know of its job."""
+    content = _content(parts)
+    archive.write(path, KIND, VERSION, content if job is None else content | {"job": job})
+
+
+def write_members(path: Path, members: Members) -> None:
+    """Save an ensemble."""
+    content = {
+        "names": tuple(members.parts),
+        "members": tuple(map(_content, members.parts.values())),
+        "weights": members.weights,
+        "prior": members.prior,
+    }
+    archive.write(path, KIND, VERSION, content)
+
+
+def _content(parts: Parts) -> dict[str, Any]:
     outcome, target, encoding, backend, seed = parts
     model, built_in = target.program.model, target.program.is_built_in
     require_unchanged(target.program)
-    content = {
+    return {
         "written_by": _release(),
         "network": flatten(model) if built_in else None,
         "model_name": getattr(model, "__name__", type(model).__name__),
@@ -58,7 +82,6 @@ def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
         "seed": seed,
         "outcome": flatten(dataclasses.replace(outcome, tuned={})),
     }
-    archive.write(path, KIND, VERSION, content if job is None else content | {"job": job})
 
 
 def require_savable(encoding: Encoding, backend: Backend) -> None:
@@ -83,9 +106,23 @@ def read_run(path: Path) -> tuple[Outcome, Backend]:
         raise archive.damaged(path, KIND, error) from error
 
 
-def read(path: Path, model: Callable[..., Any] | None) -> Parts:
-    """A saved result's parts. A user's model is checked against what it computed then."""
+def read(path: Path, model: Any) -> Parts | Members:
+    """What was saved. A user's model is checked against what it computed then."""
     content = archive.read(path, KIND, VERSION)
+    if not isinstance(content, dict) or "members" not in content:
+        return _parts(path, content, model)
+    try:
+        members = dict(zip(content["names"], content["members"], strict=True))
+        is_own = {name: member["network"] is None for name, member in members.items()}
+        weights, prior = (typed(key, content[key], np.ndarray) for key in ("weights", "prior"))
+    except archive.DAMAGE as error:
+        raise archive.damaged(path, KIND, error) from error
+    models = model if isinstance(model, Mapping) else {n: model for n in members if is_own[n]}
+    parts = {name: _parts(path, member, models.get(name)) for name, member in members.items()}
+    return Members(parts, weights, prior)
+
+
+def _parts(path: Path, content: Any, model: Any) -> Parts:
     try:
         network, outcome, encoding, backend, x, y, (of_likelihood, of_prior), name, seed = (
             typed(key, rebuild(content[key]), kind) for key, kind in _TYPES.items()

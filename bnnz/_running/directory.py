@@ -20,7 +20,8 @@ from bnnz._core import archive, records
 from bnnz._core.errors import expanded_path, warn
 from bnnz._model.inspection import require_unchanged
 from bnnz._results import storage
-from bnnz._results.result import Result, load, parts_of
+from bnnz._results.loading import load
+from bnnz._results.result import Result, parts_of
 from bnnz._running.job import CODE_DIFFERS, Job, describe, differences, environment
 from bnnz._target.identity import Identity, identify, spread_points
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -34,11 +34,13 @@ def drive(
     record: Record | None = None,
     num_threads: int | None = None,
     stop: Any = None,
+    notice: Callable[[float], None] = lambda share: None,
 ) -> Answer:
     """Run each round's replicates to their end, and return the run's answer.
 
     Compiled code releases the interpreter lock, so threads keep every core busy. The calling
     thread only waits, and so sees Ctrl-C at once. In a worker, the event `stop` stands for it.
+    `notice` is told, on that thread, the share of the run that is done.
     """
     num_threads = (num_threads or num_cores()) if target.program.thread_safe else 1
     record = record or Record()
@@ -50,6 +52,14 @@ def drive(
         threadpool_limits(1, "blas"),
         progress_bar(name, progress) as bar,
     ):
+        share = 0.0
+
+        def report(done: float) -> None:
+            """Of the current round. A bar that is not shown keeps no count."""
+            reached = share + (1 - share) * current.span * done
+            bar.update(max(0.0, reached - bar.n))
+            notice(reached)
+
         while True:
             try:
                 current = rounds.send(states)
@@ -60,17 +70,16 @@ def drive(
             numbers = range(num_started, num_started := num_started + current.num_replicates)
             keys = [jax.random.fold_in(jax.random.key(seed), number) for number in numbers]
             if (states := record.finished_round()) is None:
-                states = _run_round(current, keys, num_threads, bar, record, stop)
+                states = _run_round(current, keys, num_threads, report, record, stop)
                 record.end_round(states)
-            else:
-                bar.update((1 - bar.n) * current.span)
+            share += (1 - share) * current.span
 
 
 def _run_round(
     current: Round[Any],
     keys: list[jax.Array],
     num_threads: int,
-    bar: tqdm,
+    report: Callable[[float], None],
     record: Record,
     stop: Any,
 ) -> list[Any]:
@@ -98,7 +107,7 @@ def _run_round(
     pool = ThreadPoolExecutor(num_threads, thread_name_prefix="bnnz")
     # The first turn runs alone, or every thread would compile the same code.
     waiting = deque(sorted(range(len(keys)), key=lambda number: shares[number] >= 1))
-    before, next_look = bar.n, 0.0
+    next_look = 0.0
     running: set[Future[int]] = {pool.submit(take_turn, waiting.popleft(), 0.0)}
     try:
         while running and record.now() < current.deadline:
@@ -109,8 +118,7 @@ def _run_round(
                 )
                 running |= {pool.submit(take_turn, replicate, turn) for replicate in waiting}
                 waiting.clear()
-            reached = before + (1 - before) * current.span * sum(shares) / len(shares)
-            bar.update(max(0.0, reached - bar.n))
+            report(sum(shares) / len(shares))
             record.note(states)
             if stop is not None and time.monotonic() > next_look:
                 next_look = time.monotonic() + _STOP_SECONDS

@@ -12,7 +12,7 @@ from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import warn
 from bnnz._model.inspection import inspect_model
 from bnnz._model.program import Response
-from bnnz._networks.base import adapted
+from bnnz._networks.base import adapted, conventions_of
 from bnnz._target.data_checks import some_points, weights_in, with_rows
 from bnnz._target.rows import SIZE_ERRORS
 from bnnz._target.target import Target
@@ -32,6 +32,8 @@ def encoded(
         if response and response.is_weighted:
             weights = weights_in(trial, some_points(trial, 1)[0])
         y_encoding = _encode_targets(plain, response, y, weights, whiten)
+        if whiten and isinstance(y_encoding, Numbers) and conventions_of(model).rescales_targets:
+            y_encoding = y_encoding.rescaling(tables.as_numbers("y", y))
     encoding = Encoding(x_encoding, y_encoding)
     if trial and weights is not None and whiten:
         encoding = _whitened_by_weights(trial, encoding, x, y, weights)
@@ -41,7 +43,8 @@ def encoded(
     encoding.x.warn_if_squeezed(x, weights)
     if isinstance(encoding.y, Numbers):
         encoding.y.warn_if_rounded(y, targets)
-        encoding.y.warn_if_squeezed(tables.as_numbers("y", y), weights)
+        if not conventions_of(model).rescales_targets:
+            encoding.y.warn_if_squeezed(tables.as_numbers("y", y), weights)
     if trial and trial.y.dtype == targets.dtype:  # its program serves
         return Target(trial.program, *jax.device_put((inputs, targets))), encoding
     return _target(model, inputs, targets), encoding

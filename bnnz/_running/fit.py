@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bnnz._backends.audit import audited
-from bnnz._backends.base import Backend, make_sampler, traits_of
+from bnnz._backends.base import Backend, Outcome, make_sampler, traits_of
 from bnnz._core import records
 from bnnz._core.errors import require_flag, warn
 from bnnz._core.temperature import Temperature
@@ -14,6 +14,7 @@ from bnnz._results.result import Result, advice_on, warn_if_failed
 from bnnz._running.checkpoint import Checkpoint, Record
 from bnnz._running.driver import drive
 from bnnz._running.job import Job, make_job
+from bnnz._running.notice import Notice, quicker_than
 
 
 def fit(
@@ -25,7 +26,7 @@ def fit(
     temperature: Temperature | float = 1.0,
     seed: int = 0,
     standardize: bool | None = None,
-    start: Mapping[str, Any] | None = None,
+    start: Result | Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Result:
@@ -40,8 +41,9 @@ def fit(
         seed: On a CPU the same seed gives the same result, on any number of cores.
         standardize: Whiten x, and y where it is real-valued. None does so for `MLP` alone.
             Priors then refer to whitened units; results are in yours.
-        start: First values of some or all sites, such as one of a result's `draws`, for `HMC`,
-            `SGHMC` and `MAP`. Annealing soon forgets them.
+        start: For all but the evidence backends, a result: each chain starts where one of its
+            chains ended, with no annealing. Or a dict of some sites' first values, which annealing
+            soon forgets.
         checkpoint: A file to which the run is saved every few seconds. Make the same call again
             to resume it.
         progress: Show a progress bar.
@@ -81,13 +83,22 @@ def fit(
 
 def run(job: Job, progress: bool, num_threads: int | None = None, stop: Any = None) -> Result:
     """Drive a job to its result, or until the event `stop` is set."""
+    outcome, settings = sample(job, progress, num_threads, stop)
+    outcome = audited(outcome, job.target, traits_of(job.backend), job.seed)
+    settings = dataclasses.replace(settings, **outcome.tuned)
+    return Result(outcome, job.target, job.encoding, settings, job.seed)
+
+
+def sample(
+    job: Job, progress: bool, num_threads: int | None = None, stop: Any = None
+) -> tuple[Outcome, Backend]:
+    """The sampler's own part of `run`, and its resolved settings."""
     sampler = make_sampler(job.backend, job.target)
     record = Record() if job.checkpoint is None else Checkpoint(job)
     sampler.clock, sampler.is_checkpointed = record.read_clock, job.checkpoint is not None
     name = records.name_of(sampler.settings)
+    notice = Notice(name, quicker_than(job.backend, job.target, job.checkpoint is not None))
     outcome = drive(
-        sampler.rounds(), job.target, job.seed, name, progress, record, num_threads, stop
+        sampler.rounds(), job.target, job.seed, name, progress, record, num_threads, stop, notice
     )
-    outcome = audited(outcome, job.target, traits_of(job.backend), job.seed)
-    settings = dataclasses.replace(sampler.settings, **outcome.tuned)
-    return Result(outcome, job.target, job.encoding, settings, job.seed)
+    return outcome, sampler.settings

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bnnz._backends.base import Backend, as_backend
+from bnnz._backends.base import Backend, as_backend, traits_of, warm_started
 from bnnz._core import archive, jax_settings, records
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import require_seed
 from bnnz._core.temperature import Temperature, as_temperature
+from bnnz._results.result import Result
 from bnnz._running.preparation import prepare, with_start
 from bnnz._target.identity import code_digest
 from bnnz._target.target import Target
@@ -56,7 +57,9 @@ def make_job(
     require_seed(seed)
     path = None if checkpoint is None else archive.as_path(checkpoint, "checkpoint").absolute()
     target, encoding = prepare(model, x, y, standardize)
-    return Job(with_start(target.at(temperature), start), encoding, settings, int(seed), path)
+    target = with_start(target.at(temperature), start, traits_of(settings).num_chains)
+    settings = warm_started(settings) if isinstance(start, Result) else settings
+    return Job(target, encoding, settings, int(seed), path)
 
 
 def sharing_inputs(job: Job, seen: dict[Any, Any]) -> Job:

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from bnnz._backends.base import traits_of
 from bnnz._core import tables
 from bnnz._core.encoding import Encoding, Numbers
 from bnnz._core.errors import require_flag
 from bnnz._model.inspection import require_model
 from bnnz._networks.base import conventions_of
+from bnnz._results.result import Result, parts_of
 from bnnz._running.encoded import encoded
 from bnnz._target.data_checks import require_indices
 from bnnz._target.target import Target
@@ -47,12 +49,29 @@ def prepare(
     return target, encoding
 
 
-def with_start(target: Target, start: Any) -> Target:
+def with_start(target: Target, start: Any, num_chains: int) -> Target:
     """The target with a user's first values, of which those of no latent site are left out."""
     if start is None:
         return target
+    if isinstance(start, Result):
+        return _with_values(target, _chain_ends(start, num_chains))
     if not isinstance(start, Mapping):
-        raise TypeError(f"start must be a dict of values by site, not {type(start).__name__}.")
+        raise TypeError(
+            f"start must be a result, or a dict of values by site, not {type(start).__name__}."
+        )
+    return _with_values(target, {name: np.asarray(value)[None] for name, value in start.items()})
+
+
+def _chain_ends(result: Result, count: int) -> dict[str, np.ndarray]:
+    """Each chain's last draw, and if those are too few, draws from evenly along the chains."""
+    num_chains, draws = traits_of(result.backend).num_chains, result.draws
+    length, numbers = len(next(iter(draws.values()))) // num_chains, np.arange(count)
+    back = numbers // num_chains * (length // -(-count // num_chains))
+    rows = (numbers % num_chains + 1) * length - 1 - back
+    return {name: draws[name][rows] for name in parts_of(result).outcome.points}
+
+
+def _with_values(target: Target, start: dict[str, np.ndarray]) -> Target:
     program, values = target.program, {}
     latents = jax.eval_shape(target.values, np.zeros(target.dimension))
     for name, value in start.items():
@@ -61,9 +80,9 @@ def with_start(target: Target, start: Any) -> Target:
         if name not in latents:
             raise ValueError(f"start names {name!r}, but the latent sites are {list(latents)}.")
         values[name] = np.asarray(value, latents[name].dtype)
-        if values[name].shape != latents[name].shape or not np.isfinite(values[name]).all():
+        if values[name].shape[1:] != latents[name].shape or not np.isfinite(values[name]).all():
             raise ValueError(
                 f"start[{name!r}] must be finite and of shape {latents[name].shape}, but has shape "
-                f"{values[name].shape}. Of a result's draws, take one."
+                f"{values[name].shape[1:]}. Of a result's draws, take one, or pass the result."
             )
     return dataclasses.replace(target, start=jax.device_put(values) or None)

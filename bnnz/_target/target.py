@@ -28,7 +28,7 @@ Position = jax.Array | Values  # one flat vector, or its pieces by site
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=("x", "y", "likelihood_temperature", "prior_temperature", "words", "start"),
-    meta_fields=("program", "is_centred"),
+    meta_fields=("program", "centring"),
 )
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -37,7 +37,8 @@ class Target:
     A target is a pytree. Its data and temperatures are traced, so targets that differ only in
     their values share compiled code. Every method takes one point, and every density is tempered.
 
-    `words` fix the random numbers of a model that uses any. `start` has the user's first values.
+    `words` fix the random numbers of a model that uses any. `start` has the user's first values,
+    with a leading axis along which the chains take turns.
     """
 
     program: Program
@@ -45,7 +46,7 @@ class Target:
     y: jax.Array
     likelihood_temperature: Any = 1.0
     prior_temperature: Any = 1.0
-    is_centred: bool = False
+    centring: float = coordinates.HALF_CENTRED
     words: jax.Array | None = None
     start: Values | None = None
 
@@ -89,7 +90,12 @@ class Target:
 
     def centred(self) -> "Target":
         """This target with the weights themselves as coordinates."""
-        return dataclasses.replace(self, is_centred=True)
+        return dataclasses.replace(self, centring=coordinates.CENTRED)
+
+    def for_chain(self, number: int) -> "Target":
+        """This target with that chain's first values alone."""
+        start = jax.tree.map(lambda values: values[number % len(values)][None], self.start)
+        return dataclasses.replace(self, start=start)
 
     def on_rows(self, rows: Any, words: Any = None) -> "Target":
         """This target with a minibatch's likelihood, scaled to stand for all the rows.
@@ -145,6 +151,24 @@ class Target:
         pieces = cut.split(position, [latent.start for latent in latents[1:]])
         return {s.name: p.reshape(s.free_shape) for s, p in zip(latents, pieces, strict=True)}
 
+    def join(self, pieces: Values) -> jax.Array:
+        """The inverse of `split`."""
+        return jnp.concatenate([pieces[latent.name].ravel() for latent in self.program.latents])
+
+    def recentred(self, pieces: Values, centring: float) -> tuple[Values, Values]:
+        """The same point under another centring, and each coordinate's prior scale, or else 1."""
+        moved, scales = dict(pieces), {n: jnp.ones_like(piece) for n, piece in pieces.items()}
+
+        def choose(prior: Prior) -> jax.Array:
+            value, _ = coordinates.constrain(prior, pieces[prior.name], self.centring)
+            if coordinates.has_location_and_scale(prior):
+                moved[prior.name] = coordinates.unconstrain(prior, value, centring)
+                scales[prior.name] *= prior.base.scale
+            return value
+
+        self._execute(choose)
+        return moved, scales
+
     def draw(self, scores: jax.Array, key: jax.Array) -> jax.Array:
         """A position from the prior, given standard normal scores, and a key for harder sites."""
 
@@ -175,13 +199,13 @@ class Target:
         def value(prior: Prior) -> jax.Array:
             own = self.program.latent(prior.name).read(scores)
             if self.start and prior.name in self.start:
-                return self.start[prior.name]
+                return self.start[prior.name][0]
             if prior.initial is not None and prior.base.support is constraints.real:
                 return prior.initial + 0.1 * jnp.std(prior.initial) * own
             if coordinates.has_location_and_scale(prior):
                 spread = jnp.minimum(prior.base.scale, math.prod(prior.shape) ** -0.25)
                 return prior.base.loc + spread * own
-            return coordinates.constrain(prior, own / 2, centred=True)[0]
+            return coordinates.constrain(prior, own / 2, coordinates.CENTRED)[0]
 
         return self._position_of(value)
 
@@ -197,9 +221,9 @@ class Target:
         log_priors, log_jacobians = {}, []
 
         def choose(prior: Prior) -> jax.Array:
-            value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.is_centred)
+            value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.centring)
             log_priors[prior.name] = coordinates.log_prior_at(
-                prior, pieces[prior.name], value, self.is_centred
+                prior, pieces[prior.name], value, self.centring
             )
             if self.program.latent(prior.name).tempering in tempering.BARE:
                 log_priors[prior.name] /= self.prior_temperature
@@ -214,7 +238,7 @@ class Target:
 
         def choose(prior: Prior) -> jax.Array:
             chosen = value(prior)
-            free = coordinates.unconstrain(prior, chosen, self.is_centred)
+            free = coordinates.unconstrain(prior, chosen, self.centring)
             pieces.append((exact or {}).get(prior.name, free).ravel())
             return chosen
 

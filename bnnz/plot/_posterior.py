@@ -66,7 +66,7 @@ def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = No
 
 
 def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
-    """Rank the inputs of an `MLP` under `HierarchicalPrior("input")`, by their weights' prior sd.
+    """Rank the inputs of an `MLP` under the "input" or "pooled" prior, by their weights' prior sd.
 
     Dots are medians, and bars hold 50% and 90% of the posterior. An input that the network needs
     gets a large sd. One that it ignores falls only as far as the hyperprior lets it, so a small
@@ -74,8 +74,11 @@ def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
     """
     require_result(result)
     prior = getattr(parts_of(result).target.program.model, "prior", None)
-    if not isinstance(prior, HierarchicalPrior) or prior.granularity != "input":
-        raise ValueError('Relevance needs an MLP with prior=HierarchicalPrior("input").')
+    if not isinstance(prior, HierarchicalPrior) or prior.granularity not in ("input", "pooled"):
+        raise ValueError(
+            'Relevance needs an MLP with prior=HierarchicalPrior("input") or "pooled". '
+            "Result.importance gives a table under any prior."
+        )
     scales = result.draws["weight_precision_1"].astype(float) ** -0.5
     names = parts_of(result).encoding.x.columns or [f"x[{i}]" for i in range(scales.shape[1])]
     order, places = np.argsort(-np.median(scales, axis=0)), np.arange(len(names))

@@ -1,7 +1,8 @@
-"""The readings and the verdict that `HMC` and `SGHMC` share."""
+"""The readings and the verdict that all Markov chains share."""
 
 import contextlib
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -9,18 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from bnnz._backends.base import Outcome
+from bnnz._backends.base import Backend, Outcome, traits_of
 from bnnz._compile.blocks import Blocks
 from bnnz._compile.cache import jit_loop
-from bnnz._diagnostics import convergence, thermometers
+from bnnz._diagnostics import convergence, settling, thermometers
 from bnnz._diagnostics.report import Check
 from bnnz._model import tempering
 from bnnz._model.component import Component
 from bnnz._target.rows import head, mean_over
 from bnnz._target.statistics import with_statistics
-from bnnz._target.target import Target, Values, map_points
+from bnnz._target.target import Target, Values, map_points, positions_of
 
-_WATCHED_ROWS = 16
+_WATCHED_ROWS = 16  # for R-hat, of which the worst counts
+_SETTLING_ENTRIES = 512  # of y or its classes, for the predictions' gaps, which are averages
+_COUNTS = ("num_divergences", "num_nans", "num_gradients")
 
 
 def configurational(target: Target, position: Values, centre: Values, score: Values) -> jax.Array:
@@ -38,34 +41,84 @@ def tensor_sizes(target: Target) -> dict[str, int]:
 
 def chain_outcome(
     target: Target,
+    settings: Backend,
     positions: np.ndarray,
     readings: pd.DataFrame,
     diagnostics: dict[str, Any],
     own_checks: tuple[Check, ...],
     *,
-    if_hot: str,
-    if_slow: str,
+    if_hot: str | None = None,
     blocks: Blocks | None = None,
 ) -> Outcome:
     """Judge chains of shape (chain, draw, dimension). Draws are kept chain after chain."""
     flat = positions.reshape(-1, target.dimension)
-    seen = target if blocks is None else head(target)
-    watched = map_points(_watch, seen, flat)["series"].astype(np.float64)
+    watched = map_points(_watch, target if blocks is None else head(target), flat)
     if blocks is not None:
-        watched[:, 0] = [log_likelihood_at(target, target.split(draw), blocks) for draw in flat]
-    r_hat, ess = convergence.r_hat_and_ess(watched.T.reshape(-1, *positions.shape[:2]))
-    figures, checks = thermometers.summarise(readings, if_hot)
-    return Outcome(
+        watched["series"][:, 0] = [log_likelihood_at(target, target.split(p), blocks) for p in flat]
+    restart = (
+        "The chains have not reached the posterior. Go on from their ends, with start=result, "
+        "which takes as long again."
+    )
+    figures, checks = thermometers.summarise(readings, if_hot or restart, restart)
+    outcome = Outcome(
         points=with_statistics(target, map_points(Target.values, target, flat), blocks),
-        log_likelihood=watched[:, 0],
-        diagnostics={"r_hat": r_hat, "effective_sample_size": ess, **diagnostics, **figures},
+        log_likelihood=watched["series"][:, 0].astype(np.float64),
+        diagnostics=diagnostics | figures,
         checks=(
             *own_checks,
             *_check_tempering(target),
-            *checks,
-            *convergence.check_mixing(r_hat, ess, if_slow),
+            *(() if traits_of(settings).is_biased else checks),
         ),
     )
+    return _with_mixing(outcome, target, settings, watched)
+
+
+def joined(old: Outcome, new: Outcome, target: Target, settings: Backend) -> Outcome:
+    """Chains and their continuations as one run, which has these settings.
+
+    Their mixing is judged anew. Any other check that either part failed stays failed.
+    """
+    num_chains, target = traits_of(settings).num_chains, target.centred()
+
+    def end_to_end(*parts: np.ndarray) -> np.ndarray:
+        chains = [part.reshape(num_chains, -1, *part.shape[1:]) for part in parts]
+        return np.concatenate(chains, axis=1).reshape(-1, *parts[0].shape[1:])
+
+    points = {name: end_to_end(old.points[name], values) for name, values in new.points.items()}
+    log_likelihood = end_to_end(old.log_likelihood, new.log_likelihood)
+    watched = map_points(_watch, head(target), positions_of(head(target), points))
+    watched["series"][:, 0] = log_likelihood
+    first, second = (part.diagnostics["thermometers"] for part in (old, new))
+    second = second.assign(reading=second["reading"] + first["reading"].max() + 1)
+    table = pd.concat([first, second]).sort_values("chain", kind="stable", ignore_index=True)
+    totals = {n: old.diagnostics[n] + v for n, v in new.diagnostics.items() if n in _COUNTS}
+    diagnostics = new.diagnostics | totals | thermometers.summarise(table, "", "")[0]
+    outcome = Outcome(points, log_likelihood, diagnostics, new.checks)
+    outcome = outcome.adding([check for check in old.checks if not check.ok])
+    return _with_mixing(outcome, target, settings, watched)
+
+
+def _with_mixing(
+    outcome: Outcome, target: Target, settings: Backend, watched: dict[str, np.ndarray]
+) -> Outcome:
+    """A biased backend answers for its predictions alone, if the model makes any."""
+    traits, response = traits_of(settings), target.program.response
+    assert traits.length is not None
+    effort = settling.Effort(traits.num_chains, traits.length, getattr(settings, traits.length))
+    series, *moments = (
+        watched[name].astype(np.float64).reshape(traits.num_chains, -1, watched[name].shape[1])
+        for name in ("series", "means", "variances")
+        if name in watched
+    )
+    r_hat, ess = convergence.r_hat_and_ess(np.moveaxis(series, 2, 0))
+    gaps = (
+        settling.gaps(moments[0], moments[1], response.discrete) if response and moments else None
+    )
+    checks = [settling.check(gaps, effort)] if gaps else []
+    if not (traits.is_biased and gaps):
+        checks[:0] = convergence.check_mixing(r_hat, ess, effort.longer)
+    figures = {f"gap_{name}": gap for name, gap in gaps._asdict().items()} if gaps else {}
+    return outcome.adding(checks, r_hat=r_hat, effective_sample_size=ess, **figures)
 
 
 def log_likelihood_at(target: Target, position: Values, blocks: Blocks | None) -> float:
@@ -94,7 +147,8 @@ def _check_tempering(target: Target) -> tuple[Check, ...]:
 def _watch(target: Target, position: jax.Array) -> Values:
     """The log-likelihood, and a few predicted means, at training rows and at made-up ones.
 
-    Those mix the columns of different rows, and so show what the training data leave open.
+    Those mix the columns of different rows, and so show what the training data leave open. The
+    "means" and "variances" are of training rows alone.
     """
     series, response = [target.densities(position)[1][None]], target.program.response
     if response is None:
@@ -104,10 +158,15 @@ def _watch(target: Target, position: jax.Array) -> Values:
     offsets = np.random.default_rng(0).integers(num_rows, size=flat.shape[1])
     mixed = jnp.take_along_axis(flat, (jnp.arange(num_rows)[:, None] + offsets) % num_rows, axis=0)
     rows = np.unique(np.linspace(0, num_rows - 1, _WATCHED_ROWS).astype(int))
+    moments = {}
     for x in (target.x, mixed.reshape(target.x.shape)):
         fn = dataclasses.replace(target, x=x).sites(position)[response.name]["fn"]
         with contextlib.suppress(NotImplementedError):
-            means, _ = Component(fn, target.y.shape, response.num_classes).moments(None)
+            means, variances = Component(fn, target.y.shape, response.num_classes).moments(None)
+            if x is target.x:
+                count = min(num_rows, math.ceil(_SETTLING_ENTRIES * num_rows / means.size))
+                some = np.linspace(0, num_rows - 1, count).astype(int)
+                moments = {"means": means[some].ravel(), "variances": variances[some].ravel()}
             # Of several outputs or classes, each row gives its largest: a rare class is all noise.
             series.append(means[rows].reshape(len(rows), -1).max(axis=1))
-    return {"series": jnp.concatenate(series)}
+    return {"series": jnp.concatenate(series), **moments}

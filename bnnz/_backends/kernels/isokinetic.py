@@ -31,7 +31,7 @@ _ACCEPTANCE, _SHORT_ACCEPTANCE, _SHORT = 0.82, 0.55, 2
 _GAIN, _URGENT_GAIN, _CHANCE = 0.5, 3.0, 0.15
 _LEAST_CAP = 40  # on a trajectory's steps: a cliff needs short ones in few dimensions too
 # The dynamics needs two dimensions or more, so the velocity has spare ones that feel no force.
-_SPARE = 2
+SPARE = 2
 
 
 class Tuning(NamedTuple):
@@ -62,10 +62,10 @@ def move(
 ) -> Moved:
     """One trajectory from each point, leaving prior * likelihood^beta invariant."""
     count, dimension = start.position.shape
-    velocity = rng.standard_normal((count, dimension + _SPARE), start.position.dtype)
+    velocity = rng.standard_normal((count, dimension + SPARE), start.position.dtype)
     velocity = velocity[:, :dimension] / np.linalg.norm(velocity, axis=1, keepdims=True)
     jitter = np.exp(JITTER * rng.standard_normal((count, 1), velocity.dtype))
-    step = jitter * (tuning.step_size * (dimension + _SPARE - 1) ** 0.5)
+    step = jitter * (tuning.step_size * (dimension + SPARE - 1) ** 0.5)
     end, kinetic_change, force, distance = population.in_blocks(
         lambda rows: _integrate(target, *rows, float(beta), tuning.whitener, tuning.num_steps),
         target,
@@ -117,7 +117,7 @@ def _integrate(
     whitener: jax.Array,
     num_steps: jax.Array,
 ) -> tuple[Points, jax.Array, jax.Array, jax.Array]:
-    freedom = target.dimension + _SPARE - 1
+    freedom = target.dimension + SPARE - 1
 
     def log_density(position: jax.Array) -> jax.Array:
         log_prior, log_likelihood = target.densities(position)
@@ -126,7 +126,7 @@ def _integrate(
     def advance(_: jax.Array, carry: tuple) -> tuple:
         shift, velocity, kinetic_change, _ = carry
         force = population.for_each(jax.grad(log_density), position + times(shift, whitener))
-        velocity, gain = _turn(velocity, times(force, whitener.T), step / freedom)
+        velocity, gain = turn(velocity, times(force, whitener.T), step / freedom)
         return shift + step * velocity, velocity, kinetic_change + freedom * gain, force
 
     shift, velocity, kinetic_change, force = jax.lax.fori_loop(
@@ -137,7 +137,7 @@ def _integrate(
     return end, kinetic_change, force, jnp.sum(shift**2, axis=1)
 
 
-def _turn(velocity: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:
+def turn(velocity: jax.Array, force: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Turn a unit velocity toward a constant force, exactly. Also gives the log of its rescaling.
 
     Any force field gives a valid move, so one that is NaN or infinite is taken as zero.

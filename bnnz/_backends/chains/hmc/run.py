@@ -21,10 +21,10 @@ from bnnz._compile.blocks import take
 from bnnz._compile.cache import jit_once, jit_small
 from bnnz._diagnostics import convergence, thermometers
 from bnnz._diagnostics.evidence import check_nans
+from bnnz._diagnostics.report import Check
 from bnnz._target import origin
 from bnnz._target.target import Target
 
-_ANNEALING = 0.4  # of the warm-up
 # Until the mass is roughly known, small steps would cost more than all the draws do.
 _HASTE, _HASTY_ACCEPTANCE = 0.55, 0.8
 _DIVERGENCE = 1000  # the error in energy at which BlackJAX, like Stan, ends a trajectory
@@ -77,7 +77,7 @@ class HMCSampler(OneRound[_Chain]):
         per_call = gradients_per_call(target, len(target.x))
         self.chunk = int(np.clip(per_call // given(settings.num_leapfrog, 400), 1, 10))
         index = np.arange(self.total + self.chunk)
-        self.num_annealing = int(_ANNEALING * self.num_warmup) // self.chunk * self.chunk
+        self.num_annealing = settings.num_annealing // self.chunk * self.chunk
         windows = np.zeros((len(index), 2), bool)
         windows[self.num_annealing : self.num_warmup] = build_schedule(
             self.num_warmup - self.num_annealing
@@ -92,7 +92,7 @@ class HMCSampler(OneRound[_Chain]):
 
     def start(self, replicate: int, key: jax.Array) -> _Chain:
         key, start_key = jax.random.split(key)
-        position = origin.first_position(self.target, start_key)
+        position = origin.first_position(self.target.for_chain(replicate), start_key)
         return _Chain(_first_walker(self.target, position, key, self.settings.dense_mass))
 
     def advance(self, state: _Chain) -> _Chain:
@@ -128,9 +128,9 @@ class HMCSampler(OneRound[_Chain]):
             draws.configurational,
         )
         num_divergent, num_nans = int(draws.divergent.sum()), int(draws.met_nan.sum())
-        longer = "Raise num_warmup and num_draws."
         return checks.chain_outcome(
             self.target,
+            self.settings,
             draws.position,
             readings,
             {
@@ -141,16 +141,19 @@ class HMCSampler(OneRound[_Chain]):
                 "num_gradients": int(draws.num_steps.sum()),
             },
             (
-                convergence.check_divergences(
-                    num_divergent,
-                    draws.divergent.size,
-                    "Raise target_acceptance, and look for a NaN or a jump in the likelihood.",
-                ),
+                check_divergences(num_divergent, draws.divergent.size, self.settings),
                 check_nans(num_nans),
             ),
-            if_hot=longer,
-            if_slow=longer,
         )
+
+
+def check_divergences(count: int, total: int, settings: Any) -> Check:
+    """Whether the integrator stayed stable, with a smaller step as the remedy."""
+    remedy = (
+        f"Set target_acceptance={1 - (1 - settings.target_acceptance) / 4:g}, which takes about "
+        "twice as long. Look for a NaN or a jump in the likelihood."
+    )
+    return convergence.check_divergences(count, total, remedy)
 
 
 @jit_once("dense")

@@ -4,12 +4,15 @@ import dataclasses
 
 from bnnz._backends.base import MODEL_SIZE, Backend, Sampler, Traits, given
 from bnnz._backends.chains.chunks import draw_bytes
+from bnnz._backends.kernels import hyperparameters
 from bnnz._core.errors import require_count, require_flag, require_fraction
 from bnnz._core.records import stored_as
 from bnnz._target.target import Target
 
 _DENSE_UP_TO = 100
+_WIDE_LEAPFROG = 300  # a network has long, flat valleys, in which NUTS takes its most, 1,023
 _NUM_DRAWS = _NUM_WARMUP = 1000
+_ANNEALING = 0.4  # of the warm-up
 
 
 @stored_as("HMC")
@@ -17,14 +20,19 @@ _NUM_DRAWS = _NUM_WARMUP = 1000
 class HMC(Backend):
     """Hamiltonian Monte Carlo on the full data, with Stan's windowed adaptation.
 
+    A model of over 100 dimensions with a hierarchical prior gets isokinetic trajectories of a fixed
+    length, and moves of its scales between them. Both have an accept step, so it is exact too.
+
     None leaves a setting to bnnz; `Result.backend` shows its choice.
 
     Args:
         num_chains: The independent chains, which run on separate cores.
         num_draws: The draws kept from each chain.
-        num_leapfrog: The steps in a trajectory. None lets NUTS choose each trajectory's length.
-        num_warmup: The iterations in which each chain cools from a hot likelihood, so that it
-            finds a good mode, and then tunes its step size and mass matrix.
+        num_leapfrog: The steps in a trajectory. None lets NUTS choose each trajectory's length,
+            except in such a wide model, unless you set `dense_mass`.
+        num_warmup: The iterations in which each chain tunes its step size and mass matrix.
+        num_annealing: The first of those, in which it cools from a hot likelihood, so that it
+            finds a good mode. By default 40% of them.
         target_acceptance: The acceptance rate to tune for. Higher gives smaller steps.
         dense_mass: Learn a full mass matrix, not a diagonal one. By default up to 100 dimensions.
 
@@ -38,19 +46,30 @@ class HMC(Backend):
     num_warmup: int | None = None
     target_acceptance: float | None = None
     dense_mass: bool | None = None
+    num_annealing: int | None = None
 
     def __post_init__(self) -> None:
         require_count("num_chains", self.num_chains)
         for name in ("num_draws", "num_leapfrog", "num_warmup"):
             require_count(name, getattr(self, name), optional=True)
+        require_count("num_annealing", self.num_annealing, 0, optional=True)
         require_fraction("target_acceptance", self.target_acceptance, optional=True)
         if self.dense_mass is not None:
             require_flag("dense_mass", self.dense_mass)
 
     def _traits(self) -> Traits:
         return Traits(
-            needs_gradient=True, num_chains=self.num_chains, state_libraries=("blackjax",)
+            needs_gradient=True,
+            length="num_draws",
+            num_chains=self.num_chains,
+            state_libraries=("blackjax",),
         )
+
+    def _warm_started(self, is_extension: bool) -> "HMC":
+        if not is_extension:
+            return dataclasses.replace(self, num_annealing=given(self.num_annealing, 0))
+        num_warmup = given(self.num_warmup, _NUM_WARMUP) - given(self.num_annealing, 0)
+        return dataclasses.replace(self, num_annealing=0, num_warmup=num_warmup)
 
     def _memory(self, target: Target) -> dict[str, float]:
         draws = self.num_chains * given(self.num_draws, _NUM_DRAWS)
@@ -68,12 +87,23 @@ class HMC(Backend):
     def _sampler(self, target: Target) -> Sampler:
         # Importing BlackJAX starts JAX's backend, after which a user can no longer choose devices.
         from bnnz._backends.chains.hmc.run import HMCSampler
+        from bnnz._backends.chains.hmc.wide import WideHMC
 
+        num_warmup = given(self.num_warmup, _NUM_WARMUP)
+        if given(self.num_annealing, 0) >= num_warmup:
+            raise ValueError(f"num_annealing must be below num_warmup, which is {num_warmup}.")
+        is_wide = (
+            target.dimension > _DENSE_UP_TO
+            and (self.dense_mass is None or (self.num_leapfrog and not self.dense_mass))
+            and hyperparameters.find(target)
+        )
         settings = dataclasses.replace(
             self,
             num_draws=given(self.num_draws, _NUM_DRAWS),
-            num_warmup=given(self.num_warmup, _NUM_WARMUP),
-            target_acceptance=given(self.target_acceptance, 0.98),
+            num_warmup=num_warmup,
+            num_annealing=given(self.num_annealing, int(_ANNEALING * num_warmup)),
+            num_leapfrog=given(self.num_leapfrog, _WIDE_LEAPFROG if is_wide else None),
+            target_acceptance=given(self.target_acceptance, 0.8 if is_wide else 0.98),
             dense_mass=given(self.dense_mass, target.dimension <= _DENSE_UP_TO),
         )
-        return HMCSampler(settings, target)
+        return (WideHMC if is_wide else HMCSampler)(settings, target)

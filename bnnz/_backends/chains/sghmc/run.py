@@ -87,7 +87,7 @@ class SGHMCSampler(OneRound[_Chain]):
         self.unit_step = step_size(settings.integrator, 1.0, settings.momentum_decay, self.num_rows)
 
     def start(self, replicate: int, key: jax.Array) -> _Chain:
-        position = origin.first_pieces(self.target, key, self.blocks)
+        position = origin.first_pieces(self.target.for_chain(replicate), key, self.blocks)
         zeros = jax.tree.map(lambda piece: np.zeros(piece.shape, piece.dtype), position)
         mass = jax.tree.map(lambda piece: np.ones((), piece.dtype), position)
         phase, zeros = jax.device_put((Phase(position, zeros, mass), zeros))
@@ -137,18 +137,19 @@ class SGHMCSampler(OneRound[_Chain]):
         rates = np.array([(state.step_size / self.unit_step) ** 2 for state in states])
         num_divergent = sum(state.num_divergent for state in states)
         total = sum(state.num_trajectories for state in states)
-        lower = f"Lower learning_rate from {rates.min():.2g}"
+        lower = f"Lower learning_rate to {rates.min() / 4:.2g}"
         larger = " Raise batch_size: minibatch noise heats a chain, and does not cool with it."
         larger = larger if self.settings.batch_size < self.num_rows else ""
         outcome = checks.chain_outcome(
             self.target,
+            self.settings,
             np.array([state.draws for state in states]),
             readings,
             {"num_divergences": num_divergent, "learning_rate": rates},
             (convergence.check_divergences(num_divergent, total, f"{lower}."),),
             blocks=self.blocks,
-            if_hot=f"{lower} if it is too hot, or raise num_burn_in and cycle_length.{larger}",
-            if_slow=f"Raise cycle_length or num_cycles.{larger}",
+            if_hot=f"{lower}, and cycle_length={2 * self.cycles.length} to travel as far, which "
+            f"takes twice as long.{larger}",
         )
         if self.settings.learning_rate is None:
             outcome.tuned["learning_rate"] = float(f"{rates.min():.3g}")

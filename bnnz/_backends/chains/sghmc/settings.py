@@ -75,7 +75,13 @@ class SGHMC(Backend):
         require_choice("preconditioner", self.preconditioner, ("frozen", "adaptive", "none"))
 
     def _traits(self) -> Traits:
-        return Traits(needs_gradient=True, needs_purity=False, num_chains=self.num_chains)
+        return Traits(
+            needs_gradient=True, needs_purity=False, length="num_cycles", num_chains=self.num_chains
+        )
+
+    def _warm_started(self, is_extension: bool) -> "SGHMC":
+        num_annealing = 0 if is_extension else given(self.num_annealing, 0)
+        return dataclasses.replace(self, num_annealing=num_annealing)
 
     def _memory(self, target: Target) -> dict[str, float]:
         num_cycles = given(self.num_cycles, _NUM_CYCLES)

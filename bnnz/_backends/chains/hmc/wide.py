@@ -1,0 +1,59 @@
+"""HMC on a wide hierarchical model: isokinetic trajectories, each with an accept step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bnnz._backends.base import Outcome
+from bnnz._backends.chains import checks
+from bnnz._backends.chains.groups import ChainGroups, Group, Reading
+from bnnz._backends.chains.hmc.run import check_divergences
+from bnnz._backends.chains.schedules import annealed
+from bnnz._backends.kernels.microcanonical import Trajectory
+from bnnz._diagnostics.evidence import check_nans
+from bnnz._target.target import Target
+
+_DIVERGENCE = 1000  # the error in energy that Stan counts as one
+_HASTE = 4  # while the target anneals, trajectories are this many times shorter
+
+
+class WideHMC(ChainGroups):
+    settings: Any
+
+    def __init__(self, settings: Any, target: Target) -> None:
+        self.settings, length = settings, settings.num_leapfrog
+        warmup = np.full(settings.num_warmup, length)
+        warmup[: settings.num_annealing] = -(-length // _HASTE)
+        sampling = [length] * settings.num_draws
+        super().__init__(target, settings.num_chains, warmup.tolist(), sampling, 1, 0)
+
+    def persistence(self, num_steps: int) -> float:
+        return 0.0
+
+    def step_factor(self, rng: np.random.Generator) -> np.ndarray:
+        """A fixed length could return to its start, and a short step gets out of a stiff spot."""
+        return rng.uniform(0.5, 1.5, self.size)
+
+    def target_at(self, iteration: int) -> Target:
+        return annealed(self.target, (iteration + 1) / max(1, self.settings.num_annealing))
+
+    def judge(self, moved: Trajectory, rng: np.random.Generator) -> Reading:
+        error = np.where(np.isfinite(moved.energy_error), moved.energy_error, np.inf)
+        acceptance = np.exp(-np.maximum(error, 0))
+        is_kept = rng.random(self.size) < acceptance
+        return Reading(is_kept, error > _DIVERGENCE, moved.met_nan, acceptance)
+
+    def log_step_change(self, reading: Reading) -> np.ndarray:
+        """Slower to grow than to shrink, the more so the higher the target is."""
+        return reading.figure - self.settings.target_acceptance
+
+    def finish(self, states: Sequence[Group]) -> Outcome:
+        positions, table, readings = self.gather(states)
+        figures = self.figures(states, readings)
+        figures["acceptance"] = float(readings.figure.mean())
+        own = (
+            check_divergences(figures["num_divergences"], readings.figure.size, self.settings),
+            check_nans(figures["num_nans"]),
+        )
+        return checks.chain_outcome(self.target, self.settings, positions, table, figures, own)

@@ -1,0 +1,155 @@
+"""Microcanonical Langevin Monte Carlo: quick, and unadjusted."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bnnz._backends.base import MODEL_SIZE, Backend, Outcome, Sampler, Traits, given
+from bnnz._backends.chains import checks
+from bnnz._backends.chains.chunks import draw_bytes
+from bnnz._backends.chains.groups import ChainGroups, Group, Reading
+from bnnz._backends.kernels.microcanonical import Trajectory
+from bnnz._core.errors import require_count, require_positive
+from bnnz._core.records import stored_as
+from bnnz._diagnostics.evidence import check_nans
+from bnnz._diagnostics.report import Check
+from bnnz._target.target import Target
+
+_NUM_DRAWS, _THINNING, _NUM_OPTIMIZER_STEPS = 100, 200, 600
+# One stiff direction can take the whole of this, and Robnik et al.'s 5e-4 then widens it by a fifth.
+_ENERGY_VARIANCE = 1e-5
+_TRAJECTORY = 100  # steps between the moves of the hyperparameters, which then cost little
+_FIRST_TRAJECTORIES = 60  # these grow from a few steps, while the step size is being found
+_RETUNING = 5000  # the steps of warm-up that a chain needs if it starts in the posterior
+# The steps in which the velocity is forgotten. A network has long, flat valleys to coast along, but
+# a small model's orbits keep their amplitudes until noise changes them.
+_PERSISTENCE, _PERSISTENCE_PER_DIMENSION = 2000, 5
+_DIVERGENCE = 1000  # times the wanted energy variance, at which a trajectory is undone
+_MOST_DIVERGENT, _MOST_EXCESS = 0.1, 30  # the second is in energy variance, so 1.8 in the step
+
+
+@stored_as("MCLMC")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MCLMC(Backend):
+    """Microcanonical Langevin chains from optimised starts: the quickest way to good predictions.
+
+    There is no accept step, so the draws are biased, and the verdict covers the predictions alone.
+    None leaves a setting to bnnz; `Result.backend` shows its choice.
+
+    Args:
+        num_chains: The independent chains. Those of a small model move together, in groups.
+        num_draws: The draws kept from each chain.
+        thinning: The steps from one draw to the next. Each takes one gradient of all the rows.
+        num_warmup: The steps that come first, and tune the chain. By default as many as follow.
+        num_optimizer_steps: The steps of Adam before those.
+        energy_variance: The variance of a step's energy error, for each dimension, to tune for.
+            Eight times less halves the bias, and shortens the steps by 30%.
+
+    Reference:
+        Robnik, De Luca, Silverstein and Seljak (2023), Microcanonical Hamiltonian Monte Carlo.
+        Sommer et al. (2025), Microcanonical Langevin ensembles, for the optimised starts.
+    """
+
+    num_chains: int = 8
+    num_draws: int | None = None
+    thinning: int | None = None
+    num_warmup: int | None = None
+    num_optimizer_steps: int | None = None
+    energy_variance: float | None = None
+
+    def __post_init__(self) -> None:
+        require_count("num_chains", self.num_chains)
+        for name in ("num_draws", "thinning", "num_warmup"):
+            require_count(name, getattr(self, name), optional=True)
+        require_count("num_optimizer_steps", self.num_optimizer_steps, 0, optional=True)
+        require_positive("energy_variance", self.energy_variance, optional=True)
+
+    def _traits(self) -> Traits:
+        return Traits(
+            needs_gradient=True, num_chains=self.num_chains, length="num_draws", is_biased=True
+        )
+
+    def _memory(self, target: Target) -> dict[str, float]:
+        draws = self.num_chains * given(self.num_draws, _NUM_DRAWS)
+        steps = draws * given(self.thinning, _THINNING) + given(self.num_warmup, 0)
+        return {
+            f"num_draws, num_chains or {MODEL_SIZE}": draw_bytes(target, draws),
+            "thinning or num_warmup": 100 * steps / _TRAJECTORY,  # the trajectories' readings
+            "the number of rows, or use backend='sghmc'": target.working_bytes(len(target.x)),
+        }
+
+    def _warm_started(self, is_extension: bool) -> "MCLMC":
+        if not is_extension:
+            return dataclasses.replace(self, num_optimizer_steps=given(self.num_optimizer_steps, 0))
+        num_warmup = min(given(self.num_warmup, _RETUNING), _RETUNING)
+        return dataclasses.replace(self, num_optimizer_steps=0, num_warmup=num_warmup)
+
+    def _sampler(self, target: Target) -> Sampler:
+        num_draws, thinning = given(self.num_draws, _NUM_DRAWS), given(self.thinning, _THINNING)
+        settings = dataclasses.replace(
+            self,
+            num_draws=num_draws,
+            thinning=thinning,
+            num_warmup=given(self.num_warmup, num_draws * thinning),
+            num_optimizer_steps=given(self.num_optimizer_steps, _NUM_OPTIMIZER_STEPS),
+            energy_variance=given(self.energy_variance, _ENERGY_VARIANCE),
+        )
+        return _Langevin(settings, target)
+
+
+class _Langevin(ChainGroups):
+    settings: Any
+
+    def __init__(self, settings: Any, target: Target) -> None:
+        self.settings, self.wanted = settings, settings.energy_variance * target.dimension
+        first = np.linspace(2, _TRAJECTORY, _FIRST_TRAJECTORIES) ** 2 // _TRAJECTORY + 2
+        first = first[np.cumsum(first) < settings.num_warmup]
+        warmup = [*first, *_trajectories(settings.num_warmup - int(first.sum()))]
+        draw = _trajectories(settings.thinning)
+        sampling, num_steps = _uneven(draw * settings.num_draws), settings.num_optimizer_steps
+        super().__init__(target, settings.num_chains, warmup, sampling, len(draw), num_steps)
+
+    def persistence(self, num_steps: int) -> float:
+        span = min(_PERSISTENCE, _PERSISTENCE_PER_DIMENSION * self.target.dimension)
+        return math.exp(-num_steps / span)
+
+    def judge(self, moved: Trajectory, rng: np.random.Generator) -> Reading:
+        is_stable = moved.energy_variance < _DIVERGENCE * max(self.wanted, 1.0)
+        excess = np.where(is_stable, moved.energy_variance / self.wanted, np.inf)
+        return Reading(is_stable, ~is_stable, moved.met_nan, excess)
+
+    def log_step_change(self, reading: Reading) -> np.ndarray:
+        """The energy error's variance goes as the sixth power of the step."""
+        return np.clip(-np.log(reading.figure) / 6, -1.0, 1.0)
+
+    def finish(self, states: Sequence[Group]) -> Outcome:
+        positions, table, readings = self.gather(states)
+        figures, wanted = self.figures(states, readings), self.settings.energy_variance
+        excess, share = float(np.median(readings.figure)), float(readings.is_divergent.mean())
+        stable = Check(
+            "energy_error",
+            excess <= _MOST_EXCESS and share <= _MOST_DIVERGENT,
+            excess * wanted,
+            f"A step's energy error has a variance of {excess * wanted:.2g} for each dimension, "
+            f"where {wanted:g} was asked. {share:.0%} of the trajectories diverged.",
+            f"The steps are too long. Set energy_variance={wanted / 8:.2g} and num_warmup="
+            f"{2 * self.settings.num_warmup}, which takes up to twice as long. Look for a jump "
+            "in the likelihood too.",
+        )
+        figures["energy_variance"] = excess * wanted
+        own = (stable, check_nans(figures["num_nans"]))
+        return checks.chain_outcome(self.target, self.settings, positions, table, figures, own)
+
+
+def _trajectories(num_steps: int) -> list[int]:
+    count = math.ceil(num_steps / _TRAJECTORY)
+    return [num_steps // count + (number < num_steps % count) for number in range(count)]
+
+
+def _uneven(lengths: list[int]) -> list[int]:
+    """Equal lengths could keep time with an orbit. These vary by half, along the golden ratio."""
+    factors = 0.5 + (np.arange(len(lengths)) * (5**0.5 - 1) / 2 + 0.5) % 1
+    return np.maximum(1, np.rint(lengths * factors)).astype(int).tolist()

@@ -1,0 +1,54 @@
+"""How much each input matters to the predictions, whatever the model and its prior."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bnnz._results.parts import Parts
+from bnnz._results.prediction import Prediction, count_points, some_means
+
+_NUM_DRAWS = 100
+_MOST_ROWS, _LEAST_PAIRS = 2000, 1000  # few rows are shuffled several times, to make so many pairs
+
+
+def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd.DataFrame:
+    """The table that `Result.importance` describes."""
+    encoding, rng = parts.encoding.x, np.random.default_rng(0)
+    if len(encoding.row_shape) > 1:
+        raise ValueError(
+            f"Importance needs a table, but a row of x has shape {encoding.row_shape}."
+        )
+    rows = encoding.decode(np.asarray(parts.target.x) if x is None else encoding.encode(x))
+    if len(rows) < 2:
+        raise ValueError("Importance needs two rows or more, to shuffle.")
+    if len(rows) > _MOST_ROWS:
+        rows = rows[rng.choice(len(rows), _MOST_ROWS, replace=False)]
+    table = rows.reshape(len(rows), -1)
+
+    def means(table: np.ndarray) -> np.ndarray:
+        prediction = predict(table.reshape(rows.shape))
+        found = some_means(prediction, min(_NUM_DRAWS, count_points(prediction)))
+        return found.reshape(*found.shape[:2], -1).astype(float)
+
+    plain, num_shuffles = means(table), -(-_LEAST_PAIRS // len(rows))
+    effects = np.zeros((table.shape[1], len(plain)))
+    for _ in range(num_shuffles):
+        order = rng.permutation(len(rows))
+        for column, effect in enumerate(effects):
+            shuffled = table.copy()
+            shuffled[order, column] = table[np.roll(order, 1), column]  # no row keeps its own
+            effect += np.mean((means(shuffled) - plain) ** 2, axis=1).sum(axis=1) / 2
+    sds = np.sqrt(effects / num_shuffles)
+    lower, upper = np.quantile(sds, [0.05, 0.95], axis=1)
+    names = encoding.columns or range(table.shape[1])
+    return pd.DataFrame(
+        {
+            "importance": sds.mean(axis=1),
+            "lower": lower,
+            "upper": upper,
+            "share": effects.sum(axis=1) / max(effects.sum(), np.finfo(float).tiny),
+        },
+        pd.Index(list(names), name="input", tupleize_cols=False),
+    ).sort_values("importance", ascending=False, kind="stable")

@@ -1,0 +1,54 @@
+"""Say early that a run will be long."""
+
+import time
+from collections.abc import Callable
+
+from bnnz._backends.base import Backend, traits_of
+from bnnz._core.errors import warn
+from bnnz._target.target import Target
+
+_FIRST_LOOK, _LEAST_WATCH = 10.0, 3.0  # seconds: since the start, and of the stretch that is timed
+_LONG = 600.0
+_MANY_ROWS = 20_000  # from here on, minibatches are quicker than any backend that takes every row
+
+
+class Notice:
+    """Warns once, if the pace of a run promises many minutes more."""
+
+    def __init__(self, name: str, advice: str, clock: Callable[[], float] = time.monotonic) -> None:
+        self._name, self._advice, self._clock, self._start = name, advice, clock, clock()
+        self._first: tuple[float, float] | None = None
+        self._has_warned = False
+
+    def __call__(self, share: float) -> None:
+        """Take note of the share of the run that is done."""
+        if share <= 0 or self._has_warned:
+            return
+        now = self._clock()
+        # The first progress comes after compilation, or is that of a checkpoint.
+        since, before = self._first = self._first or (now, share)
+        if now - self._start < _FIRST_LOOK or now - since < _LEAST_WATCH or share <= before:
+            return
+        self._first = now, share  # rounds differ in their pace, so only the latest stretch counts
+        if (left := (now - since) * (1 - share) / (share - before)) > _LONG:
+            self._has_warned = True
+            span = f"{left / 60:.0f} minutes" if left < 7200 else f"{left / 3600:.0f} hours"
+            warn(f"At this pace, {self._name} will take about {span} more. {self._advice}")
+
+
+def quicker_than(backend: Backend, target: Target, is_checkpointed: bool) -> str:
+    """What to do about a long run."""
+    traits, program, advice = traits_of(backend), target.program, []
+    if traits.retempers:
+        advice.append("For the evidence, backend='smc' is as a rule quicker.")
+    if not traits.needs_purity:
+        advice.append(f"Lower {traits.length or 'num_steps'} for a shorter run.")
+    elif len(target.x) >= _MANY_ROWS or program.is_heavy(len(target.x)):
+        advice.append("For predictions, backend='sghmc' takes a minibatch at a time.")
+    elif traits.is_biased:
+        advice.append(f"Lower {traits.length} now, and bnnz.extend can lengthen the run later.")
+    else:
+        advice.append("For predictions, backend='mclmc' is far quicker.")
+    if not is_checkpointed:
+        advice.append("With checkpoint=path, a run can be stopped and resumed.")
+    return " ".join(advice)

@@ -1,0 +1,82 @@
+"""The networks, and the effort, with which a table is fitted when the user chooses nothing.
+
+These figures were tuned on splits 15 to 19 of the UCI tables. docs/tables.md reports the others.
+"""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from bnnz._backends.chains.mclmc import MCLMC
+from bnnz._core.errors import SamplingWarning, require_flag, require_positive, warn
+from bnnz._networks.likelihoods import Classification, Likelihood, Regression
+from bnnz._networks.mlp import MLP
+from bnnz._networks.priors import HierarchicalPrior
+from bnnz._results.ensemble import Ensemble
+from bnnz._results.stacking import stacking_weights
+from bnnz._running.fit import run
+from bnnz._running.job import make_job
+
+# Heavy tails cost little on clean rows, and one surprise costs normal noise many nats.
+NOISE = Regression(heteroscedastic=True, df=5, noise_rate=1e-4)
+_ENERGY_VARIANCE = 0.03  # far too biased for the weights, and as good for predictions as any less
+_LARGE = 2000  # rows, beyond which a few long chains of a wider network do better
+# Multiply-adds in the forward passes of one network's chains, for a small and a large table.
+_WORK = 7e10, 8e11
+_STEPS, _STEPS_PER_ROW = (2000, 25_000), 150  # of one chain. A few rows are soon fitted
+_NUM_DRAWS = 400  # of one network
+
+
+def networks(num_rows: int, likelihood: Likelihood) -> dict[str, MLP]:
+    """One that saturates and treats its inputs alike, and one that extrapolates and picks them."""
+    hidden = (16, 16, 16) if num_rows <= _LARGE else (32, 32)
+    pooled = HierarchicalPrior("pooled")
+    found = {
+        "tanh": MLP(hidden, likelihood=likelihood),
+        "smooth_relu": MLP(hidden, activation="smooth_relu", prior=pooled, likelihood=likelihood),
+    }
+    if isinstance(likelihood, Classification):
+        found["linear"] = MLP((), likelihood=likelihood)
+    return found
+
+
+def backend(network: MLP, num_rows: int, num_inputs: int, effort: float) -> MCLMC:
+    """More effort goes in equal parts to more chains, and to longer ones."""
+    is_large = num_rows > _LARGE
+    num_chains = 2 if is_large else 8
+    size = sum(a * b for a, b in pairwise((num_inputs, *network.hidden, 2)))
+    steps = min(_WORK[is_large] / (num_chains * size * num_rows), _STEPS_PER_ROW * num_rows)
+    steps = np.clip(steps, *_STEPS) if network.hidden else _STEPS[0]
+    more_chains = 2 * max(1, round(num_chains * effort**0.5 / 2))
+    num_draws = math.ceil(_NUM_DRAWS / num_chains)
+    thinning = math.ceil(steps * effort * num_chains / more_chains / 2 / num_draws)
+    return MCLMC(
+        num_chains=more_chains,
+        num_draws=num_draws,
+        thinning=thinning,
+        energy_variance=_ENERGY_VARIANCE,
+    )
+
+
+def fit_table(
+    x: Any, y: Any, likelihood: Likelihood, effort: float, seed: int, progress: bool
+) -> Ensemble:
+    """Fit the networks, and stack them."""
+    require_positive("effort", effort)
+    require_flag("progress", progress)
+    jobs = {
+        name: make_job(network, x, y, backend=backend(network, *x.shape, effort), seed=seed)
+        for name, network in networks(len(x), likelihood).items()
+    }
+    results = {name: run(job, progress) for name, job in jobs.items()}
+    ensemble = Ensemble(results, weights=stacking_weights(results.values()))
+    if not (report := ensemble.diagnose()).ok:
+        findings = " ".join(report.table.query("not ok")["finding"])
+        warn(
+            f"The predictions have not settled. {findings} Set effort={4 * effort:g}, which takes "
+            "4 times as long.",
+            SamplingWarning,
+        )
+    return ensemble
