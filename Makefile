@@ -41,7 +41,8 @@ benchmarks: $(VENV)/.core
 	$(BIN)/python benchmarks/mcmc.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/compilation.py
-	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/classes.py
+	$(BIN)/python benchmarks/microcanonical.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

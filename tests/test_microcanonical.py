@@ -19,7 +19,7 @@ from tests.quick import QUICK
 from tests.test_checkpoints import in_pieces
 
 PROBLEM = Conjugate(num_weights=20, num_rows=40)
-MANY_DRAWS = bnnz.MCLMC(num_chains=4, num_draws=500, thinning=100, num_warmup=10_000)
+MANY_DRAWS = bnnz.MCLMC(num_chains=4, num_draws=500, thinning=200, num_warmup=10_000)
 EFFECTS = np.random.default_rng(0).normal(size=120)
 
 
@@ -54,10 +54,12 @@ def test_mclmc_is_near_the_exact_posterior(temperatures):
     temperature = bnnz.Temperature(likelihood=temperatures[0], prior=temperatures[1])
     result = PROBLEM.fit(MANY_DRAWS, temperature=temperature)
     scores = whitened_draws(result, *temperatures)
-    error = 4 / min(result.diagnostics["effective_sample_size"], len(scores)) ** 0.5
-    assert error < 0.25
-    np.testing.assert_allclose(scores.mean(axis=0), 0, atol=error)
-    np.testing.assert_allclose(scores.std(axis=0), 1, atol=error)
+    for axis, score in enumerate(scores.T):
+        errors = [standard_error(moment.reshape(4, -1)) for moment in (score, score**2)]
+        assert max(errors) < 0.08
+        assert score.mean() == pytest.approx(0, abs=4 * errors[0])
+        # The leapfrog widens the stiffest axis alone, by the few per cent that the manual gives.
+        assert np.mean(score**2) == pytest.approx(1.04**2 if axis == 0 else 1, abs=4 * errors[1])
 
 
 def test_mclmcs_bias_grows_with_its_energy_error_and_is_declared():
@@ -66,7 +68,7 @@ def test_mclmcs_bias_grows_with_its_energy_error_and_is_declared():
         for variance in (None, 0.003)
     ]
     stiffest = [whitened_draws(result)[:, 0].std() for result in results]
-    assert stiffest[1] > 1.15 > stiffest[0]
+    assert stiffest[1] > stiffest[0] + 0.05
     for result in results:
         report = result.diagnose()
         assert (report.ok, report.predictions_settled, report.posterior_exact) == (

@@ -56,7 +56,7 @@ def test_a_good_run_of_a_network_passes_and_a_starved_one_fails():
     good = fit(NETWORK, X, Y, backend="mclmc")
     grid = np.linspace(-2.9, 2.9, 100)
     assert np.std(good.predict(grid).mean - np.sin(3 * grid)) < 0.05
-    starved = bnnz.MCLMC(num_draws=20, thinning=10, num_optimizer_steps=0)
+    starved = bnnz.MCLMC(num_draws=20, thinning=10)
     with pytest.warns(bnnz.SamplingWarning, match="predictions"):
         result = fit(NETWORK, X, Y, backend=starved)
     assert not result.diagnose().predictions_settled

@@ -14,7 +14,7 @@ from sklearn.utils.estimator_checks import (
 )
 
 import bnnz
-from bnnz.sklearn import BNNClassifier, BNNRegressor
+from bnnz.sklearn import AutoBNNClassifier, AutoBNNRegressor, BNNClassifier, BNNRegressor
 from tests.problems import Conjugate, assert_identical, fit
 from tests.quick import QUICK
 
@@ -33,7 +33,7 @@ def test_estimator_checks(estimator, check):
 
 
 @pytest.mark.slow
-@parametrize_with_checks([BNNRegressor(), BNNClassifier()])
+@parametrize_with_checks([BNNRegressor(), BNNClassifier(), AutoBNNRegressor(), AutoBNNClassifier()])
 def test_estimator_checks_at_the_defaults(estimator, check):
     check(estimator)
 

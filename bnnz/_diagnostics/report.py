@@ -101,17 +101,20 @@ class Report:
         )
 
 
-def combined(reports: dict[Any, Report]) -> Report:
-    """The verdict on an ensemble, from those on its members."""
-    checks = (
+def combined(reports: dict[Any, Report], predictions: Check | None) -> Report:
+    """The verdict on an ensemble. A check of its `predictions` replaces those of its members."""
+    checks = [
         dataclasses.replace(
             check,
             finding=f"{name}: {check.finding}",
-            spares_predictions=check.spares_predictions and report.predictions_settled,
+            spares_predictions=check.spares_predictions
+            and bool(predictions or report.predictions_settled),
         )
         for name, report in reports.items()
         for check in report._checks
-    )
+        if not (predictions and check.name == PREDICTIONS)
+    ]
+    checks += [predictions] if predictions else []
     return Report(tuple(checks), "ensemble", any(r._is_approximate for r in reports.values()))
 
 

@@ -1,15 +1,16 @@
 """Whether chains' predictions have settled, which they may do long before the chains have mixed."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bnnz._diagnostics.report import PREDICTIONS, Check
 
 # Between two halves, in predictive sds. The whole run then errs by half of this, which costs a
-# normal prediction 0.02 nats a row. docs/diagnostics.md has runs on both sides of it.
-_MOST_GAP = 0.4
+# normal prediction 0.03 nats a row. docs/benchmarks.md has runs on both sides of it.
+_MOST_GAP = 0.5
 _LEAST_DRAWS = 4  # of each chain
 
 
@@ -34,6 +35,12 @@ class Gaps(NamedTuple):
 
     between_chains: float
     along_chains: float
+
+    @classmethod
+    def among(cls, diagnostics: dict[str, Any]) -> "Gaps | None":
+        """Those in a run's diagnostics, if it has any."""
+        found = [diagnostics.get(f"gap_{name}") for name in cls._fields]
+        return None if None in found else cls(*found)  # type: ignore[arg-type]
 
 
 def gaps(means: np.ndarray, variances: np.ndarray, is_discrete: bool) -> Gaps | None:
@@ -76,6 +83,18 @@ def check(found: Gaps, effort: Effort) -> Check:
             f"Each chain keeps to its own fit. Average more of them, with num_chains="
             f"{times * effort.num_chains}, which takes {times} times the CPU time."
         )
+    return Check(PREDICTIONS, max(found) <= _MOST_GAP, max(found), finding, remedy)
+
+
+def check_mixture(members: Sequence[Gaps], weights: np.ndarray) -> Check:
+    """Likewise for an ensemble. Its members' chains err independently, but may drift together."""
+    between, along = np.transpose(members) * weights
+    found = Gaps(float(np.linalg.norm(between)), float(along.sum()))
+    finding = (
+        f"The runs' two halves predict about {found.along_chains:.2f} predictive sd apart, and two "
+        f"halves of their chains {found.between_chains:.2f}."
+    )
+    remedy = "Give the members more chains, or longer ones, as their own verdicts say."
     return Check(PREDICTIONS, max(found) <= _MOST_GAP, max(found), finding, remedy)
 
 

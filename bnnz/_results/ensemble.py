@@ -1,5 +1,6 @@
 """Several models of the same data, weighted into one."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from scipy.special import logsumexp, softmax
 
 from bnnz._core import archive, tables
 from bnnz._core.errors import SamplingWarning, require_choice, warn
+from bnnz._diagnostics import settling
 from bnnz._diagnostics.report import Report, combined
 from bnnz._results import importance, scores, storage
 from bnnz._results.blend import Blend
@@ -113,9 +115,14 @@ class Ensemble:
         return importance.importance(self.predict, next(iter(self._results.values()))._parts, x)
 
     def diagnose(self) -> Report:
-        """The checks of the members that have any weight. Each finding starts with its member."""
-        members = zip(self._results.items(), self._shares, strict=True)
-        return combined({name: r.diagnose() for (name, r), share in members if share > _NEGLIGIBLE})
+        """The checks of the members that have any weight, and for chains, one of the mixture."""
+        used = self._shares > _NEGLIGIBLE
+        members = dict(itertools.compress(self._results.items(), used))
+        gaps = [g for r in members.values() if (g := settling.Gaps.among(r.diagnostics))]
+        whole = (
+            settling.check_mixture(gaps, self._shares[used]) if len(gaps) == used.sum() else None
+        )
+        return combined({name: result.diagnose() for name, result in members.items()}, whole)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the members and their weights to one file that `load` reads."""

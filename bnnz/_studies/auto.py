@@ -21,21 +21,23 @@ from bnnz._running.job import make_job
 
 # Heavy tails cost little on clean rows, and one surprise costs normal noise many nats.
 NOISE = Regression(heteroscedastic=True, df=5, noise_rate=1e-4)
-_ENERGY_VARIANCE = 0.03  # far too biased for the weights, and as good for predictions as any less
-_LARGE = 2000  # rows, beyond which a few long chains of a wider network do better
-# Multiply-adds in the forward passes of one network's chains, for a small and a large table.
-_WORK = 7e10, 8e11
-_STEPS, _STEPS_PER_ROW = (2000, 25_000), 150  # of one chain. A few rows are soon fitted
+# Less gave no better predictions. At 0.03, chains on few rows drifted off into a wide noise.
+_ENERGY_VARIANCE = 0.002
+_HIDDEN = (16, 16, 16)  # a third layer gained on the hardest tables, and lost on none
+_LARGE = 2000  # rows, beyond which there are half as many chains, to leave each some length
+# The multiply-adds in the forward passes of one network's chains. They grow with the rows, from so
+# many on, up to this factor.
+_WORK, _GROWS_FROM, _MOST_GROWTH = 4.5e10, 1200, 6
+_STEPS, _STEPS_PER_ROW = (2000, 16_000), 60  # of one chain. A few rows are soon fitted
 _NUM_DRAWS = 400  # of one network
 
 
-def networks(num_rows: int, likelihood: Likelihood) -> dict[str, MLP]:
+def networks(likelihood: Likelihood) -> dict[str, MLP]:
     """One that saturates and treats its inputs alike, and one that extrapolates and picks them."""
-    hidden = (16, 16, 16) if num_rows <= _LARGE else (32, 32)
     pooled = HierarchicalPrior("pooled")
     found = {
-        "tanh": MLP(hidden, likelihood=likelihood),
-        "smooth_relu": MLP(hidden, activation="smooth_relu", prior=pooled, likelihood=likelihood),
+        "tanh": MLP(_HIDDEN, likelihood=likelihood),
+        "smooth_relu": MLP(_HIDDEN, activation="smooth_relu", prior=pooled, likelihood=likelihood),
     }
     if isinstance(likelihood, Classification):
         found["linear"] = MLP((), likelihood=likelihood)
@@ -44,10 +46,10 @@ def networks(num_rows: int, likelihood: Likelihood) -> dict[str, MLP]:
 
 def backend(network: MLP, num_rows: int, num_inputs: int, effort: float) -> MCLMC:
     """More effort goes in equal parts to more chains, and to longer ones."""
-    is_large = num_rows > _LARGE
-    num_chains = 2 if is_large else 8
+    num_chains = 4 if num_rows > _LARGE else 8
+    work = _WORK * np.clip(num_rows / _GROWS_FROM, 1, _MOST_GROWTH)
     size = sum(a * b for a, b in pairwise((num_inputs, *network.hidden, 2)))
-    steps = min(_WORK[is_large] / (num_chains * size * num_rows), _STEPS_PER_ROW * num_rows)
+    steps = min(work / (num_chains * size * num_rows), _STEPS_PER_ROW * num_rows)
     steps = np.clip(steps, *_STEPS) if network.hidden else _STEPS[0]
     more_chains = 2 * max(1, round(num_chains * effort**0.5 / 2))
     num_draws = math.ceil(_NUM_DRAWS / num_chains)
@@ -68,7 +70,7 @@ def fit_table(
     require_flag("progress", progress)
     jobs = {
         name: make_job(network, x, y, backend=backend(network, *x.shape, effort), seed=seed)
-        for name, network in networks(len(x), likelihood).items()
+        for name, network in networks(likelihood).items()
     }
     results = {name: run(job, progress) for name, job in jobs.items()}
     ensemble = Ensemble(results, weights=stacking_weights(results.values()))

@@ -103,6 +103,10 @@ class ChainGroups(OneRound[Group]):
         """A random factor on each chain's step."""
         return 1.0
 
+    def frozen_step(self, step_size: np.ndarray, reading: Reading) -> np.ndarray:
+        """Each chain's step after a trajectory that follows the warm-up."""
+        return step_size
+
     def target_at(self, iteration: int) -> Target:
         """The target of an iteration of the warm-up."""
         return self.target
@@ -192,7 +196,10 @@ class ChainGroups(OneRound[Group]):
         )
         if is_warming:
             return self._retuned(state, reading, moved.met)
-        state = state._replace(readings=(*state.readings, np.array(reading, np.float32)))
+        state = state._replace(
+            step_size=self.frozen_step(state.step_size, reading),
+            readings=(*state.readings, np.array(reading, np.float32)),
+        )
         if (state.iteration - self.num_warmup) % self.thinning:
             return state
         return state._replace(draws=(*state.draws, (position, self._temperatures(state))))

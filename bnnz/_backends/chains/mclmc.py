@@ -19,7 +19,7 @@ from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target
 
 _NUM_DRAWS, _THINNING, _NUM_OPTIMIZER_STEPS = 100, 200, 600
-# One stiff direction can take the whole of this, and Robnik et al.'s 5e-4 then widens it by a fifth.
+# One stiff direction can take all of this, and the usual 5e-4 then widens it by a fifth.
 _ENERGY_VARIANCE = 1e-5
 _TRAJECTORY = 100  # steps between the moves of the hyperparameters, which then cost little
 _FIRST_TRAJECTORIES = 60  # these grow from a few steps, while the step size is being found
@@ -28,7 +28,9 @@ _RETUNING = 5000  # the steps of warm-up that a chain needs if it starts in the 
 # a small model's orbits keep their amplitudes until noise changes them.
 _PERSISTENCE, _PERSISTENCE_PER_DIMENSION = 2000, 5
 _DIVERGENCE = 1000  # times the wanted energy variance, at which a trajectory is undone
-_MOST_DIVERGENT, _MOST_EXCESS = 0.1, 30  # the second is in energy variance, so 1.8 in the step
+_ROUNDING = 2  # units in the last place
+_BACK_OFF_AT, _BACK_OFF = 50, 0.9  # times the wanted energy variance; and the factor on the step
+_MOST_DIVERGENT, _MOST_EXCESS = 0.1, 100  # the second is in energy variance, so 2.2 in the step
 
 
 @stored_as("MCLMC")
@@ -118,12 +120,19 @@ class _Langevin(ChainGroups):
 
     def judge(self, moved: Trajectory, rng: np.random.Generator) -> Reading:
         is_stable = moved.energy_variance < _DIVERGENCE * max(self.wanted, 1.0)
-        excess = np.where(is_stable, moved.energy_variance / self.wanted, np.inf)
+        # No step, however short, gets below the rounding of the log density.
+        size = np.abs(moved.log_density) + len(self.target.x)
+        wanted = self.wanted + (_ROUNDING * np.finfo(size.dtype).eps * size) ** 2
+        excess = np.where(is_stable, moved.energy_variance / wanted, np.inf)
         return Reading(is_stable, ~is_stable, moved.met_nan, excess)
 
     def log_step_change(self, reading: Reading) -> np.ndarray:
         """The energy error's variance goes as the sixth power of the step."""
         return np.clip(-np.log(reading.figure) / 6, -1.0, 1.0)
+
+    def frozen_step(self, step_size: np.ndarray, reading: Reading) -> np.ndarray:
+        """On clean data a network's fit goes on sharpening, until its step would be unstable."""
+        return step_size * np.where(reading.figure > _BACK_OFF_AT, _BACK_OFF, 1.0)
 
     def finish(self, states: Sequence[Group]) -> Outcome:
         positions, table, readings = self.gather(states)

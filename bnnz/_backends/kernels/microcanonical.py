@@ -27,6 +27,7 @@ class Trajectory(NamedTuple):
 
     Attributes:
         first_gradient, gradient: Those of the log density at the start and at the end.
+        log_density: About that at the end.
         energy_error: The change in energy along the whole trajectory.
         energy_variance: The mean square of that change over single steps.
     """
@@ -36,6 +37,7 @@ class Trajectory(NamedTuple):
     velocity: Any
     first_gradient: Any
     gradient: Any
+    log_density: Any
     energy_error: Any
     energy_variance: Any
     met_nan: Any
@@ -115,10 +117,12 @@ def _integrate(
         return position, velocity, first, gradient, owed, total + error, squares + error**2, met_nan
 
     zeros = jnp.zeros(len(position), position.dtype)
-    end, velocity, first, last, _, total, squares, met_nan = jax.lax.fori_loop(
+    end, velocity, first, last, owed, total, squares, met_nan = jax.lax.fori_loop(
         0, num_steps + 1, step, (position, velocity, *[position] * 2, *[zeros] * 3, zeros > 0)
     )
-    return Trajectory(position, end, velocity, first, last, total, squares / num_steps, met_nan)
+    return Trajectory(
+        position, end, velocity, first, last, owed, total, squares / num_steps, met_nan
+    )
 
 
 def _log_stretch(angle: jax.Array, along: jax.Array) -> jax.Array:

@@ -1,0 +1,159 @@
+"""The cost of a microcanonical step, `MCLMC`'s bias, its verdict, and time against the rows.
+
+docs/benchmarks.md has the method and the current figures. Rows are kept as they come: run it again
+to resume.
+"""
+
+import argparse
+import resource
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from sklearn.datasets import make_friedman1
+from studies.records import Row, collect, timed
+
+import bnnz
+from bnnz._backends.base import make_sampler
+from bnnz._running.job import make_job
+from bnnz._studies import auto
+from bnnz.sklearn import AutoBNNRegressor
+
+NUM_CHAINS, NUM_STEPS = 4, 1000
+
+
+def step() -> list[Row]:
+    """Microseconds for each chain, with all that the sampler does between its steps."""
+    (x, y), _ = bnnz.datasets.boston(split=7)
+    backend = bnnz.MCLMC(num_chains=2 * NUM_CHAINS)
+    job = make_job(bnnz.MLP((50,)), x, y, backend=backend)
+    sampler: Any = make_sampler(job.backend, job.target)
+    state = sampler.start(0, jax.random.key(0))
+    while state.iteration < sampler.num_warmup:
+        state = sampler.advance(state)
+    count = sampler.lengths[state.iteration : sampler.advance(state).iteration].sum()
+
+    def loss(weights: Any) -> jax.Array:
+        w1, b1, w2, b2 = weights
+        residuals = job.target.y - jnp.tanh(job.target.x @ w1 + b1) @ w2 - b2
+        return jnp.sum(residuals**2) + sum(jnp.sum(part**2) for part in weights)
+
+    @jax.jit
+    def descend(weights: Any) -> Any:
+        def one(_: int, weights: Any) -> Any:
+            return jax.tree.map(
+                lambda w, g: w - 1e-6 * g, weights, jax.vmap(jax.grad(loss))(weights)
+            )
+
+        return jax.lax.fori_loop(0, NUM_STEPS, one, weights)
+
+    rng, shapes = np.random.default_rng(0), [(13, 50), (50,), (50,), ()]
+    weights = [jnp.asarray(rng.normal(0, 0.2, (sampler.size, *shape))) for shape in shapes]
+    times = [
+        [
+            _seconds(lambda: sampler.advance(state)) / count,
+            _seconds(lambda: descend(weights)) / NUM_STEPS,
+        ]
+        for _ in range(15)
+    ]
+    ours, plain = 1e6 * np.median(times, axis=0) / sampler.size
+    return [{"step": ours, "plain_gradient": plain, "ratio": ours / plain}]
+
+
+def bias(dimension: int, energy_variance: float) -> list[Row]:
+    """The posterior sd over the exact one, along the axes of a linear model with related inputs."""
+
+    def linear(x: jax.Array, y: Any = None) -> None:
+        w = numpyro.sample("w", dist.Normal().expand([dimension]).to_event(1))
+        numpyro.sample("y", dist.Normal(x @ w, 0.5), obs=y)
+
+    rng = np.random.default_rng(0)
+    x = (
+        rng.normal(size=(2 * dimension, dimension)) + rng.normal(size=(2 * dimension, 1))
+    ) / dimension**0.5
+    y = x @ rng.normal(size=dimension) + 0.5 * rng.normal(size=len(x))
+    backend = bnnz.MCLMC(
+        num_draws=500, thinning=100, num_warmup=10_000, energy_variance=energy_variance
+    )
+    result = bnnz.fit(linear, x, y, backend=backend, progress=False)
+    precisions, axes = np.linalg.eigh(4 * x.T @ x + np.eye(dimension))
+    sds = (result.draws["w"] @ axes).std(axis=0) * precisions**0.5
+    exact = np.sqrt(np.sum((x @ axes) ** 2 / precisions, axis=1))
+    return [
+        {
+            "stiffest_axis": sds[-1],
+            "median_axis": np.median(sds),
+            "epistemic_std": np.mean(result.predict(x).epistemic_std / exact),
+            "passed": result.diagnose().ok,
+        }
+    ]
+
+
+def settling(table: str) -> list[Row]:
+    """The verdict on runs of several lengths, and what each loses to the longest on new rows."""
+    (x, y), test = bnnz.datasets.boston(split=7) if table == "boston" else _friedman(500)
+    network, rows = auto.networks(auto.NOISE)["tanh"], []
+    for num_steps in (50_000, 10_000, 2000, 400, 100):
+        backend = bnnz.MCLMC(num_draws=25, thinning=num_steps // 50, energy_variance=3e-4)
+        result = bnnz.fit(network, x, y, backend=backend, progress=False)
+        score, checks = result.score(*test)["log_density"], result.diagnose().table
+        failed = " ".join(checks.query("not ok")["check"])
+        rows.append({"num_steps": num_steps, "log_density": score, "failed": failed})
+        rows[-1] |= {n: v for n, v in result.diagnostics.items() if n.startswith(("gap_", "conf"))}
+    return [row | {"loss": rows[0]["log_density"] - row["log_density"]} for row in rows]
+
+
+def rows(num_rows: int) -> list[Row]:
+    """`AutoBNNRegressor()` on Friedman's function, where the truth scores -1.419."""
+    train, test = _friedman(num_rows)
+
+    def work() -> Row:
+        result = AutoBNNRegressor().fit(*train).result_
+        return {"log_density": result.score(*test)["log_density"], "passed": result.diagnose().ok}
+
+    return [timed(work) | {"gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}]
+
+
+def _friedman(num_rows: int) -> list[Any]:
+    return [make_friedman1(n, noise=1, random_state=s) for s, n in enumerate((num_rows, 5000))]
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - start
+
+
+STUDIES: dict[str, list[Row]] = {
+    "step": [{}],
+    "bias": [{"dimension": d, "energy_variance": v} for d in (20, 200) for v in (1e-5, 5e-4, 0.03)],
+    "settling": [{"table": table} for table in ("boston", "friedman")],
+    "rows": [{"num_rows": n} for n in (1000, 10_000, 100_000)],
+}
+
+
+def _measure(study: str, **job: Any) -> list[Row]:
+    warnings.simplefilter("ignore")  # the verdicts are recorded
+    return globals()[study](**job)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
+    parser.add_argument("--records", type=Path, default=Path("build/benchmarks/chains.jsonl"))
+    arguments = parser.parse_args()
+    for study in arguments.studies:
+        jobs = [{"study": study} | job for job in STUDIES[study]]
+        table = collect(arguments.records, _measure, jobs, cores=1).drop(columns="study")
+        print(f"\n{study}\n{table.to_string(float_format='{:.4g}'.format)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
