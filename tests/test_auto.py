@@ -47,8 +47,9 @@ def test_it_is_pickled_and_its_result_is_saved(regressor, tmp_path):
 
 
 def test_too_little_effort_is_flagged_with_its_own_setting():
+    x = table(150, 0)[0]
     with pytest.warns(bnnz.SamplingWarning, match="effort=0.04, which takes"):
-        AutoBNNRegressor(effort=0.01).fit(*table(150, 0)[:2])
+        AutoBNNRegressor(effort=0.01).fit(x, np.sin(2 * x.prod(axis=1)))
     with pytest.raises(ValueError, match="effort must be positive"):
         AutoBNNRegressor(effort=0).fit(*table(150, 0)[:2])
 
