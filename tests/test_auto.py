@@ -80,3 +80,10 @@ def test_the_work_is_at_most_linear_in_the_rows_once_they_are_many(num_rows, num
 
     assert steps(num_rows, 4) == pytest.approx(4 * steps(num_rows), rel=0.1)
     assert num_rows < 2001 or steps(2 * num_rows) <= steps(num_rows)
+
+
+def test_a_constant_y_is_predicted():
+    x = table(20, 0)[0]
+    mean, sd = AutoBNNRegressor().fit(x, np.full(20, 3.0)).predict(x, return_std=True)
+    np.testing.assert_allclose(mean, 3, atol=0.01)
+    assert sd.max() < 0.01

@@ -181,3 +181,23 @@ def test_checkpoints_fit_many_and_files_give_the_same_run(backend, tmp_path, run
 def test_a_bad_setting_is_named(setting):
     with pytest.raises((TypeError, ValueError), match=next(iter(setting))):
         bnnz.MCLMC(**setting)
+
+
+def prices(x, y=None):
+    base = numpyro.sample("base", dist.Normal(0, 1e6))
+    slopes = numpyro.sample("slopes", dist.Normal(0, 1e5).expand([2]).to_event(1))
+    noise = numpyro.sample("noise", dist.HalfCauchy(1e5))
+    numpyro.sample("y", dist.Normal(base + x @ slopes, noise), obs=y)
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_raw_units_and_vague_priors_are_fitted_or_flagged():
+    rng = np.random.default_rng(0)
+    x = rng.normal([2000, 3], [500, 1], (200, 2))
+    y = 1e5 + x @ [250, 2e4] + 5e4 * rng.normal(size=200)
+    result, design = fit(prices, x, y, backend="mclmc"), np.c_[np.ones(200), x]
+    exact = design @ np.linalg.lstsq(design, y)[0]
+    is_right = np.sqrt(np.mean((result.predict(x).mean - exact) ** 2)) < 5e4 / 200**0.5
+    assert is_right or "balance" in failed(result)
+    stuck = bnnz.MCLMC(num_warmup=3, num_draws=20, thinning=1, num_optimizer_steps=0)
+    assert "standardize=True" in failed(fit(prices, x, y, backend=stuck))["balance"]

@@ -73,6 +73,13 @@ def test_each_chain_starts_in_the_mode_where_its_forerunner_ended(name):
     np.testing.assert_equal(np.sign(by_chain(second)[:, 0]), np.tile(signs, 2))
 
 
+@pytest.mark.parametrize("name", ["hmc", "mclmc", "sghmc"])
+def test_a_results_own_settings_seek_no_new_mode_from_its_draws(name):
+    first = PROBLEM.fit(QUICK[name])
+    again = dataclasses.asdict(PROBLEM.fit(first.backend, start=first).backend)
+    assert not any(again.get(n) for n in ("anneal", "num_annealing", "num_optimizer_steps"))
+
+
 def test_a_start_from_another_network_names_the_site():
     narrow = fit(bnnz.MLP(()), X, PROBLEM.y, backend=QUICK["map"])
     with pytest.raises(ValueError, match=r"start\['weight_1'\] must be .* shape \(2, 3\)"):
@@ -102,7 +109,9 @@ def test_classes_have_functions_and_importances():
     labels = np.where(X["c"] > 0, "up", "down")
     result = fit(bnnz.MLP((), likelihood=bnnz.Classification()), X, labels, backend=QUICK["mclmc"])
     np.testing.assert_allclose(result.predict(X).sample(5, noise=False).sum(axis=2), 1, rtol=1e-5)
-    assert result.importance().index[0] == "c"
+    table, spread = result.importance(), result.predict(X).sample(50, noise=False)[..., 0].std()
+    assert table.index[0] == "c"
+    assert table["importance"]["c"] == pytest.approx(spread, rel=0.15)
 
 
 def test_an_ensemble_is_saved_with_its_members_and_weights(posterior, tmp_path):

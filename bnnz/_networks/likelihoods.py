@@ -183,10 +183,15 @@ class Regression(Likelihood):
         )
         if not _PRIOR_SHARES[0] < share < _PRIOR_SHARES[1]:
             return None
+        kept = "".join(
+            f", {field.name}={getattr(self, field.name)}"
+            for field in dataclasses.fields(self)
+            if field.name != "noise_rate" and getattr(self, field.name) != field.default
+        )
         return (
             f"The noise's prior, not the data, sets its size: noise_rate={self.noise_rate:g} makes "
             f"up {min(share, 1):.0%} of the variance, so intervals are too wide. Free it with "
-            f"likelihood=Regression(noise_rate={self.noise_rate / 1e6:g})."
+            f"likelihood=Regression(noise_rate={self.noise_rate / 1e6:g}{kept})."
         )
 
 

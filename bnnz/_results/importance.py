@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bnnz._core.encoding import Labels
 from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction, count_points, some_means
 
@@ -25,12 +26,12 @@ def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd
         raise ValueError("Importance needs two rows or more, to shuffle.")
     if len(rows) > _MOST_ROWS:
         rows = rows[rng.choice(len(rows), _MOST_ROWS, replace=False)]
-    table = rows.reshape(len(rows), -1)
+    table, unit = rows.reshape(len(rows), -1), _unit(parts)
 
     def means(table: np.ndarray) -> np.ndarray:
         prediction = predict(table.reshape(rows.shape))
         found = some_means(prediction, min(_NUM_DRAWS, count_points(prediction)))
-        return found.reshape(*found.shape[:2], -1).astype(float)
+        return found.reshape(*found.shape[:2], -1).astype(float) / unit
 
     plain, num_shuffles = means(table), -(-_LEAST_PAIRS // len(rows))
     effects = np.zeros((table.shape[1], len(plain)))
@@ -52,3 +53,11 @@ def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd
         },
         pd.Index(list(names), name="input", tupleize_cols=False),
     ).sort_values("importance", ascending=False, kind="stable")
+
+
+def _unit(parts: Parts) -> Any:
+    """What makes the outputs' summed squares one figure."""
+    if isinstance(encoding := parts.encoding.y, Labels):
+        return 2**0.5  # what one class gains, another loses
+    sds = np.ravel(encoding.decode_spread(np.std(parts.target.y, axis=0)))
+    return 1.0 if len(sds) == 1 else np.where(sds > 0, sds, 1.0) * len(sds) ** 0.5

@@ -156,6 +156,7 @@ class Result:
 
         An input's `importance` is the sd of the predicted mean as that input alone varies over its
         values: the root of its total Sobol effect (Jansen 1999), in y's units, or in probability.
+        With several columns of y, it is the rms over them, each in units of its own sd.
         `lower` and `upper` hold 90% of the posterior, and `share` is its part of their squares.
         Shuffling one of two correlated inputs makes rows unlike any in the data, so read their
         figures together.

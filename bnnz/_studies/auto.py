@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bnnz._backends.chains.mclmc import MCLMC
 from bnnz._core.errors import SamplingWarning, require_flag, require_positive, warn
@@ -30,6 +31,8 @@ _LARGE = 2000  # rows, beyond which there are half as many chains, to leave each
 _WORK, _GROWS_FROM, _MOST_GROWTH = 4.5e10, 1200, 6
 _STEPS, _STEPS_PER_ROW = (2000, 16_000), 60  # of one chain. A few rows are soon fitted
 _NUM_DRAWS = 400  # of one network
+_MANY_TIES = 0.25
+_FOR_A_CONSTANT = MLP((), likelihood=Regression(noise_rate=1e-4))
 
 
 def networks(likelihood: Likelihood) -> dict[str, MLP]:
@@ -68,17 +71,27 @@ def fit_table(
     """Fit the networks, and stack them."""
     require_positive("effort", effort)
     require_flag("progress", progress)
+    # The share of each column's commonest value. On ties, noise that depends on x shrinks to zero.
+    ties = 0.0
+    if isinstance(likelihood, Regression):
+        ties = max(pd.DataFrame(y).apply(lambda column: column.value_counts().max())) / len(y)
+    members = networks(likelihood) if ties < 1 else {"linear": _FOR_A_CONSTANT}
     jobs = {
         name: make_job(network, x, y, backend=backend(network, *x.shape, effort), seed=seed)
-        for name, network in networks(likelihood).items()
+        for name, network in members.items()
     }
     results = {name: run(job, progress) for name, job in jobs.items()}
     ensemble = Ensemble(results, weights=stacking_weights(results.values()))
     if not (report := ensemble.diagnose()).ok:
         findings = " ".join(report.table.query("not ok")["finding"])
+        remedy = f"Set effort={4 * effort:g}, which takes 4 times as long."
+        if _MANY_TIES < ties < 1:
+            remedy = (
+                f"One value makes up {ties:.0%} of y, and the noise can shrink on it without end. "
+                "Use AutoBNNClassifier, or bnnz.fit with Counts() or Regression()."
+            )
         warn(
-            f"The predictions have not settled. {findings} Set effort={4 * effort:g}, which takes "
-            "4 times as long.",
+            f"The predictions have not settled. {findings} {remedy}",
             SamplingWarning,
         )
     return ensemble

@@ -16,9 +16,11 @@ from bnnz._backends.base import OneRound, host_seed
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.chunks import gradients_per_call
 from bnnz._backends.kernels import hyperparameters, microcanonical, population
+from bnnz._backends.kernels.curvature import Curvature
 from bnnz._compile.cache import jit_small
 from bnnz._compile.options import on_accelerator
 from bnnz._diagnostics import thermometers
+from bnnz._diagnostics.report import Check
 from bnnz._target import origin
 from bnnz._target.target import Target
 
@@ -26,6 +28,11 @@ _GROUP_WORK = 2**20  # weights times rows: beyond this, chains gain nothing from
 _FIRST_STEP = 1e-3
 _LEAST_WEIGHT = 0.02  # of the latest gradient in the running means, which so span 50 trajectories
 _LEARNING_RATE = 0.01  # Adam's
+# With data in raw units, Adam ends far from any fit, where the dynamics would crawl. So it starts
+# again while the gradient is this large for each row.
+_FAR, _MOST_DESCENTS = 1000, 20
+_MOST_PULL = 10  # sds from the posterior: a weight that only rests in its prior's tail has less
+_POWERS = np.array([1, 2, 2])[:, None, None]
 
 
 class Group(NamedTuple):
@@ -35,11 +42,12 @@ class Group(NamedTuple):
         centre: Where the warm-up ended, for the metric and the configurational thermometer.
         draws: Each draw's positions, and its tensors' configurational temperatures.
         readings: For each trajectory after the warm-up, its `Reading`.
+        sums: Over those, of the gradient, its square, and the prior's precision.
     """
 
     position: np.ndarray
     velocity: np.ndarray
-    curvature: np.ndarray
+    curvature: Curvature
     step_size: np.ndarray
     tuning: hyperparameters.Tuning
     centre: np.ndarray
@@ -48,6 +56,7 @@ class Group(NamedTuple):
     iteration: int = 0
     draws: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
     readings: tuple[np.ndarray, ...] = ()
+    sums: Any = 0.0
 
 
 class Reading(NamedTuple):
@@ -118,16 +127,20 @@ class ChainGroups(OneRound[Group]):
                 for number, own in enumerate(jax.random.split(key, self.size))
             ]
         )
-        if count := self.num_optimizer_steps:
-            better = np.asarray(_optimise(self.target, self.names, position, count))
+        for _ in range(_MOST_DESCENTS if (count := self.num_optimizer_steps) else 0):
+            better, slope = jax.device_get(_optimise(self.target, self.names, position, count))
             position = population.select(np.isfinite(better).all(axis=1), better, position)
+            if not slope > _FAR * len(self.target.x) / self.target.dynamics_temperature:
+                break
         zeros, size = (
             np.zeros_like(position),
             np.sum(~hyperparameters.others(self.target, self.names)),
         )
         tuning = hyperparameters.first_tuning(self.size, size)
         steps = np.full(self.size, _FIRST_STEP)
-        return Group(position, zeros, zeros, steps, tuning, position, zeros, host_seed(key))
+        return Group(
+            position, zeros, Curvature(zeros), steps, tuning, position, zeros, host_seed(key)
+        )
 
     def advance(self, state: Group) -> Group:
         stop = min(self.work[state.iteration] + max(1, self.per_call), self.work[-1])
@@ -156,6 +169,22 @@ class ChainGroups(OneRound[Group]):
         readings = np.concatenate([np.stack(s.readings, axis=2) for s in states], axis=1)
         return positions, table, Reading(*readings)
 
+    def check_balance(self, states: Sequence[Group]) -> Check:
+        """Whether each coordinate's gradient averages out along each chain, as it must."""
+        sums = np.concatenate([state.sums for state in states], axis=1)
+        mean, square, precision = sums / len(states[0].readings)
+        pulls = np.nan_to_num(abs(mean) / np.sqrt(np.maximum(square - mean**2, 0) + precision))
+        place, worst = int(pulls.max(axis=0).argmax()), float(pulls.max())
+        site = next(latent for latent in self.target.program.latents if place < latent.stop)
+        return Check(
+            "balance",
+            worst <= _MOST_PULL,
+            worst,
+            f"The largest mean gradient, that of site {site.name!r}, is {worst:.2g} times its spread.",
+            "A chain is stuck short of the posterior. Bring x and y to a scale near 1, as "
+            "standardize=True does at no cost, or give first values in start.",
+        )
+
     def figures(self, states: Sequence[Group], readings: Reading) -> dict[str, Any]:
         """The diagnostics that any such run has."""
         extra = 1 + bool(self.names) * hyperparameters.NUM_LIKELIHOODS
@@ -179,7 +208,7 @@ class ChainGroups(OneRound[Group]):
             state.position,
             velocity,
             state.centre,
-            state.curvature,
+            state.curvature.mean,
             (state.step_size * self.step_factor(rng)).astype(dtype),
             length,
             hyperparameters.Draw(*(part.astype(dtype) for part in drawn)),
@@ -197,6 +226,7 @@ class ChainGroups(OneRound[Group]):
         if is_warming:
             return self._retuned(state, reading, moved.met)
         state = state._replace(
+            sums=state.sums + np.array([gradient, gradient, 1 / moved.scale], float) ** _POWERS,
             step_size=self.frozen_step(state.step_size, reading),
             readings=(*state.readings, np.array(reading, np.float32)),
         )
@@ -206,12 +236,11 @@ class ChainGroups(OneRound[Group]):
 
     def _retuned(self, state: Group, reading: Reading, met: hyperparameters.Met | None) -> Group:
         weight = max(_LEAST_WEIGHT, 2 / (state.iteration + 1))
-        change = state.gradient**2 - state.curvature
         gain = min(1.0, 10 * weight) * math.sqrt(
             min(1.0, 4 - 3.9 * state.iteration / self.num_warmup)
         )
         return state._replace(
-            curvature=state.curvature + weight * np.where(np.isfinite(change), change, 0),
+            curvature=state.curvature.adding(state.gradient, weight),
             step_size=state.step_size * np.exp(gain * self.log_step_change(reading)),
             tuning=hyperparameters.retuned(state.tuning, met, weight) if met else state.tuning,
             centre=state.position,
@@ -226,8 +255,11 @@ class ChainGroups(OneRound[Group]):
 @jit_small("names")
 def _optimise(
     target: Target, names: tuple[str, ...], position: jax.Array, num_steps: jax.Array
-) -> jax.Array:
-    """Adam on the weights. The hyperparameters stay, since their mode lies in a funnel's neck."""
+) -> tuple[jax.Array, jax.Array]:
+    """Adam on the weights, and its largest recent gradient.
+
+    The hyperparameters stay, since their mode lies in a funnel's neck.
+    """
     adam = optax.adam(_LEARNING_RATE)
     moves = hyperparameters.others(target, names)
     gradients = partial(population.for_each, jax.grad(target.log_density))
@@ -237,4 +269,5 @@ def _optimise(
         updates, moments = adam.update(-gradients(position), moments)
         return position + moves * jnp.minimum(1, 2 - 2 * number / num_steps) * updates, moments
 
-    return jax.lax.fori_loop(0, num_steps, step, (position, adam.init(position)))[0]
+    position, moments = jax.lax.fori_loop(0, num_steps, step, (position, adam.init(position)))
+    return position, jnp.max(jnp.abs(moves * moments[0].mu))

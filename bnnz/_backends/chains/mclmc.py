@@ -85,7 +85,7 @@ class MCLMC(Backend):
 
     def _warm_started(self, is_extension: bool) -> "MCLMC":
         if not is_extension:
-            return dataclasses.replace(self, num_optimizer_steps=given(self.num_optimizer_steps, 0))
+            return dataclasses.replace(self, num_optimizer_steps=0)
         num_warmup = min(given(self.num_warmup, _RETUNING), _RETUNING)
         return dataclasses.replace(self, num_optimizer_steps=0, num_warmup=num_warmup)
 
@@ -119,10 +119,10 @@ class _Langevin(ChainGroups):
         return math.exp(-num_steps / span)
 
     def judge(self, moved: Trajectory, rng: np.random.Generator) -> Reading:
-        is_stable = moved.energy_variance < _DIVERGENCE * max(self.wanted, 1.0)
         # No step, however short, gets below the rounding of the log density.
         size = np.abs(moved.log_density) + len(self.target.x)
         wanted = self.wanted + (_ROUNDING * np.finfo(size.dtype).eps * size) ** 2
+        is_stable = moved.energy_variance < _DIVERGENCE * np.maximum(wanted, 1.0)
         excess = np.where(is_stable, moved.energy_variance / wanted, np.inf)
         return Reading(is_stable, ~is_stable, moved.met_nan, excess)
 
@@ -149,7 +149,7 @@ class _Langevin(ChainGroups):
             "in the likelihood too.",
         )
         figures["energy_variance"] = excess * wanted
-        own = (stable, check_nans(figures["num_nans"]))
+        own = (stable, self.check_balance(states), check_nans(figures["num_nans"]))
         return checks.chain_outcome(self.target, self.settings, positions, table, figures, own)
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.ops.provenance import eval_provenance
 
+from bnnz._backends.kernels.curvature import Curvature
 from bnnz._model.coordinates import CENTRED, NON_CENTRED
 from bnnz._target.target import Target, Values
 
@@ -28,7 +29,7 @@ class Tuning(NamedTuple):
     """For each chain and each of the two moves: a step, and each coordinate's squared gradient."""
 
     step_size: Any
-    mass: Any
+    mass: Curvature
 
 
 class Draw(NamedTuple):
@@ -64,23 +65,21 @@ def others(target: Target, names: tuple[str, ...]) -> np.ndarray:
 
 def first_tuning(num_chains: int, size: int) -> Tuning:
     """Cautious steps. The first gradients replace the mass."""
-    return Tuning(np.full((num_chains, 2), 0.01), np.ones((num_chains, 2, size)))
+    return Tuning(np.full((num_chains, 2), 0.01), Curvature(np.ones((num_chains, 2, size))))
 
 
 def retuned(tuning: Tuning, met: Met, weight: float) -> Tuning:
     """The tuning after an update, whose gradient gets this weight in the running mean."""
-    square = np.square(met.gradient, dtype=float)
-    mass = tuning.mass + weight * np.where(np.isfinite(square), square - tuning.mass, 0.0)
     step = tuning.step_size * np.exp(max(_GAIN, 10 * weight) * (met.acceptance - _ACCEPTANCE))
-    return Tuning(np.minimum(step, _LONGEST_STEP), mass)
+    return Tuning(np.minimum(step, _LONGEST_STEP), tuning.mass.adding(met.gradient, weight))
 
 
 def draw(tuning: Tuning, rng: np.random.Generator) -> Draw:
     """Prepare an update of each chain."""
     step = tuning.step_size * np.exp(_JITTER * rng.standard_normal(tuning.step_size.shape))
     return Draw(
-        step[..., None] / np.sqrt(tuning.mass + np.finfo(np.float32).tiny),
-        rng.standard_normal(tuning.mass.shape),
+        step[..., None] / np.sqrt(tuning.mass.mean + np.finfo(np.float32).tiny),
+        rng.standard_normal(tuning.mass.mean.shape),
         rng.standard_exponential(step.shape),
     )
 

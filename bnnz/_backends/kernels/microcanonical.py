@@ -21,6 +21,8 @@ from bnnz._compile.cache import jit_small
 from bnnz._model.coordinates import CENTRED
 from bnnz._target.target import Target
 
+_VAGUE = 100  # times a site's size
+
 
 class Trajectory(NamedTuple):
     """Where each chain set out once its hyperparameters had moved, and what followed.
@@ -30,6 +32,7 @@ class Trajectory(NamedTuple):
         log_density: About that at the end.
         energy_error: The change in energy along the whole trajectory.
         energy_variance: The mean square of that change over single steps.
+        scale: Each coordinate's prior scale.
     """
 
     start: Any
@@ -42,6 +45,7 @@ class Trajectory(NamedTuple):
     energy_variance: Any
     met_nan: Any
     met: Any = None
+    scale: Any = None
 
 
 def refreshed(velocity: np.ndarray, persistence: float, rng: np.random.Generator) -> np.ndarray:
@@ -78,9 +82,18 @@ def iterate(
     )
     # A weight's spread given all the others is about curvature^-1/2. A network's weights move
     # together, and farther, so the metric is the geometric mean of that and the prior's scale.
-    metric = jnp.sqrt(scale) * (curvature + scale**-2) ** -0.25
+    # A vague prior says nothing of that, so the scale is kept near the site's own size.
+    stiffness = curvature + scale**-2
+    size = jnp.maximum(jax.vmap(partial(_sizes, target))(centre), jax.lax.rsqrt(stiffness))
+    metric = jnp.sqrt(jnp.minimum(scale, _VAGUE * size)) * stiffness**-0.25
     metric = jnp.where(moves, metric * step_size[:, None], 0.0)
-    return _integrate(target, position, velocity, metric, num_steps)._replace(met=met)
+    return _integrate(target, position, velocity, metric, num_steps)._replace(met=met, scale=scale)
+
+
+def _sizes(target: Target, position: jax.Array) -> jax.Array:
+    """For each coordinate, the largest of its site."""
+    pieces = target.split(position).items()
+    return target.join({n: jnp.full(p.shape, jnp.max(jnp.abs(p), initial=0)) for n, p in pieces})
 
 
 def _integrate(

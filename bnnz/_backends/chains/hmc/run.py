@@ -77,7 +77,7 @@ class HMCSampler(OneRound[_Chain]):
         per_call = gradients_per_call(target, len(target.x))
         self.chunk = int(np.clip(per_call // given(settings.num_leapfrog, 400), 1, 10))
         index = np.arange(self.total + self.chunk)
-        self.num_annealing = settings.num_annealing // self.chunk * self.chunk
+        self.num_annealing = settings._num_annealing // self.chunk * self.chunk
         windows = np.zeros((len(index), 2), bool)
         windows[self.num_annealing : self.num_warmup] = build_schedule(
             self.num_warmup - self.num_annealing

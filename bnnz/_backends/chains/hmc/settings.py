@@ -31,8 +31,8 @@ class HMC(Backend):
         num_leapfrog: The steps in a trajectory. None lets NUTS choose each trajectory's length,
             except in such a wide model, unless you set `dense_mass`.
         num_warmup: The iterations in which each chain tunes its step size and mass matrix.
-        num_annealing: The first of those, in which it cools from a hot likelihood, so that it
-            finds a good mode. By default 40% of them.
+        anneal: Spend the first 40% of those on cooling from a hot likelihood, so that the chain
+            finds a good mode.
         target_acceptance: The acceptance rate to tune for. Higher gives smaller steps.
         dense_mass: Learn a full mass matrix, not a diagonal one. By default up to 100 dimensions.
 
@@ -46,13 +46,13 @@ class HMC(Backend):
     num_warmup: int | None = None
     target_acceptance: float | None = None
     dense_mass: bool | None = None
-    num_annealing: int | None = None
+    anneal: bool = True
 
     def __post_init__(self) -> None:
         require_count("num_chains", self.num_chains)
         for name in ("num_draws", "num_leapfrog", "num_warmup"):
             require_count(name, getattr(self, name), optional=True)
-        require_count("num_annealing", self.num_annealing, 0, optional=True)
+        require_flag("anneal", self.anneal)
         require_fraction("target_acceptance", self.target_acceptance, optional=True)
         if self.dense_mass is not None:
             require_flag("dense_mass", self.dense_mass)
@@ -67,9 +67,13 @@ class HMC(Backend):
 
     def _warm_started(self, is_extension: bool) -> "HMC":
         if not is_extension:
-            return dataclasses.replace(self, num_annealing=given(self.num_annealing, 0))
-        num_warmup = given(self.num_warmup, _NUM_WARMUP) - given(self.num_annealing, 0)
-        return dataclasses.replace(self, num_annealing=0, num_warmup=num_warmup)
+            return dataclasses.replace(self, anneal=False)
+        num_warmup = given(self.num_warmup, _NUM_WARMUP) - self._num_annealing
+        return dataclasses.replace(self, anneal=False, num_warmup=num_warmup)
+
+    @property
+    def _num_annealing(self) -> int:
+        return int(_ANNEALING * given(self.num_warmup, _NUM_WARMUP)) if self.anneal else 0
 
     def _memory(self, target: Target) -> dict[str, float]:
         draws = self.num_chains * given(self.num_draws, _NUM_DRAWS)
@@ -89,9 +93,6 @@ class HMC(Backend):
         from bnnz._backends.chains.hmc.run import HMCSampler
         from bnnz._backends.chains.hmc.wide import WideHMC
 
-        num_warmup = given(self.num_warmup, _NUM_WARMUP)
-        if given(self.num_annealing, 0) >= num_warmup:
-            raise ValueError(f"num_annealing must be below num_warmup, which is {num_warmup}.")
         is_wide = (
             target.dimension > _DENSE_UP_TO
             and (self.dense_mass is None or (self.num_leapfrog and not self.dense_mass))
@@ -100,8 +101,7 @@ class HMC(Backend):
         settings = dataclasses.replace(
             self,
             num_draws=given(self.num_draws, _NUM_DRAWS),
-            num_warmup=num_warmup,
-            num_annealing=given(self.num_annealing, int(_ANNEALING * num_warmup)),
+            num_warmup=given(self.num_warmup, _NUM_WARMUP),
             num_leapfrog=given(self.num_leapfrog, _WIDE_LEAPFROG if is_wide else None),
             target_acceptance=given(self.target_acceptance, 0.8 if is_wide else 0.98),
             dense_mass=given(self.dense_mass, target.dimension <= _DENSE_UP_TO),

@@ -24,7 +24,7 @@ class WideHMC(ChainGroups):
     def __init__(self, settings: Any, target: Target) -> None:
         self.settings, length = settings, settings.num_leapfrog
         warmup = np.full(settings.num_warmup, length)
-        warmup[: settings.num_annealing] = -(-length // _HASTE)
+        warmup[: settings._num_annealing] = -(-length // _HASTE)
         sampling = [length] * settings.num_draws
         super().__init__(target, settings.num_chains, warmup.tolist(), sampling, 1, 0)
 
@@ -36,7 +36,7 @@ class WideHMC(ChainGroups):
         return rng.uniform(0.5, 1.5, self.size)
 
     def target_at(self, iteration: int) -> Target:
-        return annealed(self.target, (iteration + 1) / max(1, self.settings.num_annealing))
+        return annealed(self.target, (iteration + 1) / max(1, self.settings._num_annealing))
 
     def judge(self, moved: Trajectory, rng: np.random.Generator) -> Reading:
         error = np.where(np.isfinite(moved.energy_error), moved.energy_error, np.inf)

@@ -80,8 +80,7 @@ class SGHMC(Backend):
         )
 
     def _warm_started(self, is_extension: bool) -> "SGHMC":
-        num_annealing = 0 if is_extension else given(self.num_annealing, 0)
-        return dataclasses.replace(self, num_annealing=num_annealing)
+        return dataclasses.replace(self, num_annealing=0)
 
     def _memory(self, target: Target) -> dict[str, float]:
         num_cycles = given(self.num_cycles, _NUM_CYCLES)
