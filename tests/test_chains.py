@@ -112,7 +112,7 @@ def test_a_likelihood_that_is_nan_everywhere(backend):
 
 
 def test_a_run_too_short_to_judge_is_flagged():
-    with pytest.warns(bnnz.SamplingWarning, match="Raise num_warmup and num_draws"):
+    with pytest.warns(bnnz.SamplingWarning, match="Set num_draws="):
         result = PROBLEM.fit(bnnz.HMC(num_draws=3, num_warmup=5))
     assert result.draws["w"].shape == (12, 3)
 
@@ -153,7 +153,7 @@ def test_a_model_that_mixes_rows_keeps_the_full_batch():
 def test_a_direction_that_the_data_leave_open_is_watched():
     """Two equal columns: the chains cross the prior's width along their difference too slowly."""
     problem = Conjugate(num_weights=3, num_rows=200, prior_sd=30.0, noise_sd=0.02)
-    with pytest.warns(bnnz.SamplingWarning, match="Raise cycle_length"):
+    with pytest.warns(bnnz.SamplingWarning, match="r_hat.* Set num_cycles="):
         fit(problem.model, problem.x[:, [0, 1, 2, 2]], problem.y, backend="sghmc")
 
 
@@ -165,7 +165,7 @@ def test_each_thermometer_has_a_negative_control():
         table = thermometers.tabulate(
             {"a": 5, "b": 500}, np.ones(100), np.full(100, True), kinetic, configurational
         )
-        return {check.name for check in thermometers.summarise(table, "")[1] if not check.ok}
+        return {check.name for check in thermometers.summarise(table, "", "")[1] if not check.ok}
 
     assert failures(exact, exact) == set()
     burst = exact.copy()

@@ -48,6 +48,7 @@ def chain_outcome(
     own_checks: tuple[Check, ...],
     *,
     if_hot: str | None = None,
+    if_slow: str = "",
     blocks: Blocks | None = None,
 ) -> Outcome:
     """Judge chains of shape (chain, draw, dimension). Draws are kept chain after chain."""
@@ -70,7 +71,7 @@ def chain_outcome(
             *(() if traits_of(settings).is_biased else checks),
         ),
     )
-    return _with_mixing(outcome, target, settings, watched)
+    return _with_mixing(outcome, target, settings, watched, if_slow)
 
 
 def joined(old: Outcome, new: Outcome, target: Target, settings: Backend) -> Outcome:
@@ -99,7 +100,11 @@ def joined(old: Outcome, new: Outcome, target: Target, settings: Backend) -> Out
 
 
 def _with_mixing(
-    outcome: Outcome, target: Target, settings: Backend, watched: dict[str, np.ndarray]
+    outcome: Outcome,
+    target: Target,
+    settings: Backend,
+    watched: dict[str, np.ndarray],
+    if_slow: str = "",
 ) -> Outcome:
     """A biased backend answers for its predictions alone, if the model makes any."""
     traits, response = traits_of(settings), target.program.response
@@ -116,7 +121,9 @@ def _with_mixing(
     )
     checks = [settling.check(gaps, effort)] if gaps else []
     if not (traits.is_biased and gaps):
-        checks[:0] = convergence.check_mixing(r_hat, ess, effort.longer)
+        checks[:0] = convergence.check_mixing(
+            r_hat, ess, lambda times: effort.longer(times) + if_slow
+        )
     figures = {f"gap_{name}": gap for name, gap in gaps._asdict().items()} if gaps else {}
     return outcome.adding(checks, r_hat=r_hat, effective_sample_size=ess, **figures)
 

@@ -180,7 +180,7 @@ class ChainGroups(OneRound[Group]):
             "balance",
             worst <= _MOST_PULL,
             worst,
-            f"The largest mean gradient, that of site {site.name!r}, is {worst:.2g} times its spread.",
+            f"The largest mean gradient, of site {site.name!r}, is {worst:.2g} times its spread.",
             "A chain is stuck short of the posterior. Bring x and y to a scale near 1, as "
             "standardize=True does at no cost, or give first values in start.",
         )

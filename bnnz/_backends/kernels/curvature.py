@@ -14,7 +14,7 @@ class Curvature(NamedTuple):
     latest: tuple[np.ndarray, ...] = ()
 
     def adding(self, gradient: np.ndarray, weight: float) -> "Curvature":
-        """With this weight on a new gradient, whose entries count where their squares are finite."""
+        """With this weight on a new gradient, whose entries count if their squares are finite."""
         square = np.square(gradient, dtype=self.mean.dtype)
         square = np.where(np.isfinite(square), square, self.mean)
         mean, latest = self.mean + weight * (square - self.mean), (*self.latest, square)

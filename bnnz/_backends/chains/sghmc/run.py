@@ -148,6 +148,7 @@ class SGHMCSampler(OneRound[_Chain]):
             {"num_divergences": num_divergent, "learning_rate": rates},
             (convergence.check_divergences(num_divergent, total, f"{lower}."),),
             blocks=self.blocks,
+            if_slow=larger,
             if_hot=f"{lower}, and cycle_length={2 * self.cycles.length} to travel as far, which "
             f"takes twice as long.{larger}",
         )
