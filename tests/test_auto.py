@@ -8,12 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.utils import estimator_checks
 
 import bnnz
 from bnnz._results.stacking import stacking_weights
 from bnnz._studies import auto
 from bnnz.sklearn import AutoBNNClassifier, AutoBNNRegressor
 from tests.problems import Conjugate, fit
+
+pytestmark = pytest.mark.end_to_end  # each fit compiles two or three networks
 
 
 def table(num_rows, seed):
@@ -87,3 +90,17 @@ def test_a_constant_y_is_predicted():
     mean, sd = AutoBNNRegressor().fit(x, np.full(20, 3.0)).predict(x, return_std=True)
     np.testing.assert_allclose(mean, 3, atol=0.01)
     assert sd.max() < 0.01
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+@pytest.mark.parametrize("estimator", [AutoBNNRegressor(), AutoBNNClassifier()], ids=repr)
+@pytest.mark.parametrize(
+    "check",
+    [
+        estimator_checks.check_methods_subset_invariance,
+        estimator_checks.check_methods_sample_order_invariance,
+    ],
+)
+def test_a_rows_prediction_does_not_depend_on_the_others(estimator, check):
+    """The rest of scikit-learn's checks compile for many shapes, and are among the slow tests."""
+    check(type(estimator).__name__, estimator)
