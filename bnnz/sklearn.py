@@ -190,8 +190,9 @@ class AutoBNNRegressor(_Regressor, _Automatic):
     """Bayesian networks for a table, with nothing to choose. It whitens X and y itself.
 
     It samples two networks with `MCLMC`, each with Student-t noise that depends on X, and stacks
-    them by how well they predict training rows left out. The table's size fixes the effort. Save it
-    with `pickle`, or for any later release with `result_.save`.
+    them by how well they predict training rows left out. A y with many ties gets constant, normal
+    noise. The table's size fixes the effort. Save it with `pickle`, or for any later release with
+    `result_.save`.
 
     Args:
         effort: A factor on the sampling, and so on its time.

@@ -31,8 +31,9 @@ _LARGE = 2000  # rows, beyond which there are half as many chains, to leave each
 _WORK, _GROWS_FROM, _MOST_GROWTH = 4.5e10, 1200, 6
 _STEPS, _STEPS_PER_ROW = (2000, 16_000), 60  # of one chain. A few rows are soon fitted
 _NUM_DRAWS = 400  # of one network
-_MANY_TIES = 0.25
-_FOR_A_CONSTANT = MLP((), likelihood=Regression(noise_rate=1e-4))
+# If one value makes up this share of y, as of a rating, noise that depends on x would shrink to
+# nothing on it, and say little of the mean. Such a y gets constant, normal noise.
+_MANY_TIES, _PLAIN_NOISE = 0.25, Regression(noise_rate=1e-4)
 
 
 def networks(likelihood: Likelihood) -> dict[str, MLP]:
@@ -71,11 +72,7 @@ def fit_table(
     """Fit the networks, and stack them."""
     require_positive("effort", effort)
     require_flag("progress", progress)
-    # The share of each column's commonest value. On ties, noise that depends on x shrinks to zero.
-    ties = 0.0
-    if isinstance(likelihood, Regression):
-        ties = max(pd.DataFrame(y).apply(lambda column: column.value_counts().max())) / len(y)
-    members = networks(likelihood) if ties < 1 else {"linear": _FOR_A_CONSTANT}
+    members = _members(likelihood, y)
     jobs = {
         name: make_job(network, x, y, backend=backend(network, *x.shape, effort), seed=seed)
         for name, network in members.items()
@@ -84,14 +81,18 @@ def fit_table(
     ensemble = Ensemble(results, weights=stacking_weights(results.values()))
     if not (report := ensemble.diagnose()).ok:
         findings = " ".join(report.table.query("not ok")["finding"])
-        remedy = f"Set effort={4 * effort:g}, which takes 4 times as long."
-        if _MANY_TIES < ties < 1:
-            remedy = (
-                f"One value makes up {ties:.0%} of y, and the noise can shrink on it without end. "
-                "Use AutoBNNClassifier, or bnnz.fit with Counts() or Regression()."
-            )
         warn(
-            f"The predictions have not settled. {findings} {remedy}",
+            f"The predictions have not settled. {findings} Set effort={4 * effort:g}, which takes "
+            "4 times as long.",
             SamplingWarning,
         )
     return ensemble
+
+
+def _members(likelihood: Likelihood, y: Any) -> dict[str, MLP]:
+    if isinstance(likelihood, Classification):
+        return networks(likelihood)
+    ties = max(pd.DataFrame(y).apply(lambda column: column.value_counts().max())) / len(y)
+    if ties == 1:
+        return {"linear": MLP((), likelihood=_PLAIN_NOISE)}
+    return networks(_PLAIN_NOISE if ties > _MANY_TIES else likelihood)
