@@ -82,7 +82,8 @@ def _plot(means: pd.DataFrame) -> Figure:
         )
         ax.margins(y=0.12)
     figure.supylabel("Test log density", fontsize="medium")
-    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS))
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(METHODS))
     return figure
 
 

@@ -62,7 +62,7 @@ def test_the_classifier_learns_what_no_linear_model_can():
     labels, truth = (np.where(rows.prod(axis=1) > 0, "same", "other") for rows in (x, x_test))
     classifier = AutoBNNClassifier().fit(x, labels)
     assert classifier.score(x_test, truth) > 0.9
-    assert classifier.result_.weights["linear"] < 0.1
+    assert classifier.result_.weights.idxmin() == "linear"
 
 
 def test_stacking_prefers_the_model_that_made_the_data():

@@ -85,7 +85,7 @@ def test_wide_hmc_finds_a_scale_whether_the_data_or_the_prior_hold_its_effects(n
     """Centred moves alone crawl at the last of these, and non-centred ones at the first."""
     x, y = groups_data(noise)
     result = fit(groups, x, y, backend=bnnz.HMC(num_leapfrog=20))
-    assert result.backend.target_acceptance == 0.8
+    assert result.backend.target_acceptance == 0.95
     assert result.diagnose().posterior_exact
     draws, (mean, sd) = np.log(result.draws["precision"]), log_precision_moments(x, y)
     error = standard_error(draws.reshape(4, -1)) / sd

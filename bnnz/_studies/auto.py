@@ -74,7 +74,9 @@ def fit_table(
     require_flag("progress", progress)
     members = _members(likelihood, y)
     jobs = {
-        name: make_job(network, x, y, backend=backend(network, *x.shape, effort), seed=seed)
+        name: make_job(
+            network, x, y, backend=backend(network, len(x), x.shape[1], effort), seed=seed
+        )
         for name, network in members.items()
     }
     results = {name: run(job, progress) for name, job in jobs.items()}

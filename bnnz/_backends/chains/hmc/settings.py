@@ -103,7 +103,7 @@ class HMC(Backend):
             num_draws=given(self.num_draws, _NUM_DRAWS),
             num_warmup=given(self.num_warmup, _NUM_WARMUP),
             num_leapfrog=given(self.num_leapfrog, _WIDE_LEAPFROG if is_wide else None),
-            target_acceptance=given(self.target_acceptance, 0.8 if is_wide else 0.98),
+            target_acceptance=given(self.target_acceptance, 0.95 if is_wide else 0.98),
             dense_mass=given(self.dense_mass, target.dimension <= _DENSE_UP_TO),
         )
         return (WideHMC if is_wide else HMCSampler)(settings, target)
