@@ -1,6 +1,6 @@
 """The networks, and the effort, with which a table is fitted when the user chooses nothing.
 
-These figures were tuned on splits 15 to 19 of the UCI tables. docs/tables.md reports the others.
+These figures were tuned on splits 15 to 17 of the UCI tables. docs/tables.md reports the others.
 """
 
 import math
@@ -22,9 +22,9 @@ from bnnz._running.job import make_job
 
 # Heavy tails cost little on clean rows, and one surprise costs normal noise many nats.
 NOISE = Regression(heteroscedastic=True, df=5, noise_rate=1e-4)
-# Less gave no better predictions. At 0.03, chains on few rows drifted off into a wide noise.
+# Less slows the chains on clean tables. At 0.03, those on few rows drift off into a wide noise.
 _ENERGY_VARIANCE = 0.002
-_HIDDEN = (16, 16, 16)  # a third layer gained on the hardest tables, and lost on none
+_HIDDEN = (16, 16, 16)  # a third layer gains about 0.1 nats a row on concrete
 _LARGE = 2000  # rows, beyond which there are half as many chains, to leave each some length
 # The multiply-adds in the forward passes of one network's chains. They grow with the rows, from so
 # many on, up to this factor.

@@ -132,10 +132,8 @@ class ChainGroups(OneRound[Group]):
             position = population.select(np.isfinite(better).all(axis=1), better, position)
             if not slope > _FAR * len(self.target.x) / self.target.dynamics_temperature:
                 break
-        zeros, size = (
-            np.zeros_like(position),
-            np.sum(~hyperparameters.others(self.target, self.names)),
-        )
+        zeros = np.zeros_like(position)
+        size = np.sum(~hyperparameters.others(self.target, self.names))
         tuning = hyperparameters.first_tuning(self.size, size)
         steps = np.full(self.size, _FIRST_STEP)
         return Group(

@@ -27,7 +27,7 @@ from bnnz._target.target import Target
 
 # Until the mass is roughly known, small steps would cost more than all the draws do.
 _HASTE, _HASTY_ACCEPTANCE = 0.55, 0.8
-_DIVERGENCE = 1000  # the error in energy at which BlackJAX, like Stan, ends a trajectory
+DIVERGENCE = 1000  # the error in energy at which BlackJAX, like Stan, ends a trajectory
 
 
 class _Walker(NamedTuple):
@@ -214,7 +214,7 @@ def _walk(
             met_nan = _is_nan(info.proposal) & (end > start - population.IMPLAUSIBLE)
         # Far out on a divergence, a dense metric's kinetic energy can overflow to minus infinity,
         # and BlackJAX then accepts the point. No trajectory has the momentum to climb this far.
-        is_lost = ~(state.logdensity > old.state.logdensity - target.dimension - _DIVERGENCE)
+        is_lost = ~(state.logdensity > old.state.logdensity - target.dimension - DIVERGENCE)
         state = when(is_lost, old.state, state)
         info = info._replace(
             is_divergent=info.is_divergent | is_lost,

@@ -10,7 +10,7 @@ from bnnz._core.records import stored_as
 from bnnz._target.target import Target
 
 _DENSE_UP_TO = 100
-_WIDE_LEAPFROG = 300  # a network has long, flat valleys, in which NUTS takes its most, 1,023
+_WIDE_LEAPFROG = 300  # a network has long, flat valleys to cross
 _NUM_DRAWS = _NUM_WARMUP = 1000
 _ANNEALING = 0.4  # of the warm-up
 

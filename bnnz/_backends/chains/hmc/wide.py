@@ -8,13 +8,12 @@ import numpy as np
 from bnnz._backends.base import Outcome
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.groups import ChainGroups, Group, Reading
-from bnnz._backends.chains.hmc.run import check_divergences
+from bnnz._backends.chains.hmc.run import DIVERGENCE, check_divergences
 from bnnz._backends.chains.schedules import annealed
 from bnnz._backends.kernels.microcanonical import Trajectory
 from bnnz._diagnostics.evidence import check_nans
 from bnnz._target.target import Target
 
-_DIVERGENCE = 1000  # the error in energy that Stan counts as one
 _HASTE = 4  # while the target anneals, trajectories are this many times shorter
 
 
@@ -42,7 +41,7 @@ class WideHMC(ChainGroups):
         error = np.where(np.isfinite(moved.energy_error), moved.energy_error, np.inf)
         acceptance = np.exp(-np.maximum(error, 0))
         is_kept = rng.random(self.size) < acceptance
-        return Reading(is_kept, error > _DIVERGENCE, moved.met_nan, acceptance)
+        return Reading(is_kept, error > DIVERGENCE, moved.met_nan, acceptance)
 
     def log_step_change(self, reading: Reading) -> np.ndarray:
         """Slower to grow than to shrink, the more so the higher the target is."""
