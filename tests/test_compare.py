@@ -12,7 +12,8 @@ from scipy import integrate, special, stats
 
 import bnnz
 from bnnz._diagnostics import ranking
-from tests.problems import Conjugate, LogValue
+from bnnz._studies import refinement
+from tests.problems import Conjugate, LogValue, assert_evidence
 
 PROBLEM = Conjugate()
 TEST = (PROBLEM.test_x, PROBLEM.test_y)
@@ -67,6 +68,56 @@ def test_table(comparison):
     ensemble = comparison.ensemble()
     np.testing.assert_allclose(ensemble.weights[table.index], table["weight"])
     assert comparison.ensemble(weights="equal").weights.tolist() == [1 / 3] * 3
+
+
+def test_the_bounds_are_shown_and_can_leave_a_ranking_open(comparison):
+    table = comparison.table
+    assert tuple(table.loc["wide", ["lower_bound", "upper_bound"]]) == (
+        comparison.results["wide"].log_evidence_bounds
+    )
+    assert "upper_bound" in repr(comparison)
+    values, errors = np.array([0.0, -1.0, -9.0]), np.full(3, 0.1)
+    assert ranking.check_ranking("abc", values, errors, np.array([values - 0.2, values + 0.2])).ok
+    check = ranking.check_ranking("abc", values, errors, np.array([values - 0.2, [0.2, -0.8, 1.0]]))
+    assert not check.ok
+    assert "bounds cannot settle the ranking: 'a' leads 'c'" in check.finding
+
+
+@pytest.mark.parametrize("backend", [bnnz.SMC(num_particles=128), bnnz.Nested(num_live=100)])
+def test_a_time_limit_goes_to_the_contenders(backend, runs, tmp_path):
+    close = rival(3.5)
+    assert 0.5 < PROBLEM.log_evidence() - close.log_evidence() < 1.5
+    models = {"narrow": MODELS["narrow"], "close": close.model, "right": PROBLEM.model}
+    with pytest.warns(bnnz.SamplingWarning, match="give compare a time_limit"):
+        rough = compare(models, backend=backend, time_limit=1e-3).table
+    assert rough["effort"].tolist() == [1, 1, 1]
+
+    options = {"backend": backend, "time_limit": 1e6, "directory": tmp_path}
+    settled = compare(models, **options)
+    table = settled.table
+    assert list(table.index) == ["right", "close", "narrow"]
+    assert table.loc["narrow", "log_evidence"] == rough.loc["narrow", "log_evidence"]
+    assert table["effort"].iloc[0] == table["effort"].iloc[1] > table["effort"].iloc[2] == 1
+    assert (table["seed"] != 0).tolist() == [True, True, False]
+    # The row is that of one fresh run, with nothing kept from the runs that made it a contender.
+    best = settled.results["right"]
+    assert_evidence(best, PROBLEM.log_evidence())
+    assert best.log_evidence == table["log_evidence"].iloc[0]
+    theirs = [job for job in runs if job.target.program.model == PROBLEM.model]
+    again = theirs[-1].backend
+    assert best.log_evidence == PROBLEM.fit(again, seed=best.seed).log_evidence
+    runs.clear()
+    assert compare(models, **options).table["log_evidence"].equals(table["log_evidence"])
+    assert not runs
+
+
+def test_equal_models_are_given_up_on(monkeypatch):
+    monkeypatch.setattr(refinement, "_MOST_DOUBLINGS", 2)
+    with pytest.warns(bnnz.SamplingWarning, match="within noise"):
+        table = compare({"a": PROBLEM.model, "b": PROBLEM.model}, time_limit=1e6).table
+    assert table["effort"].tolist() == [4, 4]
+    with pytest.raises(ValueError, match="time_limit must be positive"):
+        compare(time_limit=0)
 
 
 def test_a_ranking_within_noise_says_so():

@@ -157,10 +157,17 @@ def test_bad_options(options, error, message, compilations):
     assert not compilations
 
 
-@pytest.mark.parametrize("backend", ["nested", "smc", "polychord"])
-def test_a_network_too_large_for_the_evidence(backend, compilations):
-    with pytest.raises(ValueError, match=r"2,708 dimensions.* stop at 2,000.*'hmc' or 'sghmc'"):
-        fit(bnnz.MLP((50, 50)), X["a"], Y, backend=backend)
+@pytest.mark.parametrize(
+    ("backend", "width", "figures"),
+    [
+        ("nested", 50, "2,708 dimensions.* stop at 2,000"),
+        ("polychord", 50, "2,708 dimensions.* stop at 2,000"),
+        ("smc", 100, "10,408 dimensions.* stop at 10,000"),
+    ],
+)
+def test_a_network_too_large_for_the_evidence(backend, width, figures, compilations):
+    with pytest.raises(ValueError, match=rf"{figures}.*'hmc' or 'sghmc'"):
+        fit(bnnz.MLP((width, width)), X["a"], Y, backend=backend)
     assert not compilations
 
 

@@ -1,22 +1,30 @@
-"""The network on which the other libraries fail."""
+"""The networks on which other libraries fail."""
 
 from pathlib import Path
 
+import pandas as pd
+
 from studies import problems
 from studies.records import Row, collect
+from studies.verdicts import scored, summary
 
-SETTINGS = {"num_particles": 512, "target_error": 0.1, "time_limit": 110}
+SEEDS = {"2": 5, "8": 5, "4 4": 5, "50": 5, "4 4 4 4": 1}  # by the hidden layers
 
 
 def hard(folder: Path) -> None:
-    """The 88-dimensional network by SMC with a time limit, on all cores, with compilation."""
-    jobs = [{"settings": SETTINGS, "seed": seed} for seed in range(5)]
-    runs = collect(folder / "hard.jsonl", _measure, jobs)
-    runs["miss"] = runs.log_evidence - runs.reference
-    print(runs[["seed", "seconds", "log_evidence", "error", "miss", "failed"]].round(2).to_string())
-    good = (runs.miss.abs() <= 1) & (runs.seconds < 120)
-    print(f"Within 1 nat in under 2 minutes: {good.sum()} of {len(runs)}")
+    """Default SMC on Boston housing, under the layer prior. Each run has one core, and compiles."""
+    runs = boston_runs(folder)
+    columns = ["hidden", "seed", "log_evidence", "error", "lower", "upper", "cpu_seconds", "failed"]
+    print(runs[columns].round(2).to_string(), end="\n\n")
+    print(summary(runs, "hidden"))
 
 
-def _measure(settings: Row, seed: int) -> list[Row]:
-    return [problems.solve(problems.network("4 4", "tanh", "layer"), "SMC", settings, seed)]
+def boston_runs(folder: Path) -> pd.DataFrame:
+    jobs = [
+        {"hidden": name, "seed": seed} for seed in range(5) for name in SEEDS if seed < SEEDS[name]
+    ]
+    return scored(collect(folder / "hard.jsonl", _measure, jobs, cores=1))
+
+
+def _measure(hidden: str, seed: int) -> list[Row]:
+    return [problems.solve(problems.network(hidden, "tanh", "layer"), "SMC", {}, seed)]

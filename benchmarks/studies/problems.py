@@ -57,8 +57,12 @@ def solve(problem: Problem, backend: str, settings: Row, seed: int) -> Row:
                 problem.model, *problem.data, backend=chosen, seed=seed, progress=False
             )
         checks = result.diagnose().table
+        lower, upper = result.log_evidence_bounds or (None, None)
         return {
             "seed": seed,
+            "dimension": result.dimension,
+            "lower": lower,
+            "upper": upper,
             "log_evidence": result.log_evidence,
             "error": result.log_evidence_error,
             "reference": problem.log_evidence,

@@ -1,6 +1,7 @@
 """Whether passed runs are right, and wrong runs are flagged."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,19 +38,9 @@ def calibration(folder: Path) -> None:
         for name in NETWORKS + LINEAR
         for count in [{"SMC": (7, 10), "Nested": (3, 7)}[backend][name in LINEAR]]
     ]
-    runs = _scored(collect(folder / "calibration.jsonl", _measure, jobs, cores=1))
-    runs["passed_within_2"] = (runs.errors_off.abs() <= 2).where(~runs.flagged).astype(float)
-    columns = {
-        "runs": ("seed", "size"),
-        "flagged": ("flagged", "sum"),
-        "passed_within_2": ("passed_within_2", "mean"),
-        "mean_miss": ("miss", "mean"),
-        "rms_miss": ("miss", lambda miss: np.sqrt(np.mean(miss**2))),
-        "mean_error": ("error", "mean"),
-        "cpu_seconds": ("cpu_seconds", "median"),
-    }
+    runs = scored(collect(folder / "calibration.jsonl", _measure, jobs, cores=1))
     for keys in (["problem", "backend"], "backend", lambda _: "all"):
-        print(runs.groupby(keys).agg(**columns).round(2).to_string(), end="\n\n")
+        print(summary(runs, keys), end="\n\n")
     spent = runs.groupby(["problem", "backend"])[["audit_seconds", "cpu_seconds"]].sum()
     shares = spent.audit_seconds / (spent.cpu_seconds - spent.audit_seconds)
     overall = runs.audit_seconds.sum() / (runs.cpu_seconds - runs.audit_seconds).sum()
@@ -64,7 +55,7 @@ def starved(folder: Path) -> None:
         for name in STARVED_PROBLEMS
         for backend, variants in STARVED.items()
     ]
-    runs = _scored(collect(folder / "starved.jsonl", _measure, jobs, cores=1))
+    runs = scored(collect(folder / "starved.jsonl", _measure, jobs, cores=1))
     runs["wrong"] = runs.errors_off.abs() > 3
     runs["caught"] = runs.wrong & runs.flagged
     by_variant = runs.groupby(["backend", "settings"], sort=False)
@@ -87,7 +78,35 @@ def _measure(problem: str, backend: str, variants: list[Row], seeds: list[int]) 
     ]
 
 
-def _scored(runs: pd.DataFrame) -> pd.DataFrame:
+def scored(runs: pd.DataFrame) -> pd.DataFrame:
+    """With each run's miss, in nats and in combined errors, and whether it failed a check."""
     miss = runs.log_evidence - runs.reference
     errors_off = miss / np.hypot(runs.error, runs.reference_error)
     return runs.assign(miss=miss, errors_off=errors_off, flagged=runs.failed.map(bool))
+
+
+def summary(runs: pd.DataFrame, keys: Any) -> str:
+    """A table of scored runs, by these columns."""
+    passed = runs.errors_off.abs().where(~runs.flagged)
+    slack, bounds = 2 * runs.reference_error, runs[["lower", "upper"]].astype(float)
+    runs = runs.assign(
+        passed_off=passed,
+        passed_within_2=(passed <= 2).where(~runs.flagged).astype(float),
+        bounded=(bounds.lower - slack <= runs.reference) & (runs.reference <= bounds.upper + slack),
+        width=bounds.upper - bounds.lower,
+    )
+    table = runs.groupby(keys, sort=False).agg(
+        runs=("seed", "size"),
+        dimension=("dimension", "max"),
+        flagged=("flagged", "sum"),
+        passed_within_2=("passed_within_2", "mean"),
+        most_off=("passed_off", "max"),
+        mean_miss=("miss", "mean"),
+        rms_miss=("miss", lambda miss: np.sqrt(np.mean(miss**2))),
+        mean_error=("error", "mean"),
+        bounded=("bounded", "sum"),
+        width=("width", "mean"),
+        cpu_seconds=("cpu_seconds", "median"),
+        most_seconds=("cpu_seconds", "max"),
+    )
+    return table.round(2).to_string()

@@ -130,6 +130,7 @@ class Traits:
 
     Attributes:
         gives_evidence: It starts at the prior, which must be proper, and finds log Z.
+        most_dimensions: The most at which it gives that.
         retempers: One run can be reweighted to any warmer likelihood temperature.
         is_point_estimate: It gives one point, and so has no temperature to sweep.
         needs_gradient: JAX must be able to differentiate the model.
@@ -141,6 +142,7 @@ class Traits:
     """
 
     gives_evidence: bool = False
+    most_dimensions: int = 2000
     retempers: bool = False
     is_point_estimate: bool = False
     needs_gradient: bool = False
@@ -177,6 +179,13 @@ class Backend(abc.ABC):
         """
         return self
 
+    def _with_effort(self, resolved: Any, more: int, slower: int) -> "Backend":
+        """Settings for `more` times the points of a run, and `slower` times its moves.
+
+        Every backend that gives the evidence has this.
+        """
+        raise NotImplementedError
+
     def _memory(self, target: Target) -> dict[str, float]:
         """About the least bytes that a run needs, under the settings to lower. Compile nothing."""
         return {}
@@ -209,6 +218,13 @@ def warm_started(backend: Backend, *, is_extension: bool = False) -> Backend:
     return backend._warm_started(is_extension)
 
 
+def with_effort(backend: Backend, resolved: Backend, num_doublings: int) -> Backend:
+    """Settings that double, so many times, the effort to which `backend` was resolved in a run."""
+    return backend._with_effort(
+        resolved, 2 ** math.ceil(num_doublings / 2), 2 ** (num_doublings // 2)
+    )
+
+
 def state_packages(backend: Backend) -> tuple[str, ...]:
     """The packages whose named tuples a checkpoint of this backend may name."""
     own = (
@@ -236,7 +252,7 @@ def _require(backend: Backend, target: Target) -> None:
     if traits.needs_purity:
         requirements.require_purity(target)
     if traits.gives_evidence:
-        requirements.require_evidence(target)
+        requirements.require_evidence(target, traits.most_dimensions)
     require_memory({MODEL_SIZE: _WORKING_COPIES * target.point_bytes} | backend._memory(target))
     if traits.needs_gradient:
         requirements.require_gradient(target)

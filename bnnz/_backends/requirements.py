@@ -6,10 +6,8 @@ import jax.numpy as jnp
 from bnnz._model import tempering
 from bnnz._target.target import Target
 
-_MAX_DIMENSION = 2000
 
-
-def require_evidence(target: Target) -> None:
+def require_evidence(target: Target, most_dimensions: int) -> None:
     """Refuse a target whose evidence is undefined, or out of reach."""
     if target.start:
         raise ValueError("An evidence backend must begin at the prior. Leave out start.")
@@ -25,10 +23,11 @@ def require_evidence(target: Target) -> None:
                 "is undefined. Give infer={'tempered': False} to the sites that it depends on, or "
                 "to the site itself, or temper the likelihood only."
             )
-    if target.dimension > _MAX_DIMENSION:
+    if target.dimension > most_dimensions:
         raise ValueError(
-            f"The model has {target.dimension:,} dimensions, and the evidence backends stop at "
-            f"{_MAX_DIMENSION:,}. For its posterior, use backend='hmc' or 'sghmc'."
+            f"The model has {target.dimension:,} dimensions, and this backend must stop at "
+            f"{most_dimensions:,}. Of those that give the evidence, backend='smc' goes farthest. "
+            "For the posterior alone, use backend='hmc' or 'sghmc'."
         )
 
 

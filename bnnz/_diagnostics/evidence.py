@@ -8,6 +8,9 @@ from bnnz._diagnostics.report import Check
 
 _FALSE_ALARMS = 1e-3
 _USE_FLOAT64 = "Use float64: call jax.config.update('jax_enable_x64', True) before fitting."
+# The sd of one replicate's log Z, in nats, that its weights may imply. Coarse stages have weights
+# with long tails, which imply too little.
+_MOST_SPREAD, _MOST_COARSE_SPREAD, _COARSE_BELOW = 1.25, 0.5, 0.97
 _LEAST_SHIFT = 0.02  # nats, which change no model's weight by more than 2%
 _MOST_SCATTER = 0.2  # nats: were it all a smooth tilt, it would move a mean by as many sds
 
@@ -54,13 +57,14 @@ def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) ->
     )
 
 
-def check_weights(spread: float, remedy: str) -> Check:
+def check_weights(spread: float, target_ess: float, remedy: str) -> Check:
     """Whether importance weights are even enough for a replicate's Z to be near its mean.
 
     Otherwise that mean rests on rare large values, and replicates agree on a figure that is low.
     """
     finding = f"The particles' uneven weights give one replicate's log Z an sd of {spread:.2f}."
-    return Check("weights", spread <= 0.5, spread, finding, remedy)
+    most = _MOST_COARSE_SPREAD if target_ess < _COARSE_BELOW else _MOST_SPREAD
+    return Check("weights", spread <= most, spread, finding, remedy)
 
 
 def check_insertion(p_value: float, remedy: str) -> Check:

@@ -30,21 +30,41 @@ def weigh(values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def check_ranking(names: Sequence[Any], values: np.ndarray, errors: np.ndarray) -> Check:
+def rivals(values: np.ndarray, errors: np.ndarray, bounds: np.ndarray | None = None) -> np.ndarray:
+    """Which of the later models could overtake the first. `bounds` has the lower and the upper."""
+    return _margins(values, errors, bounds).min(axis=0) <= 0
+
+
+def check_ranking(
+    names: Sequence[Any], values: np.ndarray, errors: np.ndarray, bounds: np.ndarray | None = None
+) -> Check:
     """Whether the first of these descending evidences is clear of every other."""
-    gaps, noise = values[0] - values[1:], np.hypot(errors[0], errors[1:])
-    if not len(gaps):
+    if len(values) == 1:
         return Check("ranking", True, np.inf, f"{names[0]!r} is the only model.", "")
-    rivals = [name for name, near in zip(names[1:], gaps <= _NOISE * noise, strict=True) if near]
-    nearest = int(np.argmin(gaps - _NOISE * noise))
-    lead = (
-        f"{names[0]!r} leads {names[1 + nearest]!r} by {gaps[nearest]:.2f} ± {noise[nearest]:.2f}"
-    )
-    others = f". In all, {len(rivals)} models could overtake it" if len(rivals) > 1 else ""
+    by_errors, by_bounds = margins = _margins(values, errors, bounds)
+    is_noise, count = by_errors.min() <= 0, int(np.sum(margins.min(axis=0) <= 0))
+    other = 1 + int(np.argmin(by_errors if is_noise or not count else by_bounds))
+    gap, noise = values[0] - values[other], np.hypot(errors[0], errors[other])
+    finding = f"{names[0]!r} leads {names[other]!r} by {gap:.2f} ± {noise:.2f}"
+    if is_noise:
+        finding = f"The ranking is within noise: {finding}"
+    elif count and bounds is not None:
+        finding = (
+            f"The bounds cannot settle the ranking: {finding}, but its lower bound, "
+            f"{bounds[0, 0]:.2f}, is under the other's upper one, {bounds[1, other]:.2f}"
+        )
     return Check(
         "ranking",
-        not rivals,
-        float(gaps[nearest]),
-        f"The ranking is within noise: {lead}{others}." if rivals else f"{lead}.",
-        "Use the ensemble, or set a smaller target_error to tell them apart.",
+        not count,
+        float(gap),
+        finding + (f". In all, {count} models could overtake it." if count > 1 else "."),
+        "Use the ensemble. To tell them apart, give compare a time_limit, or a longer one, or set "
+        "a smaller target_error.",
     )
+
+
+def _margins(values: np.ndarray, errors: np.ndarray, bounds: np.ndarray | None) -> np.ndarray:
+    """The first's lead over each other model: beyond their noise, and between their bounds."""
+    by_errors = values[0] - values[1:] - _NOISE * np.hypot(errors[0], errors[1:])
+    by_bounds = by_errors if bounds is None else bounds[0, 0] - bounds[1, 1:]
+    return np.array([by_errors, np.where(np.isnan(by_bounds), np.inf, by_bounds)])

@@ -11,7 +11,7 @@ from bnnz._model import vague
 from bnnz._model.execution import Prior
 
 _LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Logistic, dist.StudentT, dist.Cauchy)
-# A location-scale site has the value loc + scale^power * coordinate, with one of these powers.
+# A location-scale site has the value loc + scale^power * coordinate, with a power such as these.
 CENTRED, HALF_CENTRED, NON_CENTRED = 0.0, 0.5, 1.0
 
 
@@ -76,4 +76,6 @@ def _transform(prior: Prior, power: float) -> dist.transforms.Transform:
 
 
 def _unit(base: dist.Distribution, power: float) -> jax.Array:
-    return jnp.sqrt(base.scale) if power == HALF_CENTRED else base.scale
+    if power == HALF_CENTRED:
+        return jnp.sqrt(base.scale)
+    return base.scale if power == NON_CENTRED else base.scale**power

@@ -81,6 +81,18 @@ class Result:
         """The standard error of `log_evidence`, without any bias that all replicates share."""
         return self._outcome.log_evidence_error
 
+    @property
+    def log_evidence_bounds(self) -> tuple[float, float] | None:
+        """A lower and an upper bound on `log_evidence`, from an `SMC` run's two directions.
+
+        Each holds with a confidence of 95%, the upper one only if the run missed no mode. None
+        under other backends, for which `bracket_evidence` finds bounds.
+        """
+        found = self.diagnostics
+        if "lower_log_evidence" not in found:
+            return None
+        return found["lower_log_evidence"], found["upper_log_evidence"]
+
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
         """Equal-weight draws of each site, in the model's units, with any batch statistics."""
@@ -234,6 +246,8 @@ class Result:
             )
         if self.log_evidence is not None:
             lines.append(f"  log evidence  {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}")
+        if bounds := self.log_evidence_bounds:
+            lines[-1] += ", between {:.2f} and {:.2f}".format(*bounds)
         lines.append("  verdict       " + self._verdict.replace("\n", "\n" + " " * 16))
         return "\n".join(lines)
 

@@ -42,7 +42,8 @@ class Results(Mapping[Any, Result]):
         result = self._ends[name].result or self._loaded.get(name)
         if result is None:
             assert self._directory is not None
-            result = self._loaded[name] = self._directory.load(name, self._jobs[name])
+            result = self._directory.load(self._ends[name].name, self._jobs[name])
+            self._loaded[name] = result
         return result
 
     def __contains__(self, name: object) -> bool:
@@ -111,6 +112,13 @@ def run_many(
     folder = None if directory is None else Directory(directory)
     ends = {ended.name: ended for ended in run_jobs(jobs, folder, executor, title, progress)}
     return Results(jobs, ends, folder)
+
+
+def replacing(results: Results, fresh: Results, aliases: Mapping[Any, Any]) -> Results:
+    """The results, of which some give way to the fresh ones that have these other names."""
+    jobs = {**results._jobs, **{name: fresh._jobs[alias] for name, alias in aliases.items()}}
+    ends = {**results._ends, **{name: fresh._ends[alias] for name, alias in aliases.items()}}
+    return Results(jobs, ends, results._directory)
 
 
 def warning_of(results: Results, name: Any) -> str:

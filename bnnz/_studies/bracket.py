@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from bnnz._backends import requirements
-from bnnz._backends.base import Rounds
-from bnnz._backends.evidence.annealing import Annealing, Chains
-from bnnz._backends.evidence.pilot import Pilot, Plan
+from bnnz._backends.evidence.annealing import Chains, annealed_both_ways
+from bnnz._backends.evidence.pilot import for_tempering
 from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
 from bnnz._core import records
@@ -26,7 +25,7 @@ from bnnz._diagnostics import evidence, mixing, work
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result, parts_of
 from bnnz._running.driver import drive
-from bnnz._target.target import Target, positions_of
+from bnnz._target.target import positions_of
 
 _MIN_CHAINS = 16
 _MIN_OVERLAP = 16
@@ -107,7 +106,7 @@ def bracket_evidence(
     require_count("num_chains", num_chains, _MIN_CHAINS)
     require_fraction("target_ess", target_ess)
     require_flag("progress", progress)
-    target = parts_of(result).target_on(x, y)
+    target = for_tempering(parts_of(result).target_on(x, y))
     if not requirements.is_differentiable(target):
         raise ValueError(
             "bracket_evidence needs gradients, and JAX cannot differentiate this model."
@@ -119,22 +118,12 @@ def bracket_evidence(
     rows = rng.permutation(population.resample(result.weighted.weights, num_chains, rng))
     starts = positions_of(target, take(result.weighted.points, rows))
     # Another stream than the fit's, whose seed is likely the same.
-    rounds = _anneal(target, starts, target_ess)
+    rounds = annealed_both_ways(target, starts, target_ess)
     states = drive(rounds, target, int(rng.integers(2**32)), "Bracket", progress)
     bracket = _judge(result, states)
     if failures := bracket.diagnose().failures:
         warn(failures, SamplingWarning)
     return bracket
-
-
-def _anneal(target: Target, starts: np.ndarray, target_ess: float) -> Rounds[list[Chains]]:
-    (pilot,) = yield Pilot(target, None, len(starts))
-    num_replicates = -(-len(starts) // population.block_size(target))
-    return (
-        yield Annealing(
-            target, Plan(pilot.knots, target_ess), np.array_split(starts, num_replicates)
-        )
-    )
 
 
 def _judge(result: Result, states: list[Chains]) -> Bracket:

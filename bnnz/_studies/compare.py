@@ -11,7 +11,7 @@ import pandas as pd
 
 from bnnz._backends.base import Backend, as_backend, traits_of
 from bnnz._core import records
-from bnnz._core.errors import SamplingError, SamplingWarning, warn
+from bnnz._core.errors import SamplingError, SamplingWarning, require_positive, warn
 from bnnz._diagnostics import ranking
 from bnnz._diagnostics.report import Check, Report, without_math
 from bnnz._results.comparable import require_comparable
@@ -20,8 +20,10 @@ from bnnz._running.job import Job, make_job, sharing_inputs
 from bnnz._running.many import Results, checks_of, run_many, warning_of
 from bnnz._running.pool.scheduler import about_job
 from bnnz._studies.held_out import require_test
+from bnnz._studies.refinement import refined
 
 _BRIEF = ("dimension", "log_evidence", "log_evidence_error", "weight", "weight_error")
+_BOUNDS = ["lower_bound", "upper_bound"]
 
 
 class Comparison:
@@ -58,7 +60,8 @@ class Comparison:
         return without_math(self._brief().to_html() + "".join(lines))
 
     def _brief(self) -> pd.DataFrame:
-        columns = [*_BRIEF, *self.table.columns.intersection(["mse", "cross_entropy"]), "ok"]
+        extra = self.table.columns.intersection([*_BOUNDS, "effort", "mse", "cross_entropy"])
+        columns = [*_BRIEF, *extra, "ok"]
         return self.table[columns].round(3).rename_axis(None)
 
     def _verdict(self) -> str:
@@ -77,6 +80,7 @@ def compare(
     directory: str | os.PathLike[str] | None = None,
     executor: Any = None,
     progress: bool = True,
+    time_limit: float | None = None,
 ) -> Comparison:
     """Fit several models to the same data, and rank them by evidence.
 
@@ -86,20 +90,25 @@ def compare(
         backend: One that gives the evidence: "nested", "smc", "polychord", or their settings.
         test: A held-out `(x, y)`, to score each model on. It plays no part in the ranking.
         directory, executor, progress: As for `fit_many`.
+        time_limit: Seconds in which to settle the first place. After one fit of each model, the
+            leader and those that could overtake it are fitted afresh with more effort, while
+            another round seems to fit in the time. The result then depends on the machine's speed.
 
     Returns:
         An object with `table`, `results`, `ensemble()` and `diagnose()`. The table has `dimension`,
         `log_evidence` and `log_evidence_error`; `weight`, the model's posterior probability, and
         `weight_error`, its standard deviation under those errors; `probability_best`, that its
-        evidence is the highest; `within_noise`, if another model is within two combined errors; any
-        scores; and `backend`, `seed`, `ok`, `warning` and `seconds`. A model that gave no result
-        comes last, with its error in `warning`.
+        evidence is the highest; `within_noise`, if another model is within two combined errors;
+        under `SMC`, `lower_bound` and `upper_bound`; with a time limit, `effort`, as a multiple of
+        the first fit's; any scores; and `backend`, `seed`, `ok`, `warning` and `seconds`. A model
+        that gave no result comes last, with its error in `warning`.
 
     Raises:
         SamplingError: If no model gave a result.
 
     Warns:
-        SamplingWarning: If the first place is within noise, or a run failed a check or failed.
+        SamplingWarning: If the errors or the bounds leave the first place open, or a run failed a
+            check or failed.
 
     Example:
         >>> import bnnz
@@ -122,6 +131,7 @@ def compare(
             f"{records.name_of(settings)} gives no evidence. Use backend='nested' or 'smc', or mix "
             "the results of fit_many with Ensemble(results, weights='equal')."
         )
+    require_positive("time_limit", time_limit, optional=True)
     jobs = {}
     seen: dict[Any, Any] = {}
     for name, model in models.items():
@@ -132,29 +142,40 @@ def compare(
                 require_test(test, jobs[name])
     require_comparable("Models", jobs)
 
-    results = run_many(jobs, directory, executor, "Compare", progress)
+    def run(some: Mapping[Any, Job]) -> Results:
+        return run_many(some, directory, executor, "Compare", progress)
+
+    results, efforts = (run(jobs), {}) if time_limit is None else refined(jobs, run, time_limit)
     if not results:
         name, error = next(iter(results.failures.items()))
         raise SamplingError(f"No model gave a result. In {name!r}: {error}") from error
-    table = _tabulate(jobs, results, test)
-    checks = (ranking.check_ranking(list(table.index[: len(results)]), *_evidences(table)),)
+    table = _tabulate(jobs, results, efforts, test)
+    finished = table.iloc[: len(results)]
+    bounds = finished.reindex(columns=_BOUNDS).to_numpy().T
+    checks = (ranking.check_ranking(list(finished.index), *_evidences(table), bounds),)
     comparison = Comparison(table, results, checks + checks_of(results))
     if failures := comparison.diagnose().failures:
         warn(failures, SamplingWarning)
     return comparison
 
 
-def _tabulate(jobs: dict[Any, Job], results: Results, test: tuple[Any, Any] | None) -> pd.DataFrame:
+def _tabulate(
+    jobs: dict[Any, Job], results: Results, efforts: dict[Any, int], test: tuple[Any, Any] | None
+) -> pd.DataFrame:
     rows = []
     for name, job in jobs.items():
         row: dict[str, Any] = {"dimension": job.target.dimension}
+        seed = job.seed
         if name in results:
             result = results[name]
+            seed = result.seed
             row["log_evidence"] = result.log_evidence
             row["log_evidence_error"] = result.log_evidence_error
+            row |= dict(zip(_BOUNDS, result.log_evidence_bounds or (), strict=False))
+            row |= {"effort": efforts[name]} if efforts else {}
             row |= {} if test is None else result.score(*test)
         warning = warning_of(results, name)
-        row |= {"backend": records.name_of(job.backend).lower(), "seed": job.seed}
+        row |= {"backend": records.name_of(job.backend).lower(), "seed": seed}
         rows.append(
             row | {"ok": not warning, "warning": warning, "seconds": results.seconds.get(name)}
         )

@@ -14,6 +14,7 @@ def audited(outcome: Outcome, target: Target, traits: Traits, seed: int) -> Outc
         return outcome
     rng = np.random.default_rng([seed, 1])
     outcome = outcome.adding(rounding.check(outcome, target, rng))
-    if not all(check.ok for check in outcome.checks):  # its weights would mean little
+    # Its weights would mean little. But the search can find the mass whose loss `directions` shows.
+    if not all(check.ok or check.name == "directions" for check in outcome.checks):
         return outcome
     return modes.checked(outcome, target, rng)

@@ -23,6 +23,8 @@ from bnnz._backends.kernels import population
 from bnnz._compile.blocks import in_blocks, join, take
 from bnnz._compile.cache import jit_small
 from bnnz._core.errors import SamplingError
+from bnnz._diagnostics import directions
+from bnnz._diagnostics.directions import Estimate
 from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target, map_points, positions_of
 
@@ -161,7 +163,7 @@ def _noise(outcome: Outcome, peak: _Weighed) -> float:
     """The standard error of a peak's `excess`."""
     independent = min(outcome.diagnostics.get("effective_sample_size", math.inf), _NUM_DRAWS) / 2
     counting = np.sqrt(np.float64(1 - peak.share) / (peak.share * independent))
-    return math.hypot(outcome.log_evidence_error or 0.0, peak.error, counting)
+    return math.hypot(_own_error(outcome), peak.error, counting)
 
 
 def _judged(outcome: Outcome, target: Target, found: list[_Weighed]) -> Outcome:
@@ -208,13 +210,24 @@ def _judged(outcome: Outcome, target: Target, found: list[_Weighed]) -> Outcome:
 def _mended(outcome: Outcome, peak: _Weighed, finding: str) -> Outcome:
     """Tempering can lose mass in a funnel on its way, and yet arrive at the right posterior."""
     assert outcome.log_evidence is not None
-    outcome = dataclasses.replace(
-        outcome,
-        log_evidence=outcome.log_evidence + peak.excess,
-        log_evidence_error=max(outcome.log_evidence_error or 0.0, peak.error),
+    found = Estimate(outcome.log_evidence + peak.excess, max(_own_error(outcome), peak.error))
+    lower, upper = directions.bounds(found, found)
+    return dataclasses.replace(
+        outcome, log_evidence=found.value, log_evidence_error=found.error
+    ).adding(
+        [
+            Check("modes", True, peak.excess, finding, ""),
+            Check("directions", True, 0.0, "The peak's own mass stands in for both.", ""),
+        ],
+        kl_divergence=outcome.diagnostics["kl_divergence"] - peak.excess,
+        lower_log_evidence=lower,
+        upper_log_evidence=max(upper, outcome.diagnostics["upper_log_evidence"]),
     )
-    shifted = {k: v - peak.excess for k, v in outcome.diagnostics.items() if k == "kl_divergence"}
-    return outcome.adding([Check("modes", True, peak.excess, finding, "")], **shifted)
+
+
+def _own_error(outcome: Outcome) -> float:
+    """That of log Z, before annealing back had widened it."""
+    return float(outcome.diagnostics.get("forward_error", outcome.log_evidence_error or 0.0))
 
 
 def _check_missed(outcome: Outcome, target: Target, peak: _Weighed) -> Check:

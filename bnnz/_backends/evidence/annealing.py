@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from bnnz._backends.base import Round, host_seed
-from bnnz._backends.evidence.pilot import Plan
+from bnnz._backends.base import Round, Rounds, host_seed
+from bnnz._backends.evidence.pilot import piloted
+from bnnz._backends.evidence.plan import Plan
 from bnnz._backends.kernels import isokinetic, population
 from bnnz._backends.kernels.population import Points
 from bnnz._target.target import Target
@@ -28,6 +29,15 @@ class Chains(NamedTuple):
     num_nans: int = 0
 
 
+def annealed_both_ways(
+    target: Target, starts: np.ndarray, target_ess: float
+) -> Rounds[list[Chains]]:
+    """A pilot, and then as many chains each way as there are positions to come back from."""
+    knots = yield from piloted(target, None, len(starts))
+    blocks = np.array_split(starts, -(-len(starts) // population.block_size(target)))
+    return (yield Annealing(target, Plan(knots, target_ess), blocks))
+
+
 class Annealing(Round[Chains]):
     """Even replicates run forward from the prior, and odd ones back, each from one of `starts`.
 
@@ -45,7 +55,7 @@ class Annealing(Round[Chains]):
     def start(self, replicate: int, key: jax.Array) -> Chains:
         seed, starts, reverse = host_seed(key), self.starts[replicate // 2], bool(replicate % 2)
         if reverse:
-            points, _ = isokinetic.stand(self.target, starts)
+            points, _ = isokinetic.stand(self.target, starts, self.plan.knot(0).tuning.whitener)
             burn_in = (points.log_likelihood,)
             return Chains(points, np.zeros(len(starts)), self.courses[1], True, seed, burn_in)
         points, nans = population.draw_prior(self.target, np.random.default_rng(seed), len(starts))

@@ -65,8 +65,8 @@ class _Walk(Round[_Walkers]):
 
     def _new_half(self, rng: np.random.Generator) -> tuple[Points, np.ndarray]:
         position = self.position[population.resample(self.weights, _HALF_SIZE, rng)]
-        points, force = isokinetic.stand(self.target, position)
         whitener = initial_whitener(position)
+        points, force = isokinetic.stand(self.target, position, whitener)
         for _ in range(8):  # from the spread between modes down to their width
             whitener = updated_whitener(whitener, force)
         return points, whitener

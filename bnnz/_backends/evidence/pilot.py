@@ -5,75 +5,92 @@ their metric on a linear regression with 17 parameters. One that follows a fixed
 unbiased estimate of Z, however poor the plan.
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from bnnz._backends.base import Round, host_seed
+from bnnz._backends.base import Round, Rounds, host_seed
+from bnnz._backends.evidence.plan import SPREAD, Knot
 from bnnz._backends.kernels import isokinetic, population
+from bnnz._backends.kernels.diagonal import Diagonal, first_diagonal
 from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._backends.kernels.metric import initial_whitener, updated_whitener, within_spread
+from bnnz._backends.kernels.metric import JITTER, initial_whitener, updated_whitener, within_spread
 from bnnz._backends.kernels.population import Points
 from bnnz._compile.blocks import take
 from bnnz._target.target import Target
 
-# Islands are resampled apart, so that the metric does not come to fit a single mode. The first
-# is left out of the metric and sets the step size, as a stranger to it like the real particles.
-_ISLANDS, _SIZE = 4, 32
-_SPREAD = 0.14  # the variance that a stage adds to a particle's log weight
+
+class _Habits(NamedTuple):
+    """How a pilot goes about its work, under one kind of metric.
+
+    Attributes:
+        islands: Their number and size. They are resampled apart, so that the metric does not come
+            to fit a single mode.
+        smoothing: The weight of one move's noisy estimate of the autocorrelation time.
+        length_per_move, longest: A trajectory's whitened length grows with that time, up to one
+            beyond which more stages serve better.
+        jitter: The sd of the log step.
+    """
+
+    islands: tuple[int, int]
+    smoothing: float
+    length_per_move: float
+    longest: float
+    jitter: float
+
+
+# A dense metric needs many gradients. The first island is left out of it and sets the step size, as
+# a stranger to it like the real particles.
+_DENSE = _Habits((4, 32), 0.2, 2.0, 16.0, JITTER)
+# A wide network's particles differ more in stiffness, and the stiffest would stick without short
+# steps now and then.
+_DIAGONAL = _Habits((2, 16), 0.1, 1.2, 8.0, 0.5)
+# Up to the first dimension a dense metric costs little, and beyond the second too much memory.
+_ALWAYS_DENSE, _NEVER_DENSE = 200, 2000
+_LEAST_GAIN = 2  # from a dense metric, since its pilot has four times the particles
+# Most weights of a wide layer are left to their prior, and its precision moves faster with them in
+# tow. All the way, at 1, particles with large weights stick.
+_WIDE_CENTRING = 0.75
+_SHORTEST = 2.5  # a whitened length that crosses a standard normal
 _FEWEST_MOVES = 16  # to tune them, however weak the likelihood
 _FIRST_STEP = 0.3  # in whitened units: accepted under most priors, and soon tuned
 _RESAMPLE_BELOW = 0.5  # of an island's size, in effective particles
 _LEAST_RISE = 1e-6  # of beta, so that the run ends even if one particle takes all the weight
 # The autocorrelation time is summed over a window that fades by this factor a move, and so reaches
-# back some 30 moves. One move's estimate is noisy, and enters with the weight `_SMOOTHING`.
-_FADE, _SMOOTHING = 0.97, 0.2
+# back some 30 moves.
+_FADE = 0.97
 # A time above this is the start of a longer one, which the pilot is too brief to see.
 _LONG_AUTOCORRELATION = 4
-# A trajectory's whitened length grows with the autocorrelation time: from one that crosses a
-# standard normal, to one beyond which more stages serve better.
-_LENGTH_PER_MOVE, _LENGTHS = 2, (2.5, 16.0)
-# Above this dimension the islands that shape the metric sit well above the one that does not, which
-# would pass for autocorrelation. So each is centred on its own mean.
-_CENTRE_APART = 200
-_DIMENSIONS_PER_STAGE = 400  # a metric is large, so one is kept for every D / this many stages
+# It also misses the slow modes of a rough target, which make the time up to so much longer.
+_MOST_HIDDEN = 3
+_DIMENSIONS_PER_STAGE = (
+    400  # a dense metric is large, so one is kept for every D / this many stages
+)
 
 
-class Knot(NamedTuple):
-    """One of the pilot's stages.
-
-    `beta` is the inverse temperature of the likelihood, and `autocorrelation_time` the number of
-    moves that it takes there to make an independent log-likelihood.
-    """
-
-    beta: float
-    tuning: Tuning
-    autocorrelation_time: float
+def for_tempering(target: Target) -> Target:
+    """The target in the coordinates that serve best between its prior and its posterior."""
+    is_wide = target.dimension > _ALWAYS_DENSE
+    return dataclasses.replace(target, centring=_WIDE_CENTRING) if is_wide else target
 
 
-class Plan:
-    """The pilot's stages, divided so that each keeps `target_ess` of the effective sample size."""
-
-    def __init__(self, knots: tuple[Knot, ...], target_ess: float) -> None:
-        self.knots = knots
-        count = math.ceil(len(knots) * math.sqrt(_SPREAD / -math.log(target_ess)))
-        self._places = np.arange(count + 1) * len(knots) / count
-        ends = [0.0, *(knot.beta for knot in knots)]
-        self.betas = np.interp(self._places, np.arange(len(ends)), ends)
-        self.num_stages = count
-
-    def knot(self, stage: int) -> Knot:
-        """The knot for the move at `betas[stage]`. After the last stage it is the last."""
-        return self.knots[max(0, math.ceil(self._places[min(stage, self.num_stages)]) - 1)]
+def piloted(target: Target, num_leapfrog: int | None, num_draws: int) -> Rounds[tuple[Knot, ...]]:
+    """A pilot's stages. In many dimensions its metric is diagonal, unless a dense one would pay."""
+    is_dense = target.dimension <= _ALWAYS_DENSE
+    (state,) = yield Pilot(target, num_leapfrog, num_draws, is_dense)
+    if _dense_would_pay(target, state.metric):
+        (state,) = yield Pilot(target, num_leapfrog, num_draws, is_dense=True)
+    return state.knots
 
 
 class _State(NamedTuple):
     points: Points
     weights: np.ndarray  # by island
     history: np.ndarray  # each particle's earlier log-likelihoods, standardised and fading
-    whitener: np.ndarray
+    metric: np.ndarray | Diagonal
     step_size: float
     seed: int
     knots: tuple[Knot, ...] = ()
@@ -85,71 +102,87 @@ class Pilot(Round[_State]):
 
     num_replicates, span = 1, 0.1
 
-    def __init__(self, target: Target, num_leapfrog: int | None, num_draws: int) -> None:
+    def __init__(
+        self, target: Target, num_leapfrog: int | None, num_draws: int, is_dense: bool
+    ) -> None:
         self.target, self.num_leapfrog, self.num_draws = target, num_leapfrog, num_draws
+        self.is_dense, self.habits = is_dense, _DENSE if is_dense else _DIAGONAL
+        self.islands = self.habits.islands
 
     def start(self, replicate: int, key: jax.Array) -> _State:
-        rng, count = np.random.default_rng(seed := host_seed(key)), _ISLANDS * _SIZE
+        rng, count = np.random.default_rng(seed := host_seed(key)), math.prod(self.islands)
         points, num_nans = population.draw_prior(self.target, rng, count)
         if np.isneginf(points.log_likelihood).any():
             points, num_nans = population.draw_prior(self.target, rng, max(count, self.num_draws))
         found = np.flatnonzero(np.isfinite(points.log_likelihood))
         if not len(found):
             raise population.nothing_found(len(points.position), num_nans)
+        sizes = np.array([latent.stop - latent.start for latent in self.target.program.latents])
+        drawn = points.position
         return _State(
             points=take(points, np.resize(found, count)),
-            weights=np.full((_ISLANDS, _SIZE), 1 / _SIZE),
+            weights=np.full(self.islands, 1 / self.islands[1]),
             history=np.zeros(count),
-            whitener=initial_whitener(points.position),
+            metric=initial_whitener(drawn) if self.is_dense else first_diagonal(drawn, sizes),
             step_size=_FIRST_STEP,
             seed=seed,
         )
 
     def advance(self, state: _State) -> _State:
         rng = np.random.default_rng([state.seed, state.num_moves + 1])
-        last = state.knots[-1] if state.knots else Knot(0.0, Tuning(state.whitener, 0, 0), 1.0)
+        metric, (num_islands, size) = state.metric, self.islands
+        whitener = metric.whitener if isinstance(metric, Diagonal) else metric
+        last = state.knots[-1] if state.knots else Knot(0.0, Tuning(whitener, 0, 0), 1.0)
         log_likelihood = state.points.log_likelihood.astype(np.float64)
-        flat = state.weights.ravel() / _ISLANDS
+        flat = state.weights.ravel() / num_islands
         centred = log_likelihood - flat @ log_likelihood
-        if self.target.dimension > _CENTRE_APART:
-            means = np.sum(state.weights * log_likelihood.reshape(_ISLANDS, _SIZE), axis=1)
-            centred = log_likelihood - np.repeat(means, _SIZE)
+        if self.is_dense and self.target.dimension > _ALWAYS_DENSE:
+            # The islands that shape the metric then sit well above the one that does not, which
+            # would pass for autocorrelation.
+            means = np.sum(state.weights * log_likelihood.reshape(self.islands), axis=1)
+            centred = log_likelihood - np.repeat(means, size)
         scores = centred / (math.sqrt(flat @ centred**2) or 1.0)
         latest, before = 1 + 2 * flat @ (state.history * scores), last.autocorrelation_time
-        time = max(1.0, before + _SMOOTHING * (latest - before))
-        spread = _SPREAD / (time * max(1.0, time / _LONG_AUTOCORRELATION) ** 0.5)
+        time = max(1.0, before + self.habits.smoothing * (latest - before))
+        spread = SPREAD / (time * max(1.0, time / _LONG_AUTOCORRELATION) ** 0.5)
+        if isinstance(metric, Diagonal):
+            spread /= min(metric.roughness, _MOST_HIDDEN)
         rise = _increment(log_likelihood, flat, spread, last.beta or 1.0)
         beta = min(1.0, last.beta + max(rise, _LEAST_RISE * last.beta))
 
-        by_island = log_likelihood.reshape(_ISLANDS, _SIZE)
+        by_island = log_likelihood.reshape(self.islands)
         weights = state.weights * np.exp(
             (beta - last.beta) * (by_island - by_island.max(1)[:, None])
         )
         weights /= weights.sum(axis=1, keepdims=True)
         rows = np.arange(flat.size).reshape(weights.shape)
         for island in np.flatnonzero(
-            (np.sum(weights**2, axis=1) > 1 / (_RESAMPLE_BELOW * _SIZE)) | (weights.min(1) == 0)
+            (np.sum(weights**2, axis=1) > 1 / (_RESAMPLE_BELOW * size)) | (weights.min(1) == 0)
         ):
-            rows[island] = rows[island][population.resample(weights[island], _SIZE, rng)]
-            weights[island] = 1 / _SIZE
+            rows[island] = rows[island][population.resample(weights[island], size, rng)]
+            weights[island] = 1 / size
         points, history = take((state.points, _FADE * (state.history + scores)), rows.ravel())
 
-        length, dimension = (
-            float(np.clip(_LENGTH_PER_MOVE * time, *_LENGTHS)),
-            self.target.dimension,
-        )
+        length = float(np.clip(self.habits.length_per_move * time, _SHORTEST, self.habits.longest))
+        dimension = self.target.dimension
         num_steps = self.num_leapfrog or isokinetic.steps_for(length, state.step_size, dimension)
-        tuning = Tuning(state.whitener, state.step_size, num_steps)
+        tuning = Tuning(whitener, state.step_size, num_steps, self.habits.jitter)
         moved = isokinetic.move(self.target, rng, points, beta, tuning)
-        if state.num_moves % math.ceil(dimension / _DIMENSIONS_PER_STAGE):
-            tuning = tuning._replace(whitener=last.tuning.whitener)
-        whitener = updated_whitener(state.whitener, moved.force[_SIZE:][moved.accepted[_SIZE:]])
+        if isinstance(metric, Diagonal):
+            metric = metric.updated(moved.force[moved.accepted], moved.points.position)
+            judges = moved.accepted
+        else:
+            metric = updated_whitener(metric, moved.force[size:][moved.accepted[size:]])
+            metric = within_spread(metric, moved.points.position[size:])
+            judges = moved.accepted[:size]
+            if state.num_moves % math.ceil(dimension / _DIMENSIONS_PER_STAGE):
+                tuning = tuning._replace(whitener=last.tuning.whitener)
         return _State(
             points=moved.points,
             weights=weights,
             history=history,
-            whitener=within_spread(whitener, moved.points.position[_SIZE:]),
-            step_size=isokinetic.next_step_size(tuning, moved.accepted[:_SIZE]),
+            metric=metric,
+            step_size=isokinetic.next_step_size(tuning, judges),
             seed=state.seed,
             knots=(*(knot for knot in state.knots if knot.beta < 1), Knot(beta, tuning, time)),
             num_moves=state.num_moves + 1,
@@ -158,9 +191,18 @@ class Pilot(Round[_State]):
     def progress(self, state: _State) -> float:
         if not state.knots:
             return 0.0
+        if _dense_would_pay(self.target, state.metric):
+            return 1.0
         # Once the likelihood dominates, each stage raises beta by a steady factor.
-        to_come = -math.log(state.knots[-1].beta) * math.sqrt(0.5 * self.target.dimension / _SPREAD)
+        to_come = -math.log(state.knots[-1].beta) * math.sqrt(0.5 * self.target.dimension / SPREAD)
         return state.num_moves / max(state.num_moves + to_come, _FEWEST_MOVES)
+
+
+def _dense_would_pay(target: Target, metric: np.ndarray | Diagonal) -> bool:
+    """Whether it would lengthen the step by more than its products add to a gradient's cost."""
+    if not isinstance(metric, Diagonal) or target.dimension > _NEVER_DENSE:
+        return False
+    return metric.shared**0.5 > _LEAST_GAIN * (1 + target.dimension / len(target.x))
 
 
 def _increment(

@@ -35,11 +35,12 @@ SPARE = 2
 
 
 class Tuning(NamedTuple):
-    """A step moves each whitened coordinate by about `step_size`."""
+    """A step moves each whitened coordinate by about `step_size`, whose log has sd `jitter`."""
 
     whitener: np.ndarray
     step_size: float
     num_steps: int
+    jitter: float = JITTER
 
 
 class Moved(NamedTuple):
@@ -64,7 +65,7 @@ def move(
     count, dimension = start.position.shape
     velocity = rng.standard_normal((count, dimension + SPARE), start.position.dtype)
     velocity = velocity[:, :dimension] / np.linalg.norm(velocity, axis=1, keepdims=True)
-    jitter = np.exp(JITTER * rng.standard_normal((count, 1), velocity.dtype))
+    jitter = np.exp(tuning.jitter * rng.standard_normal((count, 1), velocity.dtype))
     step = jitter * (tuning.step_size * (dimension + SPARE - 1) ** 0.5)
     end, kinetic_change, force, distance = population.in_blocks(
         lambda rows: _integrate(target, *rows, float(beta), tuning.whitener, tuning.num_steps),
@@ -81,9 +82,12 @@ def move(
     return Moved(points, accepted, force, jump_distance, int(undefined.sum()))
 
 
-def stand(target: Target, position: np.ndarray) -> tuple[Points, np.ndarray]:
-    """The densities and the posterior's gradient at each row, by a move of no length."""
-    zeros, whitener = np.zeros_like(position), np.eye(target.dimension, dtype=position.dtype)
+def stand(target: Target, position: np.ndarray, whitener: np.ndarray) -> tuple[Points, np.ndarray]:
+    """The densities and the posterior's gradient at each row, by a move of no length.
+
+    It shares the compiled code of moves under a whitener of this shape.
+    """
+    zeros = np.zeros_like(position)
     points, _, force, _ = population.in_blocks(
         lambda rows: _integrate(target, *rows, 1.0, whitener, 1),
         target,

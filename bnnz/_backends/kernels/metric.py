@@ -25,16 +25,24 @@ _OUTLIER = 4  # times the typical squared norm: a larger gradient would set the 
 
 
 def times(rows: jax.Array, whitener: jax.Array) -> jax.Array:
-    """The product at full precision. At a GPU's default, a move reverses to only three digits."""
+    """The product with a matrix, or with the diagonal of one.
+
+    It has full precision: at a GPU's default, a move reverses to only three digits.
+    """
+    if whitener.ndim == 1:
+        return rows * whitener
     return jnp.matmul(rows, whitener, precision="highest")
 
 
-def initial_whitener(position: np.ndarray) -> np.ndarray:
-    """A diagonal whitener from draws of the prior, whose tails may be heavy."""
+def prior_widths(position: np.ndarray) -> np.ndarray:
+    """Each coordinate's spread among draws of the prior, whose tails may be heavy."""
     lower, upper = np.quantile(position, [0.25, 0.75], axis=0)
-    return np.diag(np.where(upper > lower, (upper - lower) / _NORMAL_IQR, 1.0)).astype(
-        position.dtype
-    )
+    return np.where(upper > lower, (upper - lower) / _NORMAL_IQR, 1.0).astype(position.dtype)
+
+
+def initial_whitener(position: np.ndarray) -> np.ndarray:
+    """The whitener to start with, at draws of the prior."""
+    return np.diag(prior_widths(position))
 
 
 def updated_whitener(whitener: np.ndarray, *forces: np.ndarray) -> np.ndarray:
@@ -46,7 +54,8 @@ def updated_whitener(whitener: np.ndarray, *forces: np.ndarray) -> np.ndarray:
     if not count:
         return whitener
     with np.errstate(all="ignore"):
-        whitened = np.concatenate([_clip(force @ whitener.T) for force in forces]) / count**0.5
+        whitened = np.concatenate([without_outliers(force @ whitener.T) for force in forces])
+        whitened /= count**0.5
         moments = np.einsum("ij,ij->j", whitened, whitened)
         overall = moments.mean()
     if not 0 < overall < np.inf:
@@ -62,7 +71,7 @@ def updated_whitener(whitener: np.ndarray, *forces: np.ndarray) -> np.ndarray:
     return (1 + rate) * whitener - (rate * whitened.T) @ (whitened @ whitener)
 
 
-def _clip(force: np.ndarray) -> np.ndarray:
+def without_outliers(force: np.ndarray) -> np.ndarray:
     """Drop the unusable gradients, and shorten the outliers."""
     size = np.einsum("ij,ij->i", force, force)
     usable = np.isfinite(size) & (size > 0)

@@ -74,6 +74,16 @@ class Nested(Backend):
     def _require(self, target: Target) -> None:
         """The traits say all, and choosing the moves would compile them."""
 
+    def _with_effort(self, resolved: Any, more: int, slower: int) -> "Nested":
+        return dataclasses.replace(
+            resolved,
+            num_live=more * resolved.num_live,
+            num_replicates=more * resolved.num_replicates,
+            num_moves=slower * resolved.num_moves,
+            target_error=None,
+            time_limit=None,
+        )
+
     def _sizes(self) -> tuple[int, int]:
         each = 4000 if on_accelerator() else 250
         num_live = given(self.num_live, each * given(self.num_replicates, 4))

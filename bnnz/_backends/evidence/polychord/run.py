@@ -70,6 +70,11 @@ class PolyChord(Backend):
     def _traits(self) -> Traits:
         return Traits(gives_evidence=True, retempers=True)
 
+    def _with_effort(self, resolved: Any, more: int, slower: int) -> "PolyChord":
+        return dataclasses.replace(
+            self, num_live=more * resolved.num_live, num_repeats=slower * resolved.num_repeats
+        )
+
     def _memory(self, target: Target) -> dict[str, float]:
         num_live, repeats = (
             given(self.num_live, _NUM_LIVE),

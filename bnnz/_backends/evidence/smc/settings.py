@@ -8,15 +8,26 @@ import numpy as np
 
 from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
 from bnnz._backends.evidence.effort import Replicated, require_precision
-from bnnz._backends.evidence.pilot import Knot, Pilot, Plan
-from bnnz._backends.evidence.smc.replicates import KEPT_STAGES, Replicates, smc_outcome
+from bnnz._backends.evidence.pilot import for_tempering, piloted
+from bnnz._backends.evidence.plan import Knot, Plan
+from bnnz._backends.evidence.smc.budget import (
+    FEWEST_PARTICLES,
+    MOST_PARTICLES,
+    NUM_REPLICATES,
+    budget,
+)
+from bnnz._backends.evidence.smc.outcome import smc_outcome
+from bnnz._backends.evidence.smc.replicates import KEPT_STAGES, Replicate, Replicates, Reversed
 from bnnz._backends.kernels import population
-from bnnz._compile.options import on_accelerator
+from bnnz._compile.blocks import even_size
 from bnnz._core.errors import require_count, require_fraction
 from bnnz._core.records import stored_as
 from bnnz._target.target import Target
 
-_MIN_PARTICLES = 8  # in one replicate
+_MOST_DIMENSIONS = 10_000  # the most that has been checked against a known answer
+# A default run that fails to mix, or whose error is above this, is made again with so many times
+# the stages.
+_ROUGH, _SLOWER = 0.5, 3.0
 
 
 @stored_as("SMC")
@@ -55,45 +66,56 @@ class SMC(Backend):
     def __post_init__(self) -> None:
         require_precision(self.target_error, self.time_limit)
         require_count("num_replicates", self.num_replicates, 2, optional=True)
-        least = _MIN_PARTICLES * (self.num_replicates or 2)
+        least = FEWEST_PARTICLES * (self.num_replicates or 2)
         require_count("num_particles", self.num_particles, least, optional=True)
         require_fraction("target_ess", self.target_ess, optional=True)
         require_count("num_leapfrog", self.num_leapfrog, optional=True)
 
     def _traits(self) -> Traits:
-        return Traits(gives_evidence=True, needs_gradient=True)
+        return Traits(gives_evidence=True, needs_gradient=True, most_dimensions=_MOST_DIMENSIONS)
 
-    def _num_particles(self, target: Target) -> int:
-        each = 2048 if on_accelerator() else 128 if target.dimension <= 200 else 32
-        return given(self.num_particles, each * given(self.num_replicates, 8))
+    def _with_effort(self, resolved: Any, more: int, slower: int) -> "SMC":
+        return SMC(
+            num_particles=more * resolved.num_particles,
+            num_replicates=more * resolved.num_replicates,
+            target_ess=_slowed(resolved.target_ess, slower),
+            num_leapfrog=self.num_leapfrog,
+        )
 
     def _memory(self, target: Target) -> dict[str, float]:
-        points = KEPT_STAGES * self._num_particles(target) * (3 * target.point_bytes + 32)
+        least = FEWEST_PARTICLES * given(self.num_replicates, NUM_REPLICATES)
+        points = KEPT_STAGES * given(self.num_particles, least) * (3 * target.point_bytes + 32)
         return {
             "num_particles" if self.num_particles else "num_replicates": points,
             "the number of rows": population.block_bytes(target),
         }
 
     def _sampler(self, target: Target) -> "_SMCSampler":
-        num_particles = self._num_particles(target)
-        settings = dataclasses.replace(
-            self,
-            num_particles=num_particles,
-            num_replicates=given(self.num_replicates, min(8, max(2, num_particles // 32 * 2))),
-            target_ess=given(self.target_ess, 0.98),
-        )
-        return _SMCSampler(settings, target)
+        usual = NUM_REPLICATES
+        if self.num_particles:
+            usual = min(usual, max(2, self.num_particles // (2 * FEWEST_PARTICLES) * 2))
+        settings = dataclasses.replace(self, num_replicates=given(self.num_replicates, usual))
+        return _SMCSampler(settings, for_tempering(target), may_repeat=self == SMC())
 
 
 class _SMCSampler(Replicated):
-    mendable = ("replicates", "weights", "drift")
+    mendable = ("replicates", "directions", "weights", "drift")
 
-    def __init__(self, settings: SMC, target: Target) -> None:
-        self.settings, self.target = settings, target
+    def __init__(self, settings: SMC, target: Target, may_repeat: bool) -> None:
+        self.settings, self.target, self.may_repeat = settings, target, may_repeat
+        self._reverse: dict[float, list[Replicate]] = {}  # by the factor on the stages
 
     def plan(self) -> Rounds[tuple[Knot, ...]]:
-        (pilot,) = yield Pilot(self.target, self.settings.num_leapfrog, self.settings.num_particles)
-        return pilot.knots
+        asked = self.settings
+        num_draws = given(asked.num_particles, MOST_PARTICLES * asked.num_replicates)
+        knots = yield from piloted(self.target, asked.num_leapfrog, num_draws)
+        chosen = budget(self.target, knots)
+        self.settings = dataclasses.replace(
+            asked,
+            num_particles=given(asked.num_particles, chosen.num_particles * asked.num_replicates),
+            target_ess=given(asked.target_ess, chosen.target_ess),
+        )
+        return knots
 
     def needs_mixing(self, outcome: Outcome) -> bool:
         """The mean of widely scattered Z rests on its few largest terms."""
@@ -105,19 +127,39 @@ class _SMCSampler(Replicated):
         counts = [
             population.share_out(total, parts, k % parts) for k in range(first, first + count)
         ]
-        return Replicates(self.target, Plan(plan, self._target_ess(mixing)), counts)
+        return Replicates(
+            self.target, Plan(plan, _slowed(self.settings.target_ess, mixing)), counts
+        )
 
     def judge(self, plan: Any, states: list[Any], mixing: float) -> Rounds[Outcome]:
-        yield from ()
-        tuned = {
-            "num_particles": sum(len(state.weights) for state in states),
-            "num_replicates": len(states),
-            "target_ess": self._target_ess(mixing),
-            "num_leapfrog": round(np.mean([knot.tuning.num_steps for knot in plan])),
-        }
-        outcome = smc_outcome(self.target, Plan(plan, tuned["target_ess"]), states)
-        return dataclasses.replace(outcome, tuned=tuned)
+        outcome = yield from self._with_reverse(plan, states, mixing)
+        is_rough = (outcome.log_evidence_error or 0.0) > _ROUGH and self.needs_mixing(outcome)
+        if self.may_repeat and (is_rough or self._fails_to_mix(outcome)):
+            states = yield self.replicates(plan, 0, len(states), _SLOWER)
+            outcome = yield from self._with_reverse(plan, states, _SLOWER)
+        return outcome
 
-    def _target_ess(self, mixing: float) -> float:
-        """The setting that gives `mixing` times the stages."""
-        return math.pow(self.settings.target_ess, mixing**-2)
+    def _with_reverse(self, knots: Any, states: list[Replicate], mixing: float) -> Rounds[Outcome]:
+        counts = [len(state.weights) for state in states]
+        if not any(state.kept for state in states):
+            raise population.nothing_found(sum(counts), sum(state.num_nans for state in states))
+        plan, reverse = (
+            Plan(knots, _slowed(self.settings.target_ess, mixing)),
+            self._reverse.setdefault(mixing, []),
+        )
+        # Half as many go back, and each is one block of the moves, whose code is compiled already.
+        size = even_size(counts[0], population.block_size(self.target))
+        if more := max(2, len(states) // 2) - len(reverse):
+            reverse += yield Reversed(self.target, plan, states, more, size)
+        tuned = {
+            "num_particles": sum(counts),
+            "num_replicates": len(states),
+            "target_ess": _slowed(self.settings.target_ess, mixing),
+            "num_leapfrog": round(np.mean([knot.tuning.num_steps for knot in knots])),
+        }
+        return dataclasses.replace(smc_outcome(self.target, plan, states, reverse), tuned=tuned)
+
+
+def _slowed(target_ess: float, factor: float) -> float:
+    """The setting that gives so many times the stages."""
+    return math.pow(target_ess, factor**-2)

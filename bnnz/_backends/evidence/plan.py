@@ -1,0 +1,75 @@
+"""The stages of a tempered run, which are fixed before it starts."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnz._backends.kernels.isokinetic import Tuning
+
+SPREAD = 0.14  # the variance that a stage of the pilot adds to a particle's log weight
+# The most that a stage of the way back may divide beta by. From 2 on, its weights can have an
+# infinite variance.
+_MOST_RATIO = 1.5
+
+
+class Knot(NamedTuple):
+    """One of the pilot's stages.
+
+    `beta` is the inverse temperature of the likelihood, and `autocorrelation_time` the number of
+    moves that it takes there to make an independent log-likelihood.
+    """
+
+    beta: float
+    tuning: Tuning
+    autocorrelation_time: float
+
+
+class Plan:
+    """The pilot's stages, divided so that each keeps `target_ess` of the effective sample size.
+
+    A plan for the way back has the same first stage, and divides any later one that is steep.
+    """
+
+    def __init__(self, knots: tuple[Knot, ...], target_ess: float, *, back: bool = False) -> None:
+        ends = [0.0, *(knot.beta for knot in knots)]
+        count = math.ceil(len(knots) * division(target_ess))
+        even = np.interp(np.linspace(0, len(knots), count + 1), np.arange(len(ends)), ends)
+        self.knots, self.target_ess = knots, target_ess
+        self.betas = np.array([*even[:2], *_gentle(even[1:])]) if back else even
+        self.num_stages = len(self.betas) - 1
+        self._places = np.searchsorted(ends[1:], self.betas)
+        steps = np.array([knot.tuning.num_steps for knot in knots])[self._places[1:]]
+        self._steps_by = np.cumsum([0, *steps])
+
+    def share(self, stage: int, total: int) -> float:
+        """Of the steps in `total` stages, which may run past the last, those done by this one."""
+        last, steps = self.num_stages, self.knots[-1].tuning.num_steps
+        done, whole = (
+            self._steps_by[min(n, last)] + max(0, n - last) * steps for n in (stage, total)
+        )
+        return float(done / whole)
+
+    def knot(self, stage: int) -> Knot:
+        """The knot for the move at `betas[stage]`. After the last stage it is the last."""
+        return self.knots[self._places[min(stage, self.num_stages)]]
+
+
+def division(target_ess: float) -> float:
+    """The number of stages that this setting makes of each of the pilot's."""
+    return math.sqrt(SPREAD / -math.log(target_ess))
+
+
+def ess_for(division: float) -> float:
+    """The inverse of `division`."""
+    return math.exp(-SPREAD / division**2)
+
+
+def _gentle(betas: np.ndarray) -> Iterator[float]:
+    for low, high in pairwise(betas):
+        if high > _MOST_RATIO * low:
+            count = math.ceil(math.log(high / low, _MOST_RATIO))
+            yield from np.geomspace(low, high, count + 1)[1:-1]
+        yield high

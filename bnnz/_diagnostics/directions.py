@@ -1,0 +1,56 @@
+"""Bounds on the evidence, from replicates that annealed forward and others that annealed back.
+
+A forward replicate's Z is unbiased, and so is a reverse one's 1/Z if it starts in the posterior.
+So the log of the first errs low, and that of the second high (Grosse, Ghahramani and Adams 2015).
+The way back has the heavier tails, and inherits any mode that the way forward missed. So it bounds
+and checks the estimate, but is no part of it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from bnnz._diagnostics.report import Check
+
+_MARGIN = 2  # errors, beyond each direction's estimate
+_CHANCE = 2  # errors, by which the reverse estimate often leads a sound one
+_ERRORS, _ROUNDING = 3.5, 0.02  # by which the directions may differ, and nats on top of that
+_WIDEST = 2.5  # nats, which no error can excuse
+
+
+class Estimate(NamedTuple):
+    """One direction's log Z, and its standard error."""
+
+    value: float
+    error: float
+
+
+def log_mean(logs: np.ndarray) -> float:
+    """The log of the mean of exp(logs)."""
+    return float(logsumexp(logs) - math.log(len(logs)))
+
+
+def widened_error(forward: Estimate, reverse: Estimate) -> float:
+    """The forward error, and any of the reverse estimate's lead that chance does not explain."""
+    noise = _CHANCE * math.hypot(forward.error, reverse.error)
+    return math.hypot(forward.error, max(0.0, reverse.value - forward.value - noise))
+
+
+def bounds(forward: Estimate, reverse: Estimate) -> tuple[float, float]:
+    """They never exclude the forward estimate, or its own margin."""
+    upper = max(side.value + _MARGIN * side.error for side in (forward, reverse))
+    return forward.value - _MARGIN * forward.error, upper
+
+
+def check_directions(forward: Estimate, reverse: Estimate, remedy: str) -> Check:
+    """Whether annealing back finds the evidence that annealing forward did."""
+    gap, error = reverse.value - forward.value, math.hypot(forward.error, reverse.error)
+    return Check(
+        "directions",
+        abs(gap) <= min(_ERRORS * error + _ROUNDING, _WIDEST),
+        gap,
+        f"Annealing back gives a log Z that differs by {gap:+.2f} ± {error:.2f}.",
+        remedy,
+    )

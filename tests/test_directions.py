@@ -1,0 +1,138 @@
+"""SMC's way back and its bounds, its diagonal metric, and the effort that it chooses."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+
+import bnnz
+from bnnz._backends.evidence import pilot, plan
+from bnnz._backends.evidence.smc import budget, replicates, settings
+from bnnz._backends.kernels import diagonal
+from bnnz._backends.kernels.isokinetic import Tuning
+from bnnz._diagnostics import directions
+from bnnz._diagnostics.directions import Estimate
+from bnnz._running.driver import drive
+from bnnz._running.preparation import prepare
+from tests.problems import Conjugate, assert_evidence, failed, fit
+
+PROBLEM = Conjugate(num_weights=6)
+
+
+def test_the_bounds_hold_the_evidence_in_the_users_units_and_are_saved(tmp_path):
+    train, _ = bnnz.datasets.boston(split=7)
+    result = fit(bnnz.MLP(()), *train, backend="smc")
+    scaled = fit(bnnz.MLP(()), train.x, 10 * train.y, backend="smc")
+    lower, upper = result.log_evidence_bounds
+    assert lower < result.log_evidence < upper < lower + 1
+    assert f"between {lower:.2f} and {upper:.2f}" in repr(result)
+    assert np.mean(scaled.log_evidence_bounds) + len(train.y) * np.log(10) == pytest.approx(
+        result.log_evidence, abs=0.5
+    )
+    scaled.save(tmp_path / "saved")
+    assert bnnz.load(tmp_path / "saved").log_evidence_bounds == scaled.log_evidence_bounds
+    assert PROBLEM.fit(bnnz.Nested(num_live=100)).log_evidence_bounds is None
+
+
+def test_the_way_back_is_unbiased_for_the_inverse_of_z():
+    result = PROBLEM.fit(bnnz.SMC(num_particles=64 * 64, num_replicates=64))
+    ratios = np.exp(PROBLEM.log_evidence() - result.diagnostics["reverse_log_evidence"])
+    assert stats.sem(ratios) < 0.1
+    assert ratios.mean() == pytest.approx(1, abs=3 * stats.sem(ratios))
+
+
+def test_a_loss_that_all_forward_replicates_share_is_flagged(monkeypatch):
+    advance, backend = replicates.Replicates.advance, bnnz.SMC(num_particles=1024)
+
+    def leaking(self, state):
+        state = advance(self, state)
+        return state._replace(log_evidence=state.log_evidence - 1.5 * (state.stage == 5))
+
+    monkeypatch.setattr(replicates.Replicates, "advance", leaking)
+    monkeypatch.setattr("bnnz._backends.audit.modes._MOST_DIMENSIONS", 0)  # it would mend the loss
+    with pytest.warns(bnnz.SamplingWarning, match="Annealing back"):
+        result = PROBLEM.fit(backend)
+    assert failed(result).keys() == {"directions"}
+    assert result.log_evidence_bounds[1] > PROBLEM.log_evidence()
+    assert result.log_evidence_error > 1
+
+
+@given(st.floats(-1e4, 1e4), st.floats(-9, 9), st.floats(0, 3), st.floats(0, 3))
+def test_the_bounds_enclose_the_estimate(value, gap, error, other):
+    forward, reverse = Estimate(value, error), Estimate(value + gap, other)
+    lower, upper = directions.bounds(forward, reverse)
+    assert lower <= value <= upper >= reverse.value
+    assert directions.widened_error(forward, reverse) >= error
+
+
+def knots_at(betas, time=1.0, num_steps=10):
+    return tuple(plan.Knot(b, Tuning(np.eye(2), 0.1, num_steps), time) for b in betas)
+
+
+@given(st.sets(st.floats(1e-30, 0.99), max_size=9), st.floats(1e-6, 0.999))
+def test_the_way_back_has_the_same_ends_and_no_steep_stage(betas, target_ess):
+    knots = knots_at([*sorted(betas), 1.0])
+    there, back = (plan.Plan(knots, target_ess, back=back) for back in (False, True))
+    assert set(there.betas) <= set(back.betas)
+    assert (back.betas[1], back.betas[-1]) == (there.betas[1], 1)
+    assert np.all(back.betas[2:] < 1.51 * back.betas[1:-1])
+
+
+@given(st.integers(1, 2000), st.floats(1, 50), st.integers(1, 300))
+def test_a_harder_target_gets_fewer_particles_and_finer_stages(count, time, num_steps):
+    target, betas = prepare(PROBLEM.model, PROBLEM.x, PROBLEM.y, None)[0], np.linspace(0, 1, count)
+    easy, hard = (budget.budget(target, knots_at(betas, t, num_steps)) for t in (1.0, time))
+    assert 8 <= hard.num_particles <= easy.num_particles <= 128
+    assert 0.98 <= easy.target_ess <= hard.target_ess < 1
+
+
+def test_only_a_default_run_is_repeated_more_slowly(monkeypatch):
+    plain = PROBLEM.fit("smc")
+    monkeypatch.setattr(settings._SMCSampler, "_fails_to_mix", lambda *_: True)
+    again = PROBLEM.fit("smc")
+    assert again.diagnostics["num_stages"] > 2.9 * plain.diagnostics["num_stages"]
+    assert_evidence(again, PROBLEM.log_evidence())
+    assert PROBLEM.fit(bnnz.SMC(num_replicates=8)).log_evidence == plain.log_evidence
+
+
+def test_the_diagonal_metric_whitens_and_slows_a_site_that_pulls_together():
+    rng, sizes = np.random.default_rng(0), np.array([1, 125, 125])
+    scales = np.exp(rng.normal(size=sizes.sum()) / 2)
+    position = 100 * rng.normal(size=(32, sizes.sum()))
+    metric = diagonal.first_diagonal(position / 100, sizes)
+    for _ in range(200):
+        force = rng.normal(size=position.shape)
+        force[:, 126:] = rng.normal(size=(32, 1)) * rng.choice([-1, 1], (32, 125))
+        metric = metric.updated(force * scales, position)
+    assert np.std(np.log(metric.widths * scales)) < 0.1
+    scalar, loose, together = np.split(metric.whitener * scales, [1, 126])
+    assert loose.mean() == pytest.approx(scalar[0], rel=0.25)
+    assert together.mean() == pytest.approx(loose.mean() / 5, rel=0.25)
+    assert metric.shared < 1.5 < metric.roughness
+
+
+@pytest.mark.parametrize(("num_rows", "ndim"), [(8, 1), (400, 2)])
+def test_a_dense_metric_is_chosen_only_where_it_pays(num_rows, ndim):
+    """The inputs share a factor, whose correlations matter more as the rows pin the weights."""
+    problem = Conjugate(num_weights=201, num_rows=num_rows, prior_sd=1.0)
+    target = prepare(problem.model, problem.x, problem.y, None)[0]
+    knots = drive(pilot.piloted(target, None, 128), target, 0, "", False)
+    assert {knot.tuning.whitener.ndim for knot in knots} == {ndim}
+    assert knots[-1].beta == 1
+
+
+def test_a_hierarchical_regression_beyond_2000_dimensions():
+    """Given its one precision it is Gaussian, so quadrature gives the evidence."""
+    rng, size = np.random.default_rng(0), 2100
+    x = rng.normal(size=(4, size)) / size**0.5
+    y, precisions = rng.normal(size=4), np.geomspace(1e-4, 30, 400)
+    kernel = x @ x.T + 1
+    terms = [stats.multivariate_normal.logpdf(y, cov=kernel / p + np.eye(4)) for p in precisions]
+    step = np.log(precisions[1] / precisions[0])
+    exact = special.logsumexp(terms - precisions + np.log(precisions * step))
+    network = bnnz.MLP(
+        (), prior=bnnz.HierarchicalPrior("single"), likelihood=bnnz.Regression(noise_scale=1.0)
+    )
+    result = fit(network, x, y, backend=bnnz.SMC(num_particles=128), standardize=False)
+    assert_evidence(result, exact, most=0.2)
