@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import bnnz
+from bnnz._backends.audit import modes
 from bnnz._diagnostics import ranking
+from bnnz._diagnostics.report import Check
 from bnnz._studies import refinement
 from tests.problems import Conjugate, LogValue, assert_evidence
 
@@ -109,6 +111,14 @@ def test_a_time_limit_goes_to_the_contenders(backend, runs, tmp_path):
     runs.clear()
     assert compare(models, **options).table["log_evidence"].equals(table["log_evidence"])
     assert not runs
+
+
+def test_a_refuted_run_is_not_fitted_again_until_its_flag_goes(monkeypatch):
+    refuted = [Check("modes", False, 1.0, "It missed a mode.", "")]
+    monkeypatch.setattr(modes, "checked", lambda outcome, *_: outcome.adding(refuted))
+    with pytest.warns(bnnz.SamplingWarning, match="missed a mode"):
+        table = compare({"a": PROBLEM.model, "b": PROBLEM.model}, time_limit=1e6).table
+    assert table["effort"].tolist() == [1, 1]
 
 
 def test_equal_models_are_given_up_on(monkeypatch):

@@ -1,6 +1,9 @@
 """SMC's way back and its bounds, its diagonal metric, and the effort that it chooses."""
 
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +18,7 @@ from bnnz._diagnostics import directions
 from bnnz._diagnostics.directions import Estimate
 from bnnz._running.driver import drive
 from bnnz._running.preparation import prepare
-from tests.problems import Conjugate, assert_evidence, failed, fit
+from tests.problems import Conjugate, LogValue, assert_evidence, failed, fit
 
 PROBLEM = Conjugate(num_weights=6)
 
@@ -85,6 +88,17 @@ def test_a_harder_target_gets_fewer_particles_and_finer_stages(count, time, num_
     easy, hard = (budget.budget(target, knots_at(betas, t, num_steps)) for t in (1.0, time))
     assert 8 <= hard.num_particles <= easy.num_particles <= 128
     assert 0.98 <= easy.target_ess <= hard.target_ess < 1
+
+
+def test_a_likelihood_that_is_mostly_zero_keeps_its_particles():
+    def model(x, y=None):
+        w = numpyro.sample("w", dist.Normal())
+        numpyro.sample("y", LogValue(jnp.where(w > 2, 0.0, -jnp.inf)), obs=y)
+
+    slow = knots_at(np.linspace(0, 1, 300), time=30)
+    for own, count in ((PROBLEM.model, 16), (model, 128)):
+        target = prepare(own, PROBLEM.x, PROBLEM.y, None)[0]
+        assert budget.budget(target, slow).num_particles == count
 
 
 def test_only_a_default_run_is_repeated_more_slowly(monkeypatch):

@@ -53,11 +53,14 @@ def _measure(problem: str, data_set: int) -> list[Row]:
         linear = Conjugate(num_weights=int(problem), num_rows=NUM_ROWS, prior_sd=1.0)
         known = problems.Problem(linear.model, (linear.x, linear.y), linear.log_evidence(), 0.0)
     else:
-        known, rigorous = _simulated(problem, data_set)
+        known, rigorous = simulated(problem, data_set, 100 * NETWORKS.index(problem) + data_set)
     return [problems.solve(known, "SMC", {}, seed) | rigorous for seed in range(NUM_SEEDS[problem])]
 
 
-def _simulated(problem: str, data_set: int) -> tuple[problems.Problem, Row]:
+def simulated(
+    problem: str, data_set: int, seed: int, num_chains: int = NUM_CHAINS
+) -> tuple[problems.Problem, Row]:
+    """Targets from the network's own prior, with Bennett's estimate and the rigorous bounds."""
     hidden, activation, prior = problem.split("/")
     network = paper_network(hidden, prior, activation)
 
@@ -66,12 +69,11 @@ def _simulated(problem: str, data_set: int) -> tuple[problems.Problem, Row]:
         network(x, y)
 
     x = np.asarray(bnnz.datasets.boston(split=data_set + 1)[0].x)[:NUM_ROWS]
-    key = jax.random.key(100 * NETWORKS.index(problem) + data_set)
-    sites = handlers.trace(handlers.seed(model, key)).get_trace(x)
+    sites = handlers.trace(handlers.seed(model, jax.random.key(seed))).get_trace(x)
     y = np.asarray(sites["y"]["value"])
     target = for_tempering(prepare(model, x, y, None)[0])
     truth = {s.name: np.asarray(sites[s.name]["value"])[None] for s in target.program.latents}
-    starts = np.repeat(positions_of(target, truth), NUM_CHAINS, axis=0)
+    starts = np.repeat(positions_of(target, truth), num_chains, axis=0)
     states = drive(annealed_both_ways(target, starts, TARGET_ESS), target, 1000, "", False)
     forward, reverse = (np.concatenate([s.work for s in states[k::2]]) for k in (0, 1))
     estimate, error, _ = work.acceptance_ratio(forward, reverse)

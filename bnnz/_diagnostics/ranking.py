@@ -9,7 +9,10 @@ from scipy.special import softmax
 from bnnz._diagnostics.report import Check
 
 _NUM_DRAWS = 10_000
-_NOISE = 2.0  # combined errors
+NOISE = 2.0  # combined errors
+# Fits that are repeated until one leads get several chances to lead by luck. With so many errors,
+# all their chances together are about that of one fit.
+REPEATED_NOISE = 2.7
 
 
 def weigh(values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
@@ -21,7 +24,7 @@ def weigh(values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
     noise = np.random.default_rng(0).standard_normal((_NUM_DRAWS // 2, len(values)))
     draws = values + errors * np.concatenate([noise, -noise])
     weights, best = softmax(draws, axis=1), draws == draws.max(axis=1, keepdims=True)
-    close = abs(values - values[:, None]) <= _NOISE * np.hypot(errors, errors[:, None])
+    close = abs(values - values[:, None]) <= NOISE * np.hypot(errors, errors[:, None])
     return {
         "weight": softmax(values),
         "weight_error": weights.std(axis=0),
@@ -30,18 +33,25 @@ def weigh(values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def rivals(values: np.ndarray, errors: np.ndarray, bounds: np.ndarray | None = None) -> np.ndarray:
-    """Which of the later models could overtake the first. `bounds` has the lower and the upper."""
-    return _margins(values, errors, bounds).min(axis=0) <= 0
+def rivals(values: np.ndarray, errors: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Which of the later models could overtake the first, where fits are being repeated."""
+    return _margins(values, errors, bounds, REPEATED_NOISE).min(axis=0) <= 0
 
 
 def check_ranking(
-    names: Sequence[Any], values: np.ndarray, errors: np.ndarray, bounds: np.ndarray | None = None
+    names: Sequence[Any],
+    values: np.ndarray,
+    errors: np.ndarray,
+    bounds: np.ndarray | None = None,
+    num_errors: float = NOISE,
 ) -> Check:
-    """Whether the first of these descending evidences is clear of every other."""
+    """Whether the first of these descending evidences is clear of every other.
+
+    `bounds` has a row of the lower ones and a row of the upper, with NaN where there are none.
+    """
     if len(values) == 1:
         return Check("ranking", True, np.inf, f"{names[0]!r} is the only model.", "")
-    by_errors, by_bounds = margins = _margins(values, errors, bounds)
+    by_errors, by_bounds = margins = _margins(values, errors, bounds, num_errors)
     is_noise, count = by_errors.min() <= 0, int(np.sum(margins.min(axis=0) <= 0))
     other = 1 + int(np.argmin(by_errors if is_noise or not count else by_bounds))
     gap, noise = values[0] - values[other], np.hypot(errors[0], errors[other])
@@ -63,8 +73,10 @@ def check_ranking(
     )
 
 
-def _margins(values: np.ndarray, errors: np.ndarray, bounds: np.ndarray | None) -> np.ndarray:
+def _margins(
+    values: np.ndarray, errors: np.ndarray, bounds: np.ndarray | None, num_errors: float
+) -> np.ndarray:
     """The first's lead over each other model: beyond their noise, and between their bounds."""
-    by_errors = values[0] - values[1:] - _NOISE * np.hypot(errors[0], errors[1:])
+    by_errors = values[0] - values[1:] - num_errors * np.hypot(errors[0], errors[1:])
     by_bounds = by_errors if bounds is None else bounds[0, 0] - bounds[1, 1:]
     return np.array([by_errors, np.where(np.isnan(by_bounds), np.inf, by_bounds)])

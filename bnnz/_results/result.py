@@ -85,8 +85,8 @@ class Result:
     def log_evidence_bounds(self) -> tuple[float, float] | None:
         """A lower and an upper bound on `log_evidence`, from an `SMC` run's two directions.
 
-        Each holds with a confidence of 95%, the upper one only if the run missed no mode. None
-        under other backends, for which `bracket_evidence` finds bounds.
+        Each lies two errors beyond that direction's estimate. The upper one assumes that the run
+        missed no mode. None under other backends, for which `bracket_evidence` finds bounds.
         """
         found = self.diagnostics
         if "lower_log_evidence" not in found:

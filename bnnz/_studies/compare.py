@@ -152,7 +152,9 @@ def compare(
     table = _tabulate(jobs, results, efforts, test)
     finished = table.iloc[: len(results)]
     bounds = finished.reindex(columns=_BOUNDS).to_numpy().T
-    checks = (ranking.check_ranking(list(finished.index), *_evidences(table), bounds),)
+    noise = ranking.REPEATED_NOISE if max(efforts.values(), default=1) > 1 else ranking.NOISE
+    values, errors = _evidences(table)
+    checks = (ranking.check_ranking(list(finished.index), values, errors, bounds, noise),)
     comparison = Comparison(table, results, checks + checks_of(results))
     if failures := comparison.diagnose().failures:
         warn(failures, SamplingWarning)

@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from bnnz._backends.base import Backend, with_effort
+from bnnz._core.errors import SamplingWarning, warn
 from bnnz._diagnostics import ranking
+from bnnz._results.result import Result
 from bnnz._running.job import Job
-from bnnz._running.many import Results, replacing, warning_of
+from bnnz._running.many import Results, replacing
 
 _MOST_DOUBLINGS = 6  # of a model's effort. Equal models would otherwise never stop
-_DOUBT = 5  # errors, and nats besides, by which a run that failed a check may be low
+_DOUBT = 5  # errors, and nats besides, by which a run may be low if it fails one of these checks
+_MENDABLE = {"replicates", "directions", "weights", "drift", "travel", "insertion"}
 
 Run = Callable[[Mapping[Any, Job]], Results]
 
@@ -25,7 +29,9 @@ def refined(jobs: Mapping[Any, Job], run: Run, time_limit: float) -> tuple[Resul
     """
     start = time.monotonic()
     results = run(jobs)
-    side_by_side = sum(results.seconds.values()) / (time.monotonic() - start)
+    took, each = time.monotonic() - start, list(results.seconds.values())
+    # Fits that were read from a directory say nothing of how many run at once.
+    side_by_side = sum(each) / took if took >= max(each, default=0) else 1.0
     first = {name: results[name].backend for name in results}
     doublings, spent = dict.fromkeys(jobs, 0), set()
     while names := [name for name in _contenders(results) if name not in spent]:
@@ -40,6 +46,8 @@ def refined(jobs: Mapping[Any, Job], run: Run, time_limit: float) -> tuple[Resul
         aliases = {name: (name, f"effort {2**level}") for name in names}
         fresh = run({aliases[n]: _again(jobs[n], first[n], level) for n in names})
         done = {name: alias for name, alias in aliases.items() if alias in fresh}
+        for (name, _), error in fresh.failures.items():
+            warn(f"Model {name!r} keeps its earlier fit. The new one: {error}", SamplingWarning)
         results = replacing(results, fresh, done)
         doublings |= dict.fromkeys(done, level)
         spent |= {name for name in names if name not in done or level == _MOST_DOUBLINGS}
@@ -47,23 +55,27 @@ def refined(jobs: Mapping[Any, Job], run: Run, time_limit: float) -> tuple[Resul
 
 
 def _contenders(results: Results) -> list[Any]:
-    """The leader and its rivals. None if it has none, and has passed its checks."""
+    """The leader and its rivals, if it has any or has not mixed.
+
+    A run that was seen to miss a mode is kept, since the next might only overlook that.
+    """
     if not results:
         return []
-    found = {name: _figures(results, name) for name in results}
-    names = sorted(found, key=lambda name: -found[name][0])
-    values, errors, *bounds = np.array([found[name] for name in names]).T
-    is_flagged = np.array([bool(warning_of(results, name)) for name in names])
-    contends = is_flagged & (values + _DOUBT * (errors + 1) >= values[0])
+    found = {name: _figures(results[name]) for name in results}
+    names = sorted(found, key=lambda name: -found[name][0][0])
+    values, errors, *bounds = np.array([found[name][0] for name in names]).T
+    is_unmixed = np.array([bool(found[name][1] & _MENDABLE) for name in names])
+    contends = is_unmixed & (values + _DOUBT * (errors + 1) >= values[0])
     contends[1:] |= ranking.rivals(values, errors, np.array(bounds))
     contends[0] = contends.any()
-    return [name for name, does in zip(names, contends, strict=True) if does]
+    return [name for name in compress(names, contends) if "modes" not in found[name][1]]
 
 
-def _figures(results: Results, name: Any) -> tuple[Any, ...]:
-    result = results[name]
-    bounds = result.log_evidence_bounds or (np.nan, np.nan)
-    return result.log_evidence, result.log_evidence_error, *bounds
+def _figures(result: Result) -> tuple[tuple[Any, ...], set[str]]:
+    """Its evidence, error and bounds, and the checks that it failed."""
+    bounds, checks = result.log_evidence_bounds or (np.nan, np.nan), result.diagnose().table
+    failed = set(checks["check"][~checks["ok"]])
+    return (result.log_evidence, result.log_evidence_error, *bounds), failed
 
 
 def _again(job: Job, resolved: Backend, num_doublings: int) -> Job:

@@ -7,7 +7,7 @@ import bnnz
 from boston.networks import NETWORKS, SPLITS, Network
 
 DATA = {split: bnnz.datasets.boston(split=split) for split in SPLITS}
-SURVEY = bnnz.SMC(num_particles=96, num_replicates=3)
+SURVEY = bnnz.SMC(num_particles=96, num_replicates=3, target_ess=0.98)
 # 1,000 epochs. The paper gives no batch size or learning rate, so these are Keras's defaults.
 ADAM = bnnz.MAP(use_prior=False, learning_rate=1e-3, batch_size=32, num_steps=8000)
 
@@ -68,7 +68,7 @@ def careful(network: Network) -> bnnz.SMC | None:
     modes, which need slower annealing. Wider hierarchical networks cost too much to run twice.
     """
     if network.prior == "fixed" or not network.hidden:
-        return bnnz.SMC(num_particles=512)
+        return bnnz.SMC(num_particles=512, target_ess=0.98)
     if network.hidden[0] == 2:
         return bnnz.SMC(num_particles=128, num_replicates=4, target_ess=0.999)
     return None

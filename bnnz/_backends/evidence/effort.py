@@ -60,6 +60,8 @@ class Replicated(Sampler):
             current = self.replicates(plan, len(states), more, mixing)
             current.span, current.deadline = 0.7, self.clock() + spare
             fresh, spent = yield from self._timed(_run(current))
+            if len(fresh) < more and not self.is_fair_part(fresh):
+                break
             states = states + fresh
             if len(states) * mixing <= effort or len(states) < min(count, _FEWEST):
                 break
@@ -74,6 +76,10 @@ class Replicated(Sampler):
     def needs_mixing(self, outcome: Outcome) -> bool:
         """Whether slower replicates would serve better than more of them."""
         return self._fails_to_mix(outcome)
+
+    def is_fair_part(self, states: list[Any]) -> bool:
+        """Whether these replicates, which beat a deadline, can stand for those that did not."""
+        return True
 
     @abc.abstractmethod
     def replicates(self, plan: Any, first: int, count: int, mixing: float) -> Round[Any]:

@@ -1,10 +1,12 @@
 """The particles and the stages that a default run gets, from what its pilot met."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from bnnz._backends.evidence.plan import SPREAD, Knot, division, ess_for
+from bnnz._backends.kernels import population
 from bnnz._compile.options import on_accelerator
 from bnnz._target.target import Target
 
@@ -37,9 +39,21 @@ def budget(target: Target, knots: tuple[Knot, ...]) -> Budget:
     error = min(_ERROR * (work / _WORK) ** 0.25, _MOST_ERROR)
     # One replicate's particles, times the stages that it makes of each of the pilot's.
     effort = min(variance / error**2 / NUM_REPLICATES, MOST_PARTICLES * usual)
-    time = np.quantile([knot.autocorrelation_time for knot in knots], 0.8)
-    count = 2 ** np.round(np.log2(effort / usual / max(1.0, time / _QUICK) ** 2))
+    time = float(np.quantile([knot.autocorrelation_time for knot in knots], 0.8))
+    count = _power_of_two(effort / usual / max(1.0, time / _QUICK) ** 2)
     fewest = FEWEST_PARTICLES * knots[0].tuning.whitener.ndim  # a matrix product needs more
-    count = max(int(count), fewest)
+    count = max(count, _enough_to_start(target, fewest))
     ess = 1 - float(f"{1 - ess_for(effort / count):.2g}")
     return Budget(count * (_ACCELERATOR_FACTOR if on_accelerator() else 1), max(_USUAL_ESS, ess))
+
+
+def _enough_to_start(target: Target, wanted: int) -> int:
+    """The draws from the prior among which about so many have any likelihood."""
+    points, _ = population.draw_prior(target, np.random.default_rng(0), MOST_PARTICLES)
+    found = max(int(np.isfinite(points.log_likelihood).sum()), wanted)
+    return _power_of_two(wanted * MOST_PARTICLES / found)
+
+
+def _power_of_two(number: float) -> int:
+    """The nearest, so that few shapes are compiled."""
+    return 1 << max(0, round(math.log2(number)))

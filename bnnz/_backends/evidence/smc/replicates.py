@@ -97,6 +97,8 @@ class Reversed(Round[Replicate]):
     That stage drops the part of the prior that has no likelihood, or next to none.
     """
 
+    span = 0.7  # the run may yet be repeated
+
     def __init__(
         self, target: Target, plan: Plan, forward: Sequence[Replicate], count: int, size: int
     ) -> None:

@@ -35,9 +35,10 @@ _ROUGH, _SLOWER = 0.5, 3.0
 class SMC(Backend):
     """Sequential Monte Carlo, which raises the likelihood's inverse temperature from 0 to 1.
 
-    A small pilot run chooses the stages and tunes the moves. Then, at each stage, the particles are
-    reweighted, resampled if need be, and moved by one isokinetic HMC trajectory. They are shared
-    out among independent replicates, whose scatter gives the error.
+    A small pilot run chooses the stages, the metric and the effort. Then, at each stage, the
+    particles are reweighted, resampled if need be, and moved by one isokinetic HMC trajectory. They
+    are shared out among independent replicates, whose scatter gives the error. Half as many
+    replicates then anneal back, which checks the answer and gives `Result.log_evidence_bounds`.
     None leaves a setting to bnnz; `Result.backend` shows its choice.
 
     Args:
@@ -93,7 +94,7 @@ class SMC(Backend):
     def _sampler(self, target: Target) -> "_SMCSampler":
         usual = NUM_REPLICATES
         if self.num_particles:
-            usual = min(usual, max(2, self.num_particles // (2 * FEWEST_PARTICLES) * 2))
+            usual = min(usual, max(2, self.num_particles // 32 * 2))
         settings = dataclasses.replace(self, num_replicates=given(self.num_replicates, usual))
         return _SMCSampler(settings, for_tempering(target), may_repeat=self == SMC())
 
@@ -122,6 +123,10 @@ class _SMCSampler(Replicated):
         spread = outcome.diagnostics["replicate_log_evidence"]
         return super().needs_mixing(outcome) or (np.isfinite(spread).all() and spread.std() > 0.6)
 
+    def is_fair_part(self, states: list[Any]) -> bool:
+        """A replicate that finds no likelihood ends at once, and so beats any deadline."""
+        return all(state.kept for state in states)
+
     def replicates(self, plan: Any, first: int, count: int, mixing: float) -> Replicates:
         total, parts = self.settings.num_particles, self.settings.num_replicates
         counts = [
@@ -147,9 +152,9 @@ class _SMCSampler(Replicated):
             Plan(knots, _slowed(self.settings.target_ess, mixing)),
             self._reverse.setdefault(mixing, []),
         )
-        # Half as many go back, and each is one block of the moves, whose code is compiled already.
+        # Each that goes back is one block of the moves, whose code is compiled already.
         size = even_size(counts[0], population.block_size(self.target))
-        if more := max(2, len(states) // 2) - len(reverse):
+        if more := max(2, len(states) // 2, sum(counts) // 4 // size) - len(reverse):
             reverse += yield Reversed(self.target, plan, states, more, size)
         tuned = {
             "num_particles": sum(counts),
