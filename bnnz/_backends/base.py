@@ -179,8 +179,8 @@ class Backend(abc.ABC):
         """
         return self
 
-    def _with_effort(self, resolved: Any, more: int, slower: int) -> "Backend":
-        """Settings for `more` times the points of a run, and `slower` times its moves.
+    def _with_effort(self, resolved: Any, factor: int) -> "Backend":
+        """Settings for so many times the effort of a run, which is a power of two.
 
         Every backend that gives the evidence has this.
         """
@@ -218,11 +218,9 @@ def warm_started(backend: Backend, *, is_extension: bool = False) -> Backend:
     return backend._warm_started(is_extension)
 
 
-def with_effort(backend: Backend, resolved: Backend, num_doublings: int) -> Backend:
-    """Settings that double, so many times, the effort to which `backend` was resolved in a run."""
-    return backend._with_effort(
-        resolved, 2 ** math.ceil(num_doublings / 2), 2 ** (num_doublings // 2)
-    )
+def with_effort(backend: Backend, resolved: Backend, factor: int) -> Backend:
+    """Settings for a power of two times the effort to which `backend` was resolved in a run."""
+    return backend._with_effort(resolved, factor)
 
 
 def state_packages(backend: Backend) -> tuple[str, ...]:

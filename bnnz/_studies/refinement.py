@@ -80,4 +80,4 @@ def _figures(result: Result) -> tuple[tuple[Any, ...], set[str]]:
 
 def _again(job: Job, resolved: Backend, num_doublings: int) -> Job:
     seed = int(np.random.default_rng([job.seed, num_doublings]).integers(2**31))
-    return job._replace(backend=with_effort(job.backend, resolved, num_doublings), seed=seed)
+    return job._replace(backend=with_effort(job.backend, resolved, 2**num_doublings), seed=seed)

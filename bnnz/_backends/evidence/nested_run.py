@@ -94,3 +94,9 @@ def _weigh(
 def dead_bytes(target: Target, num_live: int) -> float:
     """The least memory of a run's points: it goes at least 7 deep, and holds them three times."""
     return -math.log(TOLERANCE) * num_live * (3 * target.point_bytes + 64)
+
+
+def split_effort(factor: int) -> tuple[int, int]:
+    """Factors on the live points and on the moves. Only the points narrow a sound run's error."""
+    slower = 2 if factor > 2 else 1
+    return factor // slower, slower

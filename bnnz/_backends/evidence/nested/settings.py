@@ -74,7 +74,8 @@ class Nested(Backend):
     def _require(self, target: Target) -> None:
         """The traits say all, and choosing the moves would compile them."""
 
-    def _with_effort(self, resolved: Any, more: int, slower: int) -> "Nested":
+    def _with_effort(self, resolved: Any, factor: int) -> "Nested":
+        more, slower = nested_run.split_effort(factor)
         return dataclasses.replace(
             resolved,
             num_live=more * resolved.num_live,

@@ -70,7 +70,8 @@ class PolyChord(Backend):
     def _traits(self) -> Traits:
         return Traits(gives_evidence=True, retempers=True)
 
-    def _with_effort(self, resolved: Any, more: int, slower: int) -> "PolyChord":
+    def _with_effort(self, resolved: Any, factor: int) -> "PolyChord":
+        more, slower = nested_run.split_effort(factor)
         return dataclasses.replace(
             self, num_live=more * resolved.num_live, num_repeats=slower * resolved.num_repeats
         )

@@ -75,11 +75,12 @@ class SMC(Backend):
     def _traits(self) -> Traits:
         return Traits(gives_evidence=True, needs_gradient=True, most_dimensions=_MOST_DIMENSIONS)
 
-    def _with_effort(self, resolved: Any, more: int, slower: int) -> "SMC":
+    def _with_effort(self, resolved: Any, factor: int) -> "SMC":
+        more = math.ceil(math.sqrt(factor))
         return SMC(
             num_particles=more * resolved.num_particles,
             num_replicates=more * resolved.num_replicates,
-            target_ess=_slowed(resolved.target_ess, slower),
+            target_ess=_slowed(resolved.target_ess, factor / more),
             num_leapfrog=self.num_leapfrog,
         )
 
