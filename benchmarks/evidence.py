@@ -17,6 +17,7 @@ from studies import hard, scaling, simulated, speed, verdicts
 STUDIES = {
     "speed": speed.speed,
     "hard": hard.hard,
+    "nested": hard.nested,
     "calibration": verdicts.calibration,
     "large": simulated.large,
     "starved": verdicts.starved,

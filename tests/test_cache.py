@@ -70,7 +70,7 @@ def test_one_programs_shapes_are_bounded_too(compilations):
         return array.sum()
 
     cache.clear()
-    options.options_serve()  # which compiles once itself
+    options.probe()  # which compiles once itself
     target, before = prepare(bnnz.MLP(()), [1.0, 2.0], [1.0, 3.0], None)[0], live_executables()
     assert [float(total(target, np.ones(size))) for size in range(24)] == list(range(24))
     assert live_executables() - before <= cache.MOST_VARIANTS < 24

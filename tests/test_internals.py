@@ -128,8 +128,9 @@ def test_jax_lets_go_of_a_function_that_it_has_compiled():
 
 @pytest.mark.parametrize("name", ["PLAIN", "CONVOLUTION", "LOOP", "SMALL", "ONCE"])
 def test_xla_knows_the_options(name):
-    assert options.options_serve()
-    assert jax.jit(jnp.negative, compiler_options=getattr(options, f"{name}_OPTIONS"))(1.0) == -1
+    wanted = getattr(options, f"{name}_OPTIONS")
+    assert (usable := options.usable(wanted)).items() >= wanted.items()
+    assert jax.jit(jnp.negative, compiler_options=usable)(1.0) == -1
 
 
 def messages(model):

@@ -9,6 +9,7 @@ from studies.records import Row, collect
 from studies.verdicts import scored, summary
 
 SEEDS = {"2": 5, "8": 5, "4 4": 5, "50": 5, "4 4 4 4": 1}  # by the hidden layers
+NESTED = [("8", {}, 2), ("4 4", {}, 2), ("50", {"num_live": 200}, 1)]  # with settings, and seeds
 
 
 def hard(folder: Path) -> None:
@@ -17,6 +18,17 @@ def hard(folder: Path) -> None:
     columns = ["hidden", "seed", "log_evidence", "error", "lower", "upper", "cpu_seconds", "failed"]
     print(runs[columns].round(2).to_string(), end="\n\n")
     print(summary(runs, "hidden"))
+
+
+def nested(folder: Path) -> None:
+    """Nested sampling on the same networks. The widest gets a fifth of the default live points."""
+    jobs = [
+        {"hidden": name, "seed": seed, "settings": settings}
+        for name, settings, count in NESTED
+        for seed in range(count)
+    ]
+    runs = scored(collect(folder / "nested.jsonl", _measure_nested, jobs, cores=1))
+    print(runs[["hidden", "seed", "miss", "error", "cpu_seconds", "failed"]].round(2).to_string())
 
 
 def boston_runs(folder: Path) -> pd.DataFrame:
@@ -28,3 +40,7 @@ def boston_runs(folder: Path) -> pd.DataFrame:
 
 def _measure(hidden: str, seed: int) -> list[Row]:
     return [problems.solve(problems.network(hidden, "tanh", "layer"), "SMC", {}, seed)]
+
+
+def _measure_nested(hidden: str, seed: int, settings: Row) -> list[Row]:
+    return [problems.solve(problems.network(hidden, "tanh", "layer"), "Nested", settings, seed)]

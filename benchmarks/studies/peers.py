@@ -15,7 +15,7 @@ from bnnz._backends.evidence.nested.step import batch_size
 from bnnz._backends.evidence.nested_run import TOLERANCE
 from bnnz._backends.kernels.population import draw_prior
 from bnnz._compile.layout import rearranged
-from bnnz._compile.options import SMALL_OPTIONS
+from bnnz._compile.options import SMALL_OPTIONS, usable
 from bnnz._diagnostics.contours import Contours
 from bnnz._target.target import Target
 
@@ -63,7 +63,10 @@ def blackjax_nss(target: Target, num_live: int) -> Run:
         num_inner_steps=5 * target.dimension,
         num_delete=batch_size(num_live),
     )
-    init, step = jax.jit(algorithm.init), jax.jit(algorithm.step, compiler_options=SMALL_OPTIONS)
+    init, step = (
+        jax.jit(algorithm.init),
+        jax.jit(algorithm.step, compiler_options=usable(SMALL_OPTIONS)),
+    )
 
     def run(seed: int) -> tuple[float, float]:
         key, rng = jax.random.key(seed), np.random.default_rng(seed)
@@ -118,7 +121,7 @@ def blackjax_smc(target: Target, num_particles: int, target_ess: float, num_leap
         acceptance = jnp.nanmean(info.update_info.acceptance_rate)
         return state, step_size * jnp.exp((acceptance - 0.7) / 2), info.log_likelihood_increment
 
-    compiled = jax.jit(stage, compiler_options=SMALL_OPTIONS)
+    compiled = jax.jit(stage, compiler_options=usable(SMALL_OPTIONS))
 
     def run(seed: int) -> tuple[float, float]:
         key, rng = jax.random.key(seed), np.random.default_rng(seed)

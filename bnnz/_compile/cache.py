@@ -115,7 +115,7 @@ def _cached(
 
             if usual is None or options.on_accelerator():
                 return jax.jit(copy, static_argnums=places)
-            chosen = (convolving if convolves else usual) if options.options_serve() else None
+            chosen = options.usable(convolving if convolves and convolving else usual)
             own = with_quick_convolutions(copy) if convolves else copy
             return jax.jit(own, static_argnums=places, compiler_options=chosen)
 

@@ -27,8 +27,11 @@ SMALL_OPTIONS: Options = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter,"
     "cse_barrier_expander",
     "xla_backend_optimization_level": 1,  # higher levels compile longer, and run no faster
+    "xla_cpu_parallel_codegen_split_count": 1,  # splitting a small module costs more than it saves
 }
 ONCE_OPTIONS: Options = {**SMALL_OPTIONS, "xla_backend_optimization_level": 0}
+# The older emitters, which JAX 0.12 no longer has, compile a small model in half the time.
+_OLD_EMITTERS: Options = {"xla_cpu_use_fusion_emitters": False}
 
 
 def on_accelerator() -> bool:
@@ -36,13 +39,25 @@ def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def usable(options: Options) -> Options | None:
+    """What this machine's XLA takes of them. Its options come and go, and an unknown one raises."""
+    serves, has_old_emitters = probe()
+    is_small = options.keys() >= SMALL_OPTIONS.keys()
+    return options | (_OLD_EMITTERS if is_small and has_old_emitters else {}) if serves else None
+
+
 @functools.cache
-def options_serve() -> bool:
-    """XLA's options come and go, and an unknown one is an error."""
+def probe() -> tuple[bool, bool]:
+    """Whether the options serve, and whether the older emitters do."""
     if on_accelerator():
-        return False
+        return False, False
+    has_old_emitters = _compiles(ONCE_OPTIONS | _OLD_EMITTERS)
+    return has_old_emitters or _compiles(ONCE_OPTIONS), has_old_emitters
+
+
+def _compiles(options: Options) -> bool:
     try:
-        jax.jit(jax.lax.optimization_barrier, compiler_options=ONCE_OPTIONS).lower(0.0).compile()
+        jax.jit(jax.lax.optimization_barrier, compiler_options=options).lower(0.0).compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import stats
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from bnnz._diagnostics.report import Check
 
@@ -35,6 +35,16 @@ def scatter(replicates: np.ndarray) -> float:
     if replicates.min() < replicates.max() - 1000:
         replicates = len(replicates) * softmax(replicates)
     return float(np.std(replicates, ddof=1) / np.sqrt(len(replicates)))
+
+
+def shortfall(replicates: np.ndarray, merged: float, ideal_error: float) -> float:
+    """How far a merger of nested runs lies below their mean Z, beyond what perfect runs would.
+
+    A run that loses a mode is low, and one that keeps it makes up for that in Z, but not in log Z.
+    """
+    count = len(replicates)
+    expected = (count - 1) * ideal_error**2 / 2
+    return max(0.0, float(logsumexp(replicates) - np.log(count)) - merged - expected)
 
 
 def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) -> Check:

@@ -55,6 +55,11 @@ class Target:
         return self.program.dimension
 
     @property
+    def site_sizes(self) -> np.ndarray:
+        """The number of coordinates that each latent site has in a position."""
+        return np.array([latent.stop - latent.start for latent in self.program.latents])
+
+    @property
     def point_bytes(self) -> int:
         return self.dimension * self.itemsize
 

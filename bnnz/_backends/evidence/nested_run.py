@@ -78,7 +78,8 @@ def _weigh(
     if len(replicates):
         diagnostics["replicate_log_evidence"] = replicates
         fresh.append(evidence.check_replicates(replicates, error, REMEDY))
-        error = max(error, evidence.scatter(replicates))
+        shortfall = evidence.shortfall(replicates, log_evidence, error)
+        error = max(error, math.hypot(evidence.scatter(replicates), shortfall))
     return Outcome(
         points=points,
         log_likelihood=contours.death,

@@ -117,13 +117,14 @@ class Pilot(Round[_State]):
         found = np.flatnonzero(np.isfinite(points.log_likelihood))
         if not len(found):
             raise population.nothing_found(len(points.position), num_nans)
-        sizes = np.array([latent.stop - latent.start for latent in self.target.program.latents])
         drawn = points.position
         return _State(
             points=take(points, np.resize(found, count)),
             weights=np.full(self.islands, 1 / self.islands[1]),
             history=np.zeros(count),
-            metric=initial_whitener(drawn) if self.is_dense else first_diagonal(drawn, sizes),
+            metric=initial_whitener(drawn)
+            if self.is_dense
+            else first_diagonal(drawn, self.target.site_sizes),
             step_size=_FIRST_STEP,
             seed=seed,
         )

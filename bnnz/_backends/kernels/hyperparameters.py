@@ -59,13 +59,22 @@ def find(target: Target) -> tuple[str, ...]:
 
 def others(target: Target, names: tuple[str, ...]) -> np.ndarray:
     """Which coordinates of a flat position are not theirs."""
-    latents = target.program.latents
-    return np.repeat([s.name not in names for s in latents], [s.stop - s.start for s in latents])
+    return np.repeat([s.name not in names for s in target.program.latents], target.site_sizes)
 
 
 def first_tuning(num_chains: int, size: int) -> Tuning:
     """Cautious steps. The first gradients replace the mass."""
     return Tuning(np.full((num_chains, 2), 0.01), Curvature(np.ones((num_chains, 2, size))))
+
+
+def first_shared_tuning(size: int) -> Tuning:
+    """That of `given_weights`, for a whole population."""
+    return Tuning(np.array(0.01), Curvature(np.ones(size)))
+
+
+def steps(tuning: Tuning) -> np.ndarray:
+    """Each coordinate's step."""
+    return tuning.step_size[..., None] / np.sqrt(tuning.mass.mean + np.finfo(np.float32).tiny)
 
 
 def retuned(tuning: Tuning, met: Met, weight: float) -> Tuning:
@@ -78,7 +87,7 @@ def draw(tuning: Tuning, rng: np.random.Generator) -> Draw:
     """Prepare an update of each chain."""
     step = tuning.step_size * np.exp(_JITTER * rng.standard_normal(tuning.step_size.shape))
     return Draw(
-        step[..., None] / np.sqrt(tuning.mass.mean + np.finfo(np.float32).tiny),
+        steps(tuning._replace(step_size=step)),
         rng.standard_normal(tuning.mass.mean.shape),
         rng.standard_exponential(step.shape),
     )
@@ -107,6 +116,22 @@ def update(
     moved = loose.recentred(moved, CENTRED)[0]
     end = jnp.where(is_accepted, target.join(moved), target.join(pieces))
     return end, jax.tree.map(lambda *both: jnp.stack(both), centred_met, loose_met)
+
+
+def given_weights(
+    target: Target, names: tuple[str, ...], position: jax.Array, drawn: Draw
+) -> tuple[jax.Array, Met]:
+    """The first move alone, under any centring. It leaves the likelihood as it is."""
+    centred = target.centred()
+    pieces, is_accepted, met = _move(
+        lambda pieces: centred.densities(pieces)[0],
+        names,
+        target.recentred(target.split(position), CENTRED)[0],
+        drawn,
+        _NUM_CENTRED_STEPS,
+    )
+    moved = target.join(centred.recentred(pieces, target.centring)[0])
+    return jnp.where(is_accepted, moved, position), met
 
 
 def _move(

@@ -4,15 +4,20 @@ A leapfrog step that lands outside the contour reflects the momentum in the like
 there (Neal 2003, Slice sampling, section 7). That map is reversible and keeps volume, so
 accepting on the prior's energy, if the end is inside, leaves the constrained prior invariant.
 
+Hyperparameters also move between trajectories, given their weights. The likelihood then stays as it
+is, so no contour hinders them.
+
 BlackJAX has no such move. Its slice move is compared with this one in benchmarks/evidence.py.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from bnnz._backends.kernels import hyperparameters
 from bnnz._backends.kernels.metric import JITTER, times
 from bnnz._backends.kernels.population import Points, for_each, meets_nan, select
 from bnnz._compile.cache import jit_small
@@ -40,6 +45,7 @@ class Moved(NamedTuple):
         inside: The share of evaluations that fell inside the contour.
         jump_distance: The mean squared distance from the start, as a share of what independent
             draws would make it.
+        met: What the last move of the hyperparameters found, if they have one.
     """
 
     points: Points
@@ -48,6 +54,7 @@ class Moved(NamedTuple):
     inside: Any
     jump_distance: Any
     num_nans: Any
+    met: hyperparameters.Met | None = None
 
 
 def step_factor(moved: Moved) -> float:
@@ -55,9 +62,10 @@ def step_factor(moved: Moved) -> float:
     return math.exp(min(moved.acceptance.mean() - _ACCEPTANCE, 2 * (moved.inside.mean() - _INSIDE)))
 
 
-@jit_small()
+@jit_small("names")
 def reflective_moves(
     target: Target,
+    names: tuple[str, ...],
     words: jax.Array,
     start: tuple[Points, Slopes],
     contour: jax.Array,
@@ -65,19 +73,32 @@ def reflective_moves(
     step_size: jax.Array,
     num_moves: jax.Array,
     num_steps: jax.Array,
+    hyperparameter_steps: jax.Array,
 ) -> Moved:
-    """Run `num_moves` trajectories of `num_steps` steps from each point, above `contour`."""
-    count, dimension = start[0].position.shape
+    """Run `num_moves` trajectories of `num_steps` steps from each point, above `contour`.
+
+    The hyperparameters of these `names` make a move of their own before each.
+    """
+    (count, dimension), size = start[0].position.shape, len(hyperparameter_steps)
+
+    def rescale(before: tuple[Points, Slopes], noise: jax.Array) -> tuple:
+        step = hyperparameter_steps * jnp.exp(JITTER * noise[:, :1])
+        drawn = hyperparameters.Draw(step, noise[:, 3:], _exponential(noise))
+        position, met = jax.vmap(partial(hyperparameters.given_weights, target, names))(
+            before[0].position, drawn
+        )
+        after = _differentiate(target, position)
+        return select(after[0].log_likelihood > contour, after, before), met  # but for rounding
 
     def move(index: jax.Array, carry: tuple) -> tuple:
-        (origin, slopes), moved_by, accepted, num_inside, num_nans = carry
+        (origin, slopes), moved_by, accepted, num_inside, num_nans, met = carry
         # One draw serves all, behind a barrier, since XLA compiles a generator for every use.
-        noise = jax.random.normal(
-            jax.random.fold_in(as_key(words[0]), index), (count, dimension + 3)
-        )
-        noise = jax.lax.optimization_barrier(noise)
+        shape = count, dimension + 3 + (size + 3 if names else 0)
+        noise = jax.random.normal(jax.random.fold_in(as_key(words[0]), index), shape)
+        noise, spare = jnp.split(jax.lax.optimization_barrier(noise), [dimension + 3], axis=1)
+        if names:
+            (origin, slopes), met = rescale((origin, slopes), spare)
         initial, step = noise[:, 3:], step_size * jnp.exp(JITTER * noise[:, :1])
-        log_uniform = -(noise[:, 1] ** 2 + noise[:, 2] ** 2) / 2
 
         def leapfrog(_: jax.Array, carry: tuple) -> tuple:
             _, shift, momentum, _, num_inside = carry
@@ -105,21 +126,27 @@ def reflective_moves(
         )
         kinetic_change = jnp.sum((momentum - half_kick) ** 2 - initial**2, axis=1) / 2
         log_ratio = end[0].log_prior - origin.log_prior - kinetic_change
-        accept = (end[0].log_likelihood > contour) & (log_ratio > log_uniform)
+        accept = (end[0].log_likelihood > contour) & (log_ratio > -_exponential(noise))
         return (
             *select(accept, (end, moved_by + shift), ((origin, slopes), moved_by)),
             accepted + accept,
             num_inside,
             num_nans + meets_nan(end[0], origin),
+            met,
         )
 
     zeros = jnp.zeros(count)
-    (points, slopes), moved_by, accepted, num_inside, num_nans = jax.lax.fori_loop(
-        0, num_moves, move, (start, jnp.zeros((count, dimension)), zeros, zeros, zeros)
+    met = hyperparameters.Met(zeros, jnp.zeros((count, size))) if names else None
+    (points, slopes), moved_by, accepted, num_inside, num_nans, met = jax.lax.fori_loop(
+        0, num_moves, move, (start, jnp.zeros((count, dimension)), zeros, zeros, zeros, met)
     )
     jump_distance = jnp.mean(moved_by**2, axis=1) / 2
     inside = num_inside / (num_moves * num_steps)
-    return Moved(points, slopes, accepted / num_moves, inside, jump_distance, num_nans)
+    return Moved(points, slopes, accepted / num_moves, inside, jump_distance, num_nans, met)
+
+
+def _exponential(noise: jax.Array) -> jax.Array:
+    return (noise[:, 1] ** 2 + noise[:, 2] ** 2) / 2
 
 
 def _differentiate(target: Target, position: jax.Array) -> tuple[Points, Slopes]:

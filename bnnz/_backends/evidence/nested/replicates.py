@@ -9,7 +9,7 @@ import numpy as np
 
 from bnnz._backends.base import Outcome, Round, host_seed
 from bnnz._backends.evidence import nested_run
-from bnnz._backends.evidence.nested.step import Dead, Live, batch_size, first_live, iterate
+from bnnz._backends.evidence.nested.step import Dead, Live, Moves, batch_size, first_live, iterate
 from bnnz._backends.kernels import population
 from bnnz._compile.blocks import join, take
 from bnnz._diagnostics import evidence, mixing
@@ -68,20 +68,18 @@ class Replicates(Round[Replicate]):
 
     span = 0.95
 
-    def __init__(
-        self, target: Target, counts: Sequence[int], gradient: bool, num_moves: int, num_steps: int
-    ) -> None:
+    def __init__(self, target: Target, counts: Sequence[int], moves: Moves) -> None:
         self.target, self.counts, self.num_replicates = target, counts, len(counts)
-        self.gradient, self.num_moves, self.num_steps = gradient, num_moves, num_steps
+        self.moves = moves
 
     def start(self, replicate: int, key: jax.Array) -> Replicate:
         rng = np.random.default_rng(seed := host_seed(key))
         points, num_nans = population.draw_prior(self.target, rng, self.counts[replicate])
-        return Replicate(first_live(self.target, points, self.gradient), num_nans, seed)
+        return Replicate(first_live(self.target, points, self.moves), num_nans, seed)
 
     def advance(self, state: Replicate) -> Replicate:
         rng = np.random.default_rng([state.seed, len(state.dead) + 1])
-        live, dead, moved = iterate(self.target, rng, state.live, self.num_moves, self.num_steps)
+        live, dead, moved = iterate(self.target, rng, state.live, self.moves)
         num_live = len(live.birth) - np.arange(len(dead.death))
         depths = state.depth + np.cumsum(1 / num_live)
         gained = np.logaddexp.reduce(dead.death - depths - np.log(num_live))

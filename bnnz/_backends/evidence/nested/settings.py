@@ -12,15 +12,19 @@ from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
 from bnnz._backends.evidence.effort import Replicated, require_precision
 from bnnz._backends.evidence.nested.replicates import Replicates, merge
-from bnnz._backends.evidence.nested.step import batch_size, first_live
-from bnnz._backends.kernels import population
+from bnnz._backends.evidence.nested.step import Moves, batch_size, first_live
+from bnnz._backends.kernels import hyperparameters, population
 from bnnz._compile.options import on_accelerator
 from bnnz._core.errors import require_choice, require_count
 from bnnz._core.records import stored_as
+from bnnz._diagnostics import evidence
 from bnnz._target.target import Target
 
 _MIN_LIVE = 4  # in one replicate
 _USEFUL_ERROR = 0.5  # nats
+# Above this dimension hyperparameters are the slowest to move. They then get moves of their own,
+# and the trajectories take their weights further in tow.
+_MANY_WEIGHTS, _CENTRING = 64, 0.75
 
 
 @stored_as("Nested")
@@ -104,9 +108,15 @@ class Nested(Backend):
     def _sampler(self, target: Target) -> "_NestedSampler":
         num_live, num_replicates = self._sizes()
         moves = self.moves
+        names = (
+            hyperparameters.find(target)
+            if moves != "slice" and target.dimension > _MANY_WEIGHTS
+            else ()
+        )
+        target = dataclasses.replace(target, centring=_CENTRING) if names else target
         if moves is None:
             count = population.share_out(num_live, num_replicates, 0)
-            moves = "gradient" if _gradients_serve(target, count) else "slice"
+            moves = "gradient" if _gradients_serve(target, count, names) else "slice"
         num_steps = round(3 * math.sqrt(target.dimension)) + 2
         # Six of the short trajectories of 14 dimensions left log Z high by 0.07.
         num_trajectories = int(np.clip(math.ceil(120 / num_steps), 6, 12))
@@ -120,14 +130,14 @@ class Nested(Backend):
             num_steps=given(self.num_steps, num_steps),
         )
         may_double = (self.num_live, self.num_replicates, self.target_error) == (None,) * 3
-        return _NestedSampler(settings, target, may_double)
+        return _NestedSampler(settings, target, names if moves == "gradient" else (), may_double)
 
 
-def _gradients_serve(target: Target, count: int) -> bool:
+def _gradients_serve(target: Target, count: int, names: tuple[str, ...]) -> bool:
     if not requirements.is_differentiable(target):
         return False
     points, _ = population.draw_prior(target, np.random.default_rng(0), count)
-    slopes = first_live(target, points, gradient=True).slopes.likelihood
+    slopes = first_live(target, points, Moves(True, names)).slopes.likelihood
     slopes = slopes[np.isfinite(points.log_likelihood)]
     return bool(len(slopes) and np.mean(np.isfinite(slopes).all(1) & slopes.any(1)) > 0.9)
 
@@ -145,17 +155,34 @@ def _wants_more_replicates(outcome: Outcome) -> bool:
 class _NestedSampler(Replicated):
     mendable = ("replicates", "drift", "travel", "insertion")
 
-    def __init__(self, settings: Nested, target: Target, may_double: bool) -> None:
-        self.settings, self.target, self.may_double = settings, target, may_double
+    def __init__(
+        self, settings: Nested, target: Target, names: tuple[str, ...], may_double: bool
+    ) -> None:
+        self.settings, self.target, self.names, self.may_double = (
+            settings,
+            target,
+            names,
+            may_double,
+        )
+
+    def needs_mixing(self, outcome: Outcome) -> bool:
+        """More replicates narrow their scatter, but not the merger's shortfall."""
+        spread = evidence.scatter(outcome.diagnostics["replicate_log_evidence"])
+        assert outcome.contours is not None and outcome.log_evidence_error is not None
+        is_short = outcome.log_evidence_error > 1.5 * max(spread, outcome.contours.error())
+        return is_short or super().needs_mixing(outcome)
 
     def replicates(self, plan: None, first: int, count: int, mixing: float) -> Replicates:
         total, parts = self.settings.num_live, self.settings.num_replicates
         return Replicates(
             self.target,
             [population.share_out(total, parts, k % parts) for k in range(first, first + count)],
-            self.settings.moves == "gradient",
-            round(mixing * self.settings.num_moves),
-            self.settings.num_steps,
+            Moves(
+                self.settings.moves == "gradient",
+                self.names,
+                round(mixing * self.settings.num_moves),
+                self.settings.num_steps,
+            ),
         )
 
     def judge(self, plan: None, states: list[Any], mixing: float) -> Rounds[Outcome]:

@@ -25,7 +25,7 @@ from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
 from bnnz._backends.evidence.polychord import child, resume
 from bnnz._backends.kernels import population
-from bnnz._compile.options import PLAIN_OPTIONS, options_serve
+from bnnz._compile.options import PLAIN_OPTIONS, usable
 from bnnz._core.child import child_environment
 from bnnz._core.errors import SamplingError, require_count, require_flag
 from bnnz._core.records import stored_as
@@ -207,7 +207,7 @@ class _PolyChordSampler(Sampler, Round[_Run]):
             "write_resume": self.is_checkpointed,
         }
         environment = child_environment("cpu") | {"JAX_ENABLE_X64": str(jax.enable_x64.value)}
-        xla = PLAIN_OPTIONS if options_serve() else {}
+        xla = usable(PLAIN_OPTIONS) or {}
         arguments = json.dumps(options), json.dumps(state.figures), json.dumps(xla)
         with (self.folder / "log").open("w") as log:
             self.child = subprocess.Popen(
