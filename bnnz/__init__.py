@@ -24,7 +24,9 @@ from bnnz._running.extension import extend
 from bnnz._running.fit import fit
 from bnnz._running.many import fit_many
 from bnnz._studies.bracket import bracket_evidence
+from bnnz._studies.choice import choose_temperature
 from bnnz._studies.compare import compare
+from bnnz._studies.inferred import InferredTemperature
 from bnnz._studies.prior import prior_predictive
 from bnnz._studies.sweep import sweep
 
@@ -40,6 +42,7 @@ __all__ = [
     "Counts",
     "Ensemble",
     "HierarchicalPrior",
+    "InferredTemperature",
     "LaplacePrior",
     "Likelihood",
     "Nested",
@@ -54,6 +57,7 @@ __all__ = [
     "StudentTPrior",
     "Temperature",
     "bracket_evidence",
+    "choose_temperature",
     "compare",
     "datasets",
     "extend",

@@ -12,10 +12,11 @@ from bnnz._diagnostics.report import Report
 from bnnz._results.result import Weighted
 from bnnz._running.many import Results
 from bnnz._studies.bracket import Bracket
+from bnnz._studies.choice import TemperatureChoice
 from bnnz._studies.compare import Comparison
 
 PAGE = Path(__file__).with_name("api.md")
-_RETURNED = (Bracket, Comparison, Report, Results, Weighted)
+_RETURNED = (Bracket, Comparison, Report, Results, TemperatureChoice, Weighted)
 _NEVER_MADE_BY_HAND = (*_RETURNED, bnnz.Result, bnnz.Prediction)
 _INTRODUCTION = """# API reference
 

@@ -4,6 +4,7 @@ Stop it at any time, and run it again to resume. docs/cold.md describes it, and 
 """
 
 import argparse
+import traceback
 import warnings
 from pathlib import Path
 
@@ -14,16 +15,26 @@ from cold.presets import PRESETS, Preset
 from cold.runs import Study
 
 
-def run(names: list[str], study: Study, preset: Preset, output: Path) -> None:
-    """Make each experiment's table and figure."""
+def run(names: list[str], study: Study, preset: Preset, output: Path) -> list[str]:
+    """Make each experiment's table and figure, and return the names of those that broke off."""
     output.mkdir(parents=True, exist_ok=True)
+    broken = []
     for name in names:
         print(f"\n{EXPERIMENTS[name].__doc__}", flush=True)
-        with warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning):
-            table = EXPERIMENTS[name](study, preset)  # which lists the failed checks
-            table.to_csv(output / f"cold_{name}.csv", index=False, float_format="%.4g")
-            print(table.to_string(index=False, float_format="%.3g"), flush=True)
-            figures.draw(name, table, study, preset).savefig(output / f"cold_{name}.png", dpi=80)
+        try:
+            _report(name, study, preset, output)
+        except Exception:  # the later experiments have days of work that does not need this one
+            traceback.print_exc()
+            broken.append(name)
+    return broken
+
+
+def _report(name: str, study: Study, preset: Preset, output: Path) -> None:
+    with warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning):
+        table = EXPERIMENTS[name](study, preset)  # which lists the failed checks
+        table.to_csv(output / f"cold_{name}.csv", index=False, float_format="%.4g")
+        print(table.to_string(index=False, float_format="%.3g"), flush=True)
+        figures.draw(name, table, study, preset).savefig(output / f"cold_{name}.png", dpi=80)
 
 
 def main() -> None:
@@ -44,8 +55,11 @@ def main() -> None:
         executor = Client(arguments.scheduler)
     folder = arguments.directory / arguments.preset
     study = Study(folder / "fits", arguments.cifar10, arguments.imdb, executor)
-    run(arguments.experiments or list(EXPERIMENTS), study, PRESETS[arguments.preset], folder)
+    names = arguments.experiments or list(EXPERIMENTS)
+    broken = run(names, study, PRESETS[arguments.preset], folder)
     print(f"The tables and figures are in {folder}.")
+    if broken:
+        raise SystemExit(f"These broke off: {', '.join(broken)}. Run again to retry their fits.")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from matplotlib import pyplot
 
 import bnnz
 import cold_posterior
+from bnnz._running.pool import worker
 from cold import runs as cold_runs
 from cold.experiments import EXPERIMENTS
 from cold.presets import PRESETS
@@ -40,7 +41,7 @@ def study(tmp_path, monkeypatch, runs):
 
 
 def run(name, study):
-    cold_posterior.run([name], study, TINY, study.directory.parent)
+    assert not cold_posterior.run([name], study, TINY, study.directory.parent)
     table = pd.read_csv(study.directory.parent / f"cold_{name}.csv")
     assert len(table) == ROWS[name]
     assert np.isfinite(table["cross_entropy"]).all()
@@ -54,6 +55,13 @@ def test_experiments_share_their_runs(study, runs):
     run("starts", study)  # of whose three runs, only that from a draw is new
     assert len(runs) == 4
     assert runs[-1].target.start
+
+
+def test_a_failed_fit_stops_no_later_experiment(study, monkeypatch):
+    monkeypatch.setattr(worker, "run", lambda job, **options: 1 / 0)
+    assert cold_posterior.run(["starts", "imdb"], study, TINY, study.directory.parent)
+    table = pd.read_csv(study.directory.parent / "cold_imdb.csv")
+    assert list(table["failed"]) == ["no result"] * 3
 
 
 @pytest.mark.slow

@@ -9,6 +9,8 @@ from scipy.special import expit, log_softmax
 
 import bnnz
 from bnnz._backends.base import make_sampler
+from bnnz._backends.chains.sghmc import tuning
+from bnnz._backends.kernels.langevin import Phase
 from bnnz._compile.convolutions import with_quick_convolutions
 from bnnz._networks import layers
 from bnnz._results import blockwise
@@ -251,3 +253,44 @@ def test_a_wide_prior_puts_nearly_every_image_in_one_class():
 def test_bad_networks_and_inputs(make, x, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(make(), x, [0, 1], backend="map")
+
+
+def first_values(network, x, y):
+    target = prepare(network, x, y, None)[0].centred()
+    return jax.device_get(target.split(jax.jit(target.origin)(jnp.zeros(target.dimension))))
+
+
+def test_initial_values_are_those_of_wenzel_et_al():
+    start = first_values(bnnz.CNNLSTM(num_words=50), np.zeros((2, 12), int), [0, 1])
+    assert (start["net/lstm.hf.bias"] == 1).all()
+    assert not start["net/lstm.hi.bias"].any()
+    glorot = {"conv.kernel": 5 * (128 + 64), "lstm.ii.kernel": 64 + 4 * 70}
+    sds = {name: (2 / fans) ** 0.5 for name, fans in glorot.items()} | {"embed.embedding": 0.0289}
+    for name, sd in sds.items():
+        assert start[f"net/{name}"].std() == pytest.approx(sd, rel=0.03)
+
+
+def test_a_parameter_with_a_flat_prior_starts_at_its_initial_value():
+    start = first_values(bnnz.ResNet(8, width=2), *images(4))
+    assert (start["net/stem.norm1.scale"] == 1).all()
+
+
+def test_masses_are_probed_as_in_prediction():
+    """Under batch statistics a convolution's bias has the prior's gradient alone, here none."""
+    target = prepare(bnnz.ResNet(8, width=2), *images(32), None)[0].centred()
+    position = first_values(bnnz.ResNet(8, width=2), *images(32))
+    phase = Phase(position, position, jax.tree.map(lambda _: jnp.ones(()), position))
+    rows = np.arange(8 * tuning.NUM_PROBES).reshape(-1, 8) % 32
+    mass = tuning.weigh(target, phase, np.zeros((len(rows), 2), np.uint32), rows).mass
+    assert mass["net/stem.conv1.bias"] > 2
+
+
+def test_a_resnet_learns_its_priors_scales_from_minibatches():
+    network = bnnz.ResNet(8, width=2, prior=bnnz.HierarchicalPrior("layer"))
+    result = fit(network, *images(64), backend=BRIEF)
+    assert result.score(*images(64, seed=1))["accuracy"] > 0.9
+    names = [name for name in result.draws if name.endswith("_precision")]
+    assert len(names) == 2 * 10  # nine convolutions and the head
+    assert all(np.ptp(result.draws[name]) > 0 for name in names)
+    with pytest.raises(ValueError, match="'single', 'layer'"):
+        bnnz.ResNet(prior=bnnz.HierarchicalPrior("input"))

@@ -1,6 +1,7 @@
-"""CIFAR-10 and IMDB, from small files in each layout, and from a server of our own."""
+"""The large data sets, from small files in each layout, and from a server of our own."""
 
 import functools
+import gzip
 import hashlib
 import http.server
 import io
@@ -15,7 +16,7 @@ import pytest
 from PIL import Image
 
 import bnnz
-from bnnz.datasets import _cifar10, _imdb
+from bnnz.datasets import _cifar10, _fashion_mnist, _imdb
 
 IMAGES = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(60) * 7 % 10
@@ -128,6 +129,62 @@ def test_imdb_numbers_the_training_words_by_frequency(packing, tmp_path):
     assert test.x[np.argsort(test.y)].tolist() == [[0] * 5, [rare] * 4 + [film]]
     longer, _ = bnnz.datasets.imdb(make(tmp_path, {}), num_words=7, length=6)
     assert longer.x[longer.y == 0].tolist() == [[0, *expected[0]]]
+
+
+def idx(array):
+    return struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
+
+
+def fashion(name=str, pack=bytes):
+    for half, rows in (("train", slice(50)), ("t10k", slice(50, None))):
+        yield name(f"{half}-images-idx3-ubyte"), pack(idx(IMAGES[rows, :28, :28, 0]))
+        yield name(f"{half}-labels-idx1-ubyte"), pack(idx(LABELS[rows].astype(np.uint8)))
+
+
+def zipped_fashion():
+    return dict(fashion("{}.gz".format, gzip.compress))
+
+
+@pytest.mark.parametrize(
+    ("contents", "packing"),
+    [(zipped_fashion(), None), (dict(fashion(lambda name: name.replace("-idx", ".idx"))), "zip")],
+    ids=["gz", "unpacked"],
+)
+def test_fashion_mnist(contents, packing, tmp_path):
+    train, test = bnnz.datasets.fashion_mnist(make(tmp_path, contents, packing))
+    assert (len(train.x), train.x.dtype) == (50, np.float32)
+    np.testing.assert_allclose(np.r_[train.x, test.x], IMAGES[:, :28, :28, :1] / 255, rtol=1e-6)
+    np.testing.assert_array_equal(np.r_[train.y, test.y], LABELS)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (list(fashion())[1:], "lacks train-images-idx3-ubyte"),
+        (list(fashion(pack=lambda content: content[:-1])), "train-images.* is damaged"),
+        (list(fashion(pack=lambda content: gzip.compress(content)[:-9])), "is damaged"),
+        ([*fashion(), ("t10k-labels-idx1-ubyte", idx(IMAGES[0, 0, :, 0]))], "each have a label"),
+        ([*fashion(), *fashion("mnist/{}".format)], "several copies"),
+    ],
+    ids=range(5),
+)
+def test_faulty_fashion_mnist(contents, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        bnnz.datasets.fashion_mnist(make(tmp_path, contents))
+
+
+def test_fashion_mnist_is_downloaded(tmp_path, monkeypatch):
+    folder = make(tmp_path, contents := zipped_fashion()) / "top"
+    digests = {name[:-3]: hashlib.md5(content).hexdigest() for name, content in contents.items()}
+    monkeypatch.setattr(_fashion_mnist, "_MD5", digests)
+    monkeypatch.setenv("BNNZ_DATA", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(_fashion_mnist, "_URL", f"http://127.0.0.1:{server.server_port}")
+        np.testing.assert_equal(bnnz.datasets.fashion_mnist(), bnnz.datasets.fashion_mnist(folder))
+        server.shutdown()
 
 
 def test_bad_paths(tmp_path):

@@ -3,6 +3,7 @@
 import datetime
 import os
 import pickle
+import shutil
 import weakref
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
@@ -294,3 +295,17 @@ def test_a_worker_leaves_a_shape_only_when_it_is_used_up(shapes, num_workers, ra
         schedule.done = type("Queue", (), {"get": staticmethod(finish_one), "put": id})()
         ends = [(ended.name, str(ended.error)) for ended in schedule.run()]
     assert sorted(ends) == [(name, "over") for name in range(len(shapes))]
+
+
+def test_a_directory_holds_large_data_once_and_a_saved_file_is_whole(runs, tmp_path):
+    x = np.random.default_rng(0).normal(size=(2000, 40))
+    job = {"model": bnnz.MLP(()), "x": x, "y": x[:, 0] + x[:, 1] ** 2, "backend": "map"}
+    results = fit_many({seed: job | {"seed": seed} for seed in range(3)}, directory=tmp_path / "a")
+    folder = (tmp_path / "a").rename(tmp_path / "b")
+    assert sum(file.stat().st_size for file in folder.rglob("*")) < 1.4 * x.size * 4
+    (loaded := bnnz.load(first := min(folder.glob("*.bnnz")))).save(tmp_path / "whole")
+    shutil.rmtree(folder / "data")
+    assert_identical(bnnz.load(tmp_path / "whole"), loaded)
+    assert list(results) == [0, 1, 2]
+    with pytest.raises(FileNotFoundError, match="Copy the folder 'data'"):
+        bnnz.load(first)

@@ -135,7 +135,7 @@ def test_sweep_plot(table):
     assert bnnz.plot.sweep(table, ax=ax) is ax
     lines = {line.get_label(): line for line in ax.lines}
     assert list(lines) == ["nested", "hmc", "sghmc", "MAP"]
-    means = table.query("backend == 'hmc'").groupby("temperature")["mse"].mean()
+    means = table.query("backend == 'hmc'").groupby("temperature")["log_density"].mean()
     np.testing.assert_allclose(lines["hmc"].get_ydata(), means)
     assert len(ax.collections) == 3
     assert (ax.get_xlabel(), ax.get_xscale()) == ("Likelihood temperature", "log")

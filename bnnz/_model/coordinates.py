@@ -20,6 +20,12 @@ def has_location_and_scale(prior: Prior) -> bool:
     return type(prior.base) in _LOCATION_SCALE
 
 
+def is_unbounded(prior: Prior) -> bool:
+    """Whether any real values will do. A flat prior wraps that support in another."""
+    support = prior.base.support
+    return getattr(support, "base_constraint", support) is dist.constraints.real
+
+
 def coordinate_shape(prior: Prior) -> tuple[int, ...]:
     """The shape of a site's free coordinates, which for a simplex, say, is not its own."""
     return tuple(biject_to(prior.base.support).inverse_shape(prior.shape))

@@ -23,6 +23,16 @@ POWER = "power"  # it takes the bare power, since q is unknown
 HIERARCHY = "hierarchy"  # it takes the bare power, since C depends on a tempered latent
 IMPOSSIBLE = "impossible"  # it needs q, for a latent that has opted out, and cannot have it
 BARE = (POWER, HIERARCHY)
+# The families whose power has infinite mass at some temperatures.
+LIMITED = (
+    dist.StudentT,
+    dist.Cauchy,
+    dist.HalfCauchy,
+    dist.Gamma,
+    dist.InverseGamma,
+    dist.Beta,
+    dist.Dirichlet,
+)
 _TRUNCATED = (
     truncated.LeftTruncatedDistribution,
     truncated.RightTruncatedDistribution,

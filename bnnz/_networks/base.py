@@ -38,15 +38,31 @@ class Conventions:
     dims: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
-class Network(abc.ABC):
-    """A NumPyro model `model(x, y=None)`, as a dataclass with a prior and a likelihood."""
-
-    prior: Any
-    likelihood: Likelihood
+class BuiltIn(abc.ABC):
+    """A NumPyro model `model(x, y=None)`, as a dataclass that can be saved."""
 
     @abc.abstractmethod
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
         """Sample the weights, and observe y."""
+
+    @abc.abstractmethod
+    def _conventions(self) -> Conventions:
+        """How it takes its data."""
+
+    @abc.abstractmethod
+    def _adapted(self, y: Any) -> tuple[Model, Labels | None]:
+        """See `adapted`."""
+
+    @abc.abstractmethod
+    def _unadapted(self) -> Model:
+        """See `unadapted`."""
+
+
+class Network(BuiltIn):
+    """One with a prior and a likelihood."""
+
+    prior: Any
+    likelihood: Likelihood
 
     @abc.abstractmethod
     def _row_shape(self, x: np.ndarray) -> tuple[int, ...]:
@@ -60,6 +76,13 @@ class Network(abc.ABC):
             advice=self.likelihood._advice,
             dims={"y": ("row", "output"), **self.likelihood._dims},
         )
+
+    def _adapted(self, y: Any) -> tuple[Model, Labels | None]:
+        likelihood, labels = self.likelihood._adapted(y)
+        return _with_likelihood(self, likelihood), labels
+
+    def _unadapted(self) -> Model:
+        return _with_likelihood(self, self.likelihood._unadapted())
 
     def _require_parts(self, priors: Any) -> None:
         """Raise unless the prior is in the union `priors`, and the likelihood is one."""
@@ -75,21 +98,17 @@ class Network(abc.ABC):
 
 def conventions_of(model: Model) -> Conventions:
     """The conventions of a network, or of a user's function."""
-    return model._conventions() if isinstance(model, Network) else Conventions()
+    return model._conventions() if isinstance(model, BuiltIn) else Conventions()
 
 
 def adapted(model: Any, y: Any) -> tuple[Model, Labels | None]:
     """The model with what it takes from the user's y filled in, and any classes that it found."""
-    if not isinstance(model, Network):
-        return model, None
-    likelihood, labels = model.likelihood._adapted(y)
-    return _with_likelihood(model, likelihood), labels
+    return model._adapted(y) if isinstance(model, BuiltIn) else (model, None)
 
 
 def unadapted(model: Any) -> Model:
     """The model without what `adapted` would fill in."""
-    is_network = isinstance(model, Network)
-    return _with_likelihood(model, model.likelihood._unadapted()) if is_network else model
+    return model._unadapted() if isinstance(model, BuiltIn) else model
 
 
 def _with_likelihood(network: Any, likelihood: Likelihood) -> Model:

@@ -15,7 +15,7 @@ from bnnz._core.errors import require_choice, require_count, require_flag, requi
 from bnnz._core.records import stored_as
 from bnnz._networks.base import Conventions, Network
 from bnnz._networks.likelihoods import Classification, Likelihood
-from bnnz._networks.priors import FixedPrior, NormalPrior
+from bnnz._networks.priors import HierarchicalPrior, NormalPrior, Prior
 
 _STANDARD_NORMAL, _CLASSES = NormalPrior(), Classification()
 
@@ -37,7 +37,8 @@ class ResNet(Network):
         augment: In training, mirror half of the images, and shift each by up to an eighth of its
             side, filling with zeros. At 32 pixels that is to pad by 4 and crop.
         dropout: In training, the share of units dropped between each block's two convolutions.
-        prior: A `NormalPrior`, `LaplacePrior` or `StudentTPrior`.
+        prior: A `NormalPrior`, `LaplacePrior` or `StudentTPrior`. Or a `HierarchicalPrior`, either
+            "single" or "layer", which gives each tensor a site such as `net/dense.bias_precision`.
         likelihood: A `Classification` or a `Regression`.
 
     Batch norm, augmentation and dropout need `SGHMC` or `MAP`.
@@ -52,7 +53,7 @@ class ResNet(Network):
     norm: str | None = "batch"
     augment: bool = False
     dropout: float = 0.0
-    prior: FixedPrior = _STANDARD_NORMAL
+    prior: Prior = _STANDARD_NORMAL
     likelihood: Likelihood = _CLASSES
 
     def __post_init__(self) -> None:
@@ -115,7 +116,7 @@ class CNNLSTM(Network):
     pool_size: int = 4
     lstm_size: int = 70
     dropout: float = 0.0
-    prior: FixedPrior = _STANDARD_NORMAL
+    prior: Prior = _STANDARD_NORMAL
     likelihood: Likelihood = _CLASSES
 
     def __post_init__(self) -> None:
@@ -156,18 +157,28 @@ class CNNLSTM(Network):
 def _require_settings(network: ResNet | CNNLSTM) -> None:
     if network.dropout != 0:
         require_fraction("dropout", network.dropout)
-    network._require_parts(FixedPrior)
+    network._require_parts(Prior)
+    if isinstance(network.prior, HierarchicalPrior):
+        require_choice(
+            "A deep network's granularity", network.prior.granularity, ("single", "layer")
+        )
 
 
 def _observe(network: ResNet | CNNLSTM, module: Any, x: jax.Array, y: Any, state: Any) -> None:
     """Put the network's prior on the module's parameters, and observe y through it."""
+    learned = (
+        network.prior._tensor_scales() if isinstance(network.prior, HierarchicalPrior) else None
+    )
 
     def prior(name: str, shape: tuple[int, ...]) -> dist.Distribution:
         layer, kind = name.split(".")[-2:]
         if "norm" in layer or kind == "threshold":
             # Flat, but with a value for NumPyro's prior draws.
             return dist.Delta(float(kind == "scale")).mask(False)
-        (scales,) = network.prior._scales([math.prod(shape[:-1]) if kind == "kernel" else 1])
+        fan_in = math.prod(shape[:-1]) if kind == "kernel" else 1
+        if learned:
+            return network.prior._family(learned(name, 1 if name.startswith("stem") else fan_in))
+        (scales,) = network.prior._scales([fan_in])
         return network.prior._family(scales.bias if kind == "bias" else scales.weight)
 
     example, training = jnp.zeros_like(x[:1]), y is not None

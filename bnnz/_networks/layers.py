@@ -7,7 +7,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-_Conv = partial(nn.Conv, kernel_init=nn.initializers.he_normal())
+# The initial values of Wenzel et al.: He's for the ResNet, and Keras's defaults otherwise.
+_HE, _GLOROT = nn.initializers.he_normal(), nn.initializers.glorot_uniform()
+_EMBEDDING_RANGE = 0.05
+_Conv = partial(nn.Conv, kernel_init=_HE)
 
 
 def augment(key: jax.Array, images: jax.Array) -> jax.Array:
@@ -22,10 +25,21 @@ def augment(key: jax.Array, images: jax.Array) -> jax.Array:
     return jax.vmap(partial(jax.lax.dynamic_slice, slice_sizes=images.shape[1:]))(padded, corners)
 
 
-def _head(module: nn.Module, num_outputs: int) -> nn.Dense:
+def _head(module: nn.Module, num_outputs: int, initializer: Any) -> nn.Dense:
     """The last layer. At prediction no y tells the number of outputs, but the parameters do."""
     given: Any = module.get_variable("params", "dense")
-    return nn.Dense(len(given["bias"]) if given else num_outputs, name="dense")
+    return nn.Dense(
+        len(given["bias"]) if given else num_outputs, kernel_init=initializer, name="dense"
+    )
+
+
+def _gate(key: jax.Array, shape: Any, dtype: Any = float) -> jax.Array:
+    """A quarter of one matrix for all four gates."""
+    return _GLOROT(key, (shape[0], 4 * shape[1]), dtype)[:, : shape[1]]
+
+
+def _embedding(key: jax.Array, shape: Any, dtype: Any = float) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype, -_EMBEDDING_RANGE, _EMBEDDING_RANGE)
 
 
 class _FilterResponseNorm(nn.Module):
@@ -83,7 +97,7 @@ class ResNet(nn.Module):
                 x = _Block(self.width * 2**stage, self.norm, stride, self.dropout, name=name)(
                     x, training
                 )
-        return _head(self, self.num_outputs)(x.mean(axis=(1, 2)))
+        return _head(self, self.num_outputs, _HE)(x.mean(axis=(1, 2)))
 
 
 class CNNLSTM(nn.Module):
@@ -100,12 +114,23 @@ class CNNLSTM(nn.Module):
 
     @nn.compact
     def __call__(self, words: jax.Array, training: bool) -> jax.Array:
-        x = nn.Embed(self.num_words, self.embedding_size, name="embed")(words)
+        x = nn.Embed(self.num_words, self.embedding_size, embedding_init=_embedding, name="embed")(
+            words
+        )
         x = nn.Dropout(self.dropout)(x, not training)
-        x = nn.relu(_Conv(self.num_filters, (self.kernel_size,), padding="VALID", name="conv")(x))
+        span = (self.kernel_size,)
+        x = nn.relu(
+            nn.Conv(self.num_filters, span, padding="VALID", kernel_init=_GLOROT, name="conv")(x)
+        )
         # A reshape pools as `nn.max_pool` does, and has a second derivative for the step's tuning.
         length = x.shape[1] // self.pool_size
         x = x[:, : length * self.pool_size].reshape(len(x), length, self.pool_size, -1).max(axis=2)
-        cell = nn.OptimizedLSTMCell(self.lstm_size, param_dtype=x.dtype, name="lstm")
+        cell = nn.OptimizedLSTMCell(
+            self.lstm_size, param_dtype=x.dtype, kernel_init=_gate, name="lstm"
+        )
         states: Any = nn.RNN(cell)(x)
-        return _head(self, self.num_outputs)(states[:, -1])
+        if self.is_initializing():  # the cell starts by remembering
+            gates: Any = self.get_variable("params", "lstm")
+            forget = {**gates["hf"], "bias": jnp.ones_like(gates["hf"]["bias"])}
+            self.put_variable("params", "lstm", {**gates, "hf": forget})
+        return _head(self, self.num_outputs, _GLOROT)(states[:, -1])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -139,6 +139,13 @@ class HierarchicalPrior:
             )
             for layer, fan_in in enumerate(fan_ins, start=1)
         ]
+
+    def _tensor_scales(self) -> Callable[[str, int], jax.Array]:
+        """For a network of named tensors: a tensor's scale, from its name and its fan-in."""
+        if self.granularity == "single":
+            scale = gamma_scale("precision", self.shape, self.rate)
+            return lambda name, fan_in: scale
+        return lambda name, fan_in: gamma_scale(f"{name}_precision", self.shape, self.rate / fan_in)
 
     def _weight_scale(self, layer: int, fan_in: int) -> jax.Array:
         rate: Any = self.rate if layer == 1 else self.rate / fan_in

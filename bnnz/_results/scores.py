@@ -13,17 +13,24 @@ _CALIBRATION_BINS = 10
 
 def score(prediction: Prediction, y: Any) -> dict[str, float]:
     """The scores that `Result.score` describes."""
+    return score_rows(prediction, y)[0]
+
+
+def score_rows(prediction: Prediction, y: Any) -> tuple[dict[str, float], np.ndarray]:
+    """Those scores, and the log density of each row that counts."""
     seen = prediction._seen(y)
     log_densities, truth = prediction._log_prob(y, seen), targets(prediction, y)
     seen = np.ones(truth.shape, bool) if seen is None else seen.reshape(truth.shape)
     if not seen.any():
         raise ValueError("The model masks every row of y, so there is nothing to score.")
-    log_density = float(log_densities[seen.reshape(len(seen), -1).any(axis=1)].mean())
+    log_densities = log_densities[seen.reshape(len(seen), -1).any(axis=1)]
+    log_density = float(log_densities.mean())
     if prediction.classes is None:
         scores = _regression_scores(prediction, truth, seen)
     else:
         scores = _class_scores(prediction.mean[seen], truth[seen], log_density)
-    return {"log_density": log_density, **{name: float(value) for name, value in scores.items()}}
+    means = {name: float(value) for name, value in scores.items()}
+    return {"log_density": log_density, **means}, log_densities
 
 
 def targets(prediction: Prediction, y: Any) -> np.ndarray:

@@ -19,7 +19,8 @@ from bnnz._core import archive
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.records import flatten, rebuild, typed
 from bnnz._model.inspection import inspect_model, require_model, require_unchanged
-from bnnz._networks.base import Network, adapted, conventions_of, unadapted
+from bnnz._networks.base import BuiltIn, adapted, conventions_of, unadapted
+from bnnz._results import shared_data
 from bnnz._results.parts import Parts
 from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.identity import Identity, identify
@@ -28,7 +29,7 @@ from bnnz._target.target import Target
 KIND, VERSION = "bnnz result", 2
 _NUM_PROBES = 4
 _TYPES = {
-    "network": Network | None,
+    "network": BuiltIn | None,
     "outcome": Outcome,
     "encoding": Encoding,
     "backend": Backend,
@@ -49,9 +50,14 @@ class Members(NamedTuple):
 
 
 def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
-    """Save a result's parts, and what `fit_many` needs to know of its job."""
+    """Save a result's parts, and what `fit_many` needs to know of its job.
+
+    The jobs of one folder share their data.
+    """
     content = _content(parts)
-    archive.write(path, KIND, VERSION, content if job is None else content | {"job": job})
+    if job is not None:
+        content |= {name: shared_data.put(path, content[name]) for name in "xy"} | {"job": job}
+    archive.write(path, KIND, VERSION, content)
 
 
 def write_members(path: Path, members: Members) -> None:
@@ -123,6 +129,8 @@ def read(path: Path, model: Any) -> Parts | Members:
 
 
 def _parts(path: Path, content: Any, model: Any) -> Parts:
+    if isinstance(content, dict) and "job" in content:
+        content = content | {name: shared_data.get(path, content.get(name)) for name in "xy"}
     try:
         network, outcome, encoding, backend, x, y, (of_likelihood, of_prior), name, seed = (
             typed(key, rebuild(content[key]), kind) for key, kind in _TYPES.items()

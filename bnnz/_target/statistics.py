@@ -6,8 +6,8 @@ import numpy as np
 
 from bnnz._compile.blocks import Blocks
 from bnnz._compile.cache import jit
-from bnnz._model.execution import execute, state_of
-from bnnz._target.rows import each, mean_over
+from bnnz._model.execution import execute, from_values, state_of
+from bnnz._target.rows import each, mean_over, predicted_terms
 from bnnz._target.target import Target, Values
 
 _STATISTICS_ROWS = 4096  # enough to fix a mean to 2% of its standard deviation
@@ -28,10 +28,22 @@ def with_statistics(
     return points | {name: np.stack([own[name] for own in found]) for name in found[0]}
 
 
+def as_in_prediction(batch: Target, position: Values) -> jax.Array:
+    """The log density with the batch's statistics held still, as they are in prediction."""
+    values = batch.values(position)
+    held = _fixed_point(batch, batch.words, jax.lax.stop_gradient(values))
+    terms = predicted_terms(batch, from_values(values), held)
+    return batch.densities(position)[0] + terms.sum() / batch.likelihood_temperature
+
+
 @jit()
 def _settled(target: Target, rows: jax.Array | None, words: jax.Array, values: Values) -> Values:
-    """The fixed point of s -> momentum * s + news, from its values at two starts."""
-    program, batch, far = target.program, target.on_rows(rows), 2.0**60
+    return _fixed_point(target.on_rows(rows), words, values)
+
+
+def _fixed_point(batch: Target, words: jax.Array | None, values: Values) -> Values:
+    """That of s -> momentum * s + news, from its values at two starts."""
+    program, far = batch.program, 2.0**60
 
     def renewed(given: Values) -> Values:
         sites = execute(program.model, batch.x, batch.y, lambda p: values[p.name], words, given)

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
 
 from bnnz._compile.blocks import in_blocks
 from bnnz._compile.cache import jit, jit_inner
@@ -205,7 +204,7 @@ class Target:
             own = self.program.latent(prior.name).read(scores)
             if self.start and prior.name in self.start:
                 return self.start[prior.name][0]
-            if prior.initial is not None and prior.base.support is constraints.real:
+            if prior.initial is not None and coordinates.is_unbounded(prior):
                 return prior.initial + 0.1 * jnp.std(prior.initial) * own
             if coordinates.has_location_and_scale(prior):
                 spread = jnp.minimum(prior.base.scale, math.prod(prior.shape) ** -0.25)

@@ -20,8 +20,11 @@ class Data(NamedTuple):
     y: Any
 
 
-def locate(path: Any, url: str, sha256: str) -> Path:
-    """The user's path, or else the official archive, which is downloaded the first time."""
+def locate(path: Any, url: str, checksum: str) -> Path:
+    """The user's path, or else the official archive, which is downloaded the first time.
+
+    The checksum is SHA-256, unless it starts with another name, as in "md5:".
+    """
     if path is not None:
         return expanded_path("path", path).resolve(strict=True)
     import pooch
@@ -29,7 +32,7 @@ def locate(path: Any, url: str, sha256: str) -> Path:
     cache = Path(os.environ.get("BNNZ_DATA") or pooch.os_cache("bnnz")).expanduser()
     try:
         name = url.rpartition("/")[2]
-        return Path(pooch.retrieve(url, f"sha256:{sha256}", name, cache, progressbar=True))
+        return Path(pooch.retrieve(url, checksum, name, cache, progressbar=True))
     except (OSError, ValueError) as error:
         raise OSError(
             f"Could not download {url} to {cache}: {error} Get it in another way and pass its "

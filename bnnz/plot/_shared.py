@@ -19,6 +19,7 @@ _LABELS = {
     "mse": "Test mean squared error",
     "cross_entropy": "Test cross-entropy",
     "log_density": "Test log density per row",
+    "gain": "Gain in log density per row, over T = 1",
     "accuracy": "Test accuracy",
     "log_evidence": "Log evidence",
     "dimension": "Dimension",

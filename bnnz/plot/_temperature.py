@@ -10,6 +10,7 @@ import pandas as pd
 
 from bnnz._diagnostics.convergence import standard_error
 from bnnz._results.result import Result
+from bnnz._studies.choice import TemperatureChoice
 from bnnz.plot._shared import (
     STYLES,
     add_legend,
@@ -31,21 +32,26 @@ _TEMPERATURES = {
 }
 
 
-def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None) -> Axes:
+def sweep(
+    table: pd.DataFrame | TemperatureChoice, *, score: str | None = None, ax: Axes | None = None
+) -> Axes:
     """Draw a score against temperature, with one line for each backend.
 
     A line is the mean over seeds, and its band their range. `MAP` is a horizontal line. A cross
     marks each run that failed a check.
 
     Args:
-        table: What `bnnz.sweep` returned, or some of its rows.
-        score: The column to draw. By default the test loss: `mse` or `cross_entropy`.
+        table: What `bnnz.sweep` returned, or some of its rows. Or what `choose_temperature`
+            returned: its choice is then marked, and bars span two errors of each gain over T = 1.
+        score: The column to draw. By default `log_density`, which judges the error bars too.
     """
+    chosen = table.temperature if isinstance(table, TemperatureChoice) else None
+    table = table.table if isinstance(table, TemperatureChoice) else table
     if not isinstance(table, pd.DataFrame) or not {"backend", "tempering", "ok"} <= set(table):
         raise TypeError("plot.sweep takes the table that bnnz.sweep returns.")
     if table["tempering"].nunique() != 1:
         raise ValueError("The table must hold rows of exactly one kind of tempering.")
-    score = choose_score(table, score)
+    score = choose_score(table, score or ("log_density" if "log_density" in table else None))
     ax = given_or_new(ax)
     groups = table.dropna(subset=score).groupby("backend", sort=False)
     for (name, runs), (marker, line) in zip(groups, cycle(STYLES)):
@@ -61,13 +67,21 @@ def sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = No
         ax.fill_between(
             curve.index, curve["min"], curve["max"], color=drawn.get_color(), alpha=0.2, linewidth=0
         )
+        if "gain_error" in runs and score in ("log_density", "gain"):
+            errors = 2 * runs["gain_error"]
+            ax.errorbar(
+                runs["temperature"], runs[score], errors, fmt="none", color=drawn.get_color()
+            )
+    if chosen is not None:
+        ax.axvline(chosen, color="0.25", linestyle=":", label=f"chosen: T = {chosen:g}")
     failed = table[~table["ok"]].dropna(subset=["temperature", score])
     if len(failed):
         ax.plot(failed["temperature"], failed[score], "kx", markersize=10, label="failed a check")
     ax.set_xscale("log")
     if table[score].max() > 20 * table[score].min() > 0:  # a wild run would flatten the others
         ax.set_yscale("log")
-    label_axes(ax, _TEMPERATURES[table["tempering"].iloc[0]], label_of(score))
+    label = label_of(score).replace("Test", "Held-out" if "gain" in table else "Test")
+    label_axes(ax, _TEMPERATURES[table["tempering"].iloc[0]], label)
     add_legend(ax)
     return ax
 

@@ -25,7 +25,7 @@ def draw(name: str, table: pd.DataFrame, study: Study, preset: Preset) -> Figure
         for (depth, rows), ax in zip(table.groupby("layers"), figure.subplots(1, 3), strict=True):
             bayes = rows.query("backend == 'HMC' and temperature == 1").set_index("seed")
             excess = rows["cross_entropy"] - rows["seed"].map(bayes["cross_entropy"])
-            bnnz.plot.sweep(rows.assign(cross_entropy=excess), ax=ax)
+            bnnz.plot.sweep(rows.assign(cross_entropy=excess), score="cross_entropy", ax=ax)
             ax.set(title=f"Hidden layers: {depth}", ylabel="Cross-entropy above HMC's at T = 1")
     elif name == "draws":
         for score, ax in zip(_SCORES, figure.subplots(1, 2), strict=True):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,10 +45,10 @@ class Study:
         return _subsets(problem.data, getattr(self, problem.data), sizes, problem.shrink)
 
     def fit_all(self, jobs: Mapping[Any, Mapping[str, Any]]) -> Mapping[Any, bnnz.Result]:
-        """Fit what is not in the directory yet, and raise the error of any job that fails."""
+        """Fit what is not in the directory yet. A job that fails is named, and left out."""
         results = bnnz.fit_many(jobs, directory=self.directory, executor=self.executor)
-        for error in results.failures.values():
-            raise error
+        for name, error in results.failures.items():
+            print(f"No result from {name}: {error}", file=sys.stderr)
         return results
 
     def results(self, runs: list[Run]) -> Mapping[str, bnnz.Result]:
@@ -62,9 +63,11 @@ class Study:
         results, rows = self.results([run for runs in series.values() for run in runs]), []
         for label, runs in series.items():
             for run in runs:
-                result = results[name_of(run)]
                 row = {"backend": label, "tempering": run.tempering}
                 row |= {"temperature": run.temperature, "seed": run.seed}
+                if (result := results.get(name_of(run))) is None:
+                    rows.append(row | {"ok": False, "failed": "no result"})
+                    continue
                 row |= result.score(*self.data(run.problem)[1])
                 row |= {name: result.diagnostics.get(name) for name in FIGURES}
                 failed = result.diagnose().table.query("not ok")["check"]

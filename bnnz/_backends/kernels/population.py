@@ -19,6 +19,7 @@ from bnnz._model.execution import as_key, random_words
 from bnnz._target.target import Target
 
 IMPLAUSIBLE = 30  # nats of the prior, below a trajectory's start
+_DEVICE_VALUES = 2**29  # in one block's forward pass: 2 GB of an accelerator, if none were fused
 
 
 class Points(NamedTuple):
@@ -37,7 +38,7 @@ def share_out(total: int, num_replicates: int, replicate: int) -> int:
 def block_size(target: Target) -> int:
     """The most points to evaluate at once: enough to fill a GPU, or to stay in a CPU's cache."""
     if on_accelerator():
-        return int(np.clip(2**25 // len(target.x), 64, 4096))
+        return int(np.clip(_DEVICE_VALUES // (len(target.x) * target.program.footprint), 8, 4096))
     return int(np.clip(2**18 // len(target.x), 8, 64))
 
 

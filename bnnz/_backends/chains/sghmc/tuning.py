@@ -11,6 +11,7 @@ from bnnz._backends.kernels.langevin import Phase
 from bnnz._backends.kernels.noise import quick_noise
 from bnnz._compile.cache import jit_loop
 from bnnz._target.batches import on_batch
+from bnnz._target.statistics import as_in_prediction
 from bnnz._target.target import Target, Values
 
 NUM_PROBES = 32  # batches, as in Wenzel et al.
@@ -111,10 +112,19 @@ def survey(
 
 @jit_loop()
 def weigh(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Phase:
-    """Renew the masses from the gradients alone, at a quarter of the cost of a `survey`."""
+    """Renew the masses from the gradients alone, at a quarter of the cost of a `survey`.
+
+    Wenzel et al. take them as in prediction. Batch statistics would leave a bias before them with
+    no gradient, and it would set the least mass, and so the meaning of a learning rate.
+    """
+    program = target.program
+    is_held = program.statistics and program.response and program.predicting.works
+    log_density = as_in_prediction if is_held else Target.log_density
 
     def probe(index: jax.Array, sums: jax.Array) -> jax.Array:
-        score = jax.grad(on_batch(target, rows, index, words[index]).log_density)(phase.position)
+        score = jax.grad(log_density, 1)(
+            on_batch(target, rows, index, words[index]), phase.position
+        )
         return sums + jnp.stack([jnp.mean(score[s.name] ** 2) for s in target.program.latents])
 
     sums = jax.lax.fori_loop(0, NUM_PROBES, probe, jnp.zeros(len(target.program.latents)))

@@ -1,0 +1,41 @@
+"""Training data that the results in one folder share, in files named by their content."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bnnz._core import archive
+
+_FOLDER, _KIND, _VERSION = "data", "bnnz data", 1
+_LEAST_BYTES = 2**16  # a smaller table stays in each result, which then stands alone
+
+
+def put(result: Path, array: np.ndarray) -> np.ndarray | str:
+    """What the file `result` keeps of an array: itself, or the digest that names it."""
+    if array.nbytes < _LEAST_BYTES:
+        return array
+    digest = hashlib.sha256(repr((array.dtype.str, array.shape)).encode())
+    digest.update(np.ascontiguousarray(array).data)
+    if not (path := _file(result, digest.hexdigest())).exists():
+        archive.write(path, _KIND, _VERSION, array)
+    return digest.hexdigest()
+
+
+def get(result: Path, kept: Any) -> Any:
+    """The inverse of `put`. Anything but a digest is passed on, for the caller to check."""
+    if not (isinstance(kept, str) and re.fullmatch("[0-9a-f]{64}", kept)):
+        return kept
+    if not (path := _file(result, kept)).exists():
+        raise FileNotFoundError(
+            f"{result} is from a directory of fits, whose training data are in {path}, and that "
+            f"is missing. Copy the folder {_FOLDER!r} along with it. Or load the result where it "
+            "was made, and save it, which writes one whole file."
+        )
+    return archive.read(path, _KIND, _VERSION)
+
+
+def _file(result: Path, digest: str) -> Path:
+    return result.resolve().parent / _FOLDER / f"{digest}.bnnzdata"

@@ -1,0 +1,80 @@
+"""Cross-validation inside the training rows."""
+
+import dataclasses
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bnnz._core import tables
+from bnnz._core.encoding import Labels
+from bnnz._core.errors import require_count
+from bnnz._model.inspection import inspect_model
+from bnnz._running.job import Job
+from bnnz._studies.held_out import require_test
+from bnnz._target.rows import SIZE_ERRORS
+
+
+class Fold(NamedTuple):
+    """The job on some of the rows, and the others as the user gave them. `key` ends its name."""
+
+    job: Job
+    test: tuple[Any, Any]
+    key: tuple[str, ...] = ()
+
+
+def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
+    """Each row is held out once. The folds keep the whole table's classes and standardisation."""
+    target, made = job.target, []
+    if not target.program.predicting.takes_any_rows or target.program.predicting.row_latents:
+        raise ValueError(
+            "Folds need a model that takes any number of rows, and has no latent for each. Size "
+            "plates by len(x), and put any array with an entry for each row in a column of x."
+        )
+    numbers = _dealt(job, folds) if isinstance(folds, Integral) else _named(job, folds)
+    # Dealt folds differ by one row at most, which is not worth a second compilation.
+    most = len(numbers) - np.bincount(numbers).max() if isinstance(folds, Integral) else None
+    for number in range(numbers.max() + 1):
+        kept, held = np.flatnonzero(numbers != number)[:most], np.flatnonzero(numbers == number)
+        data = {"x": target.x[kept], "y": target.y[kept]}
+        try:
+            program = inspect_model(target.program.model, **data)
+        except SIZE_ERRORS as error:
+            raise ValueError(
+                f"The model cannot be fitted to the {len(kept)} rows of a fold: {error}"
+            ) from error
+        own = job._replace(target=dataclasses.replace(target, program=program, **data))
+        key = (f"fold {number + 1} of {numbers.max() + 1}",)
+        made.append(Fold(own, (_rows("x", x, held), _rows("y", y, held)), key))
+    require_test(made[0].test, made[0].job)
+    return made
+
+
+def _dealt(job: Job, count: Any) -> np.ndarray:
+    """At random, but always alike, and each class evenly."""
+    require_count("folds", count, 2)
+    if count > (num_rows := len(job.target.x)):
+        raise ValueError(f"folds is {count}, but the data have only {num_rows} rows.")
+    order = np.random.RandomState(0).permutation(num_rows)
+    if isinstance(job.encoding.y, Labels):
+        order = order[np.argsort(np.ravel(job.target.y)[order], kind="stable")]
+    return np.argsort(order) % count
+
+
+def _named(job: Job, labels: Any) -> np.ndarray:
+    if np.ndim(labels) == 0:
+        raise TypeError(f"folds must be a whole number, or a label for each row, not {labels!r}.")
+    numbers, names = pd.factorize(tables.as_labels("folds", labels))
+    if len(numbers) != len(job.target.x) or len(names) < 2:
+        raise ValueError(
+            f"folds must give each of the {len(job.target.x)} rows one of two or more labels, but "
+            f"has {len(numbers)} entries, with {len(names)} distinct."
+        )
+    return numbers
+
+
+def _rows(name: str, table: Any, rows: np.ndarray) -> Any:
+    if isinstance(table, pd.Series | pd.DataFrame):
+        return table.iloc[rows].reset_index(drop=True)
+    return tables.as_array(name, table)[rows]

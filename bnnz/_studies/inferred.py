@@ -1,0 +1,151 @@
+"""A temperature as a parameter of the model."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.primitives import Messenger
+
+from bnnz._core.encoding import Labels
+from bnnz._core.errors import require_choice, require_flag, require_positive
+from bnnz._core.records import stored_as
+from bnnz._model import reparameterised, tempering
+from bnnz._model.inspection import require_model
+from bnnz._networks.base import BuiltIn, Conventions, adapted, conventions_of, unadapted
+
+# For each choice, the sites of the likelihood's temperature and of the prior's.
+_SITES = {
+    "likelihood": ("likelihood_temperature", None),
+    "prior": (None, "prior_temperature"),
+    "apart": ("likelihood_temperature", "prior_temperature"),
+    "full": ("temperature", "temperature"),
+}
+
+
+@stored_as("InferredTemperature")
+@dataclasses.dataclass(frozen=True)
+class InferredTemperature(BuiltIn):
+    """A model whose temperature T is a latent site, with a log-normal prior around 1.
+
+    Each distribution is raised to the power 1/T and normalised again: a normal's variance is
+    multiplied by T, and a softmax's logits are divided by it. So this is an ordinary model, under
+    every backend, and its evidence compares with that of `model`.
+
+    Args:
+        model: A network, or your own model.
+        tempering: "likelihood" or "prior" gives the site `likelihood_temperature` or
+            `prior_temperature`, and "apart" both. "full" gives one `temperature` for both.
+            Sites with `infer={"tempered": False}` keep their priors.
+        spread: The prior's standard deviation of log T.
+        tempered_predictions: False predicts with the untempered likelihood, as `fit` would.
+        observed: The name of the site that observes y.
+
+    Example:
+        >>> import bnnz
+        >>> net = bnnz.MLP((4,), prior=bnnz.NormalPrior(), likelihood=bnnz.Classification())
+        >>> model = bnnz.InferredTemperature(net, tempering="apart")
+    """
+
+    model: Callable[..., Any]
+    _: dataclasses.KW_ONLY
+    tempering: str = "full"
+    spread: float = 2.0
+    tempered_predictions: bool = True
+    observed: str = "y"
+
+    def __post_init__(self) -> None:
+        require_model(self.model)
+        require_choice("tempering", self.tempering, _SITES)
+        require_positive("spread", self.spread)
+        require_flag("tempered_predictions", self.tempered_predictions)
+        if not isinstance(self.observed, str):
+            raise TypeError(f"observed must be the name of a site, not {self.observed!r}.")
+
+    def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
+        names, prior = _SITES[self.tempering], dist.LogNormal(0.0, float(self.spread))
+        drawn = {
+            name: numpyro.sample(name, prior, infer={"tempered": False})
+            for name in dict.fromkeys(names)
+            if name
+        }
+        of_likelihood, of_prior = (drawn[name] if name else None for name in names)
+        if y is None and not self.tempered_predictions:
+            of_likelihood = None
+        with _Powers(self.observed, of_likelihood, of_prior) as powers:
+            self.model(x, y)
+        if y is not None and self.observed not in powers.seen:
+            raise ValueError(
+                f"The model observes {powers.seen}, and no site {self.observed!r}. Name the site "
+                "of y, as in InferredTemperature(model, observed='obs')."
+            )
+
+    def _conventions(self) -> Conventions:
+        conventions = conventions_of(self.model)
+        is_noise_free = _SITES[self.tempering][0] is not None  # of the floor that its prior sets
+        return dataclasses.replace(conventions, advice=None) if is_noise_free else conventions
+
+    def _adapted(self, y: Any) -> tuple["InferredTemperature", Labels | None]:
+        model, labels = adapted(self.model, y)
+        return self if model is self.model else dataclasses.replace(self, model=model), labels
+
+    def _unadapted(self) -> "InferredTemperature":
+        return dataclasses.replace(self, model=unadapted(self.model))
+
+
+class _Powers(Messenger):
+    def __init__(self, observed: str, of_likelihood: Any, of_prior: Any) -> None:
+        super().__init__()
+        self.observed, self.of_likelihood, self.of_prior = observed, of_likelihood, of_prior
+        self.seen: list[str] = []
+
+    def __enter__(self) -> "_Powers":
+        super().__enter__()
+        return self
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] != "sample" or isinstance(msg["fn"], dist.Unit):
+            return
+        self.seen += [msg["name"]] * msg["is_observed"]
+        is_likelihood = msg["is_observed"] or msg["name"] == self.observed
+        temperature = self.of_likelihood if is_likelihood else self.of_prior
+        if temperature is None:
+            return
+        if not (is_likelihood or (reparameterised.settings() | msg["infer"]).get("tempered", True)):
+            return
+        try:
+            msg["fn"] = _power(msg["fn"], temperature)
+        except NotImplementedError as error:
+            remedy = "Give it infer={'tempered': False}, or use tempering='likelihood'"
+            raise ValueError(
+                f"Site {msg['name']!r} is a {error}, whose power 1/T has no known normaliser for "
+                "every T. "
+                + ("Use tempering='prior'" if is_likelihood else remedy)
+                + ", or choose_temperature."
+            ) from None
+
+
+def _power(fn: Any, temperature: jax.Array) -> dist.Distribution:
+    if isinstance(fn, dist.Independent):
+        return dist.Independent(_power(fn.base_dist, temperature), fn.reinterpreted_batch_ndims)
+    if isinstance(fn, dist.ExpandedDistribution):
+        return _power(fn.base_dist, temperature).expand(fn.batch_shape)
+    if isinstance(fn, dist.MaskedDistribution):
+        return fn if fn._mask is False else _power(fn.base_dist, temperature).mask(fn._mask)
+    if isinstance(fn, dist.ImproperUniform):
+        return fn
+    if isinstance(fn, dist.CategoricalLogits | dist.BernoulliLogits):
+        return type(fn)(fn.logits / temperature)
+    if isinstance(fn, dist.CategoricalProbs):
+        least = np.finfo(jnp.result_type(fn.probs)).tiny
+        return dist.CategoricalLogits(jnp.log(jnp.maximum(fn.probs, least)) / temperature)
+    if isinstance(fn, dist.BernoulliProbs):
+        return dist.BernoulliLogits(fn.logits / temperature)
+    powered = tempering.closed_form(fn, temperature)[0]
+    if powered is None or isinstance(fn, tempering.LIMITED):
+        raise NotImplementedError(type(fn).__name__)
+    return powered
