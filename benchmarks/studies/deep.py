@@ -5,7 +5,7 @@ import multiprocessing
 import resource
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 from unittest import mock
@@ -111,9 +111,10 @@ def sghmc_round(case: Case, x: np.ndarray, y: np.ndarray, preconditioner: str) -
     return run
 
 
-def steps() -> None:
+def steps(names: Iterable[str] = CASES) -> None:
     print(f"\nOne step at the paper's sizes, median of {_ROUNDS} alternating rounds", flush=True)
-    for name, case in CASES.items():
+    for name in names:
+        case = CASES[name]
         data = case.data(case.num_train)
         runs = {"plain": optax_round(case, *data, False), "ours": sghmc_round(case, *data, "none")}
         if on_accelerator():  # on a CPU an epoch takes minutes, and scanned convolutions crawl

@@ -55,18 +55,21 @@ def execute(
     choose: Choose,
     words: jax.Array | None = None,
     statistics: dict[str, jax.Array] | None = None,
+    is_precise: bool = True,
 ) -> Sites:
     """Run `model(x, y)`, and return its sample, deterministic and mutable sites in order.
 
     Args:
         words: Two uint32, from which come the keys of `numpyro.prng_key`. None means fixed ones.
         statistics: Values for the mutable sites, named as by `state_of`.
+        is_precise: Whether matrix products have full precision, whatever JAX's setting.
 
     Raises:
         ValueError: Naming a site that bnnz cannot honour.
     """
     recorder = _Recorder(choose, words, statistics or {}, predicting=y is None)
-    with _TRACING, jax.default_matmul_precision("highest"), recorder:
+    precision = "highest" if is_precise else jax.default_matmul_precision.value
+    with _TRACING, jax.default_matmul_precision(precision), recorder:
         model(x, y)
     for module in recorder.modules:
         module.require_priors()

@@ -27,7 +27,7 @@ Position = jax.Array | Values  # one flat vector, or its pieces by site
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=("x", "y", "likelihood_temperature", "prior_temperature", "words", "start"),
-    meta_fields=("program", "centring"),
+    meta_fields=("program", "centring", "is_precise"),
 )
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -37,7 +37,8 @@ class Target:
     their values share compiled code. Every method takes one point, and every density is tempered.
 
     `words` fix the random numbers of a model that uses any. `start` has the user's first values,
-    with a leading axis along which the chains take turns.
+    with a leading axis along which the chains take turns. An evidence or an accept step needs a
+    target that `is_precise`: one whose matrix products a GPU may not round.
     """
 
     program: Program
@@ -48,6 +49,7 @@ class Target:
     centring: float = coordinates.HALF_CENTRED
     words: jax.Array | None = None
     start: Values | None = None
+    is_precise: bool = True
 
     @property
     def dimension(self) -> int:
@@ -95,6 +97,10 @@ class Target:
     def centred(self) -> "Target":
         """This target with the weights themselves as coordinates."""
         return dataclasses.replace(self, centring=coordinates.CENTRED)
+
+    def for_descent(self) -> "Target":
+        """This target centred, with products as precise as the user has set JAX's."""
+        return dataclasses.replace(self.centred(), is_precise=False)
 
     def for_chain(self, number: int) -> "Target":
         """This target with that chain's first values alone."""
@@ -256,7 +262,9 @@ class Target:
                 prior = prior._replace(base=base)
             return choose(prior)
 
-        return execute(self.program.model, self.x, self.y, choose_tempered, self.words)
+        return execute(
+            self.program.model, self.x, self.y, choose_tempered, self.words, None, self.is_precise
+        )
 
     def _log_likelihood(self, sites: Sites) -> jax.Array:
         return log_likelihood(sites) / self.likelihood_temperature

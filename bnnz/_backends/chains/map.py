@@ -83,7 +83,7 @@ class MAP(Backend):
             batch_size=batches.resolve_batch_size(target, self.batch_size),
             num_steps=given(self.num_steps, 10_000),
         )
-        return _Optimiser(settings, target.centred())
+        return _Optimiser(settings, target.for_descent())
 
 
 class _Descent(NamedTuple):

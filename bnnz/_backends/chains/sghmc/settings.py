@@ -105,4 +105,4 @@ class SGHMC(Backend):
             num_burn_in=given(self.num_burn_in, _NUM_BURN_IN),
             num_annealing=given(self.num_annealing, math.ceil(_ANNEALING * num_cycles)),
         )
-        return SGHMCSampler(settings, target.centred())
+        return SGHMCSampler(settings, target.for_descent())
