@@ -15,6 +15,7 @@ from bnnz._running.job import make_job
 from bnnz._running.pool import worker
 from bnnz._studies.choice import gain_and_error
 from bnnz._studies.folds import make_folds
+from bnnz._studies.tempered_fits import Scored, pooled
 from tests.problems import Conjugate
 
 pytestmark = pytest.mark.usefixtures("runs")
@@ -121,7 +122,7 @@ def test_a_temperature_whose_fit_fails_is_not_chosen(monkeypatch):
         choice = choose(narrow, backend=MAP, tempering="likelihood")
     assert choice.temperature == 1
     fail_at(1)
-    with pytest.raises(bnnz.SamplingError, match="T = 1 gave no result. It diverged"):
+    with pytest.raises(bnnz.SamplingError, match=r"T = 1 gave no result. It diverged"):
         choose(narrow, backend=MAP, tempering="likelihood")
 
 
@@ -154,3 +155,22 @@ def test_bad_input_is_refused_before_any_run(options, message, runs):
     with pytest.raises((ValueError, TypeError), match=message):
         choose(**options)
     assert not runs
+
+
+def test_folds_in_another_order_or_with_nothing_to_score_are_refused():
+    x = pd.DataFrame(TRUE.x).sample(frac=1, random_state=0)
+    with pytest.raises(ValueError, match="another order"):
+        bnnz.choose_temperature(TRUE.model, x, TRUE.y, folds=pd.Series(GROUPS))
+
+    def masked(x, y=None):
+        w = numpyro.sample("w", dist.Normal())
+        numpyro.sample("y", dist.Normal(w * x[:, 0]).mask(y is None or y > -900), obs=y)
+
+    with pytest.raises(ValueError, match="fold that holds row 2"):
+        bnnz.choose_temperature(masked, TRUE.x, np.where(GROUPS == 2, -999, TRUE.y), folds=GROUPS)
+
+
+def test_calibration_errors_of_opposite_signs_cancel_between_folds():
+    row = {"ece": 0.5, "ok": True, "warning": "", "seconds": 1.0}
+    folds = [Scored(row, np.zeros(2), sign * np.eye(10)[5]) for sign in (1, -1)]
+    assert pooled(folds)["ece"] == 0

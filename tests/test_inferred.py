@@ -88,7 +88,6 @@ def test_predictions_take_the_tempered_noise_if_asked(is_tempered):
     [
         dist.Normal(1.0, 2.0).expand([3]).to_event(1),
         dist.Laplace(1.0, 2.0).mask(np.array([True, False])),
-        dist.LogNormal(0.5, 0.7),
         dist.Bernoulli(0.2),
         dist.Bernoulli(logits=1.0),
         dist.Categorical(np.array([0.2, 0.3, 0.5])),
@@ -99,6 +98,13 @@ def test_the_new_density_is_proportional_to_the_power(fn):
     values = fn.sample(jax.random.key(0), (40,))
     log_ratios = _power(fn, 0.4).log_prob(values) - fn.log_prob(values) / 0.4
     np.testing.assert_allclose(np.ptp(log_ratios, axis=0), 0, atol=1e-4)
+
+
+def test_a_log_normal_keeps_its_median_and_an_impossible_class_stays_so():
+    assert _power(dist.LogNormal(0.5, 0.7), 9.0).cdf(np.exp(0.5)) == pytest.approx(0.5)
+    fn = dist.Categorical(np.array([0.2, 0.8, 0.0]))
+    assert _power(fn, 50.0).probs[2] == 0
+    assert np.isfinite(jax.grad(lambda temperature: _power(fn, temperature).log_prob(0))(2.0))
 
 
 def test_hyperpriors_keep_their_own():

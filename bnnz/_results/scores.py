@@ -57,10 +57,21 @@ def covered(prediction: Prediction, y: np.ndarray, prob: float) -> np.ndarray:
 
 def by_confidence(probabilities: np.ndarray, y: np.ndarray) -> np.ndarray:
     """In each used bin of the top probability: the rows, the sum of it, and the rows got right."""
+    sums = _binned(probabilities, y)
+    return sums[:, sums[0] > 0]
+
+
+def overconfidence(prediction: Prediction, y: Any) -> np.ndarray:
+    """In each bin, the top probabilities' sum less the rows got right. These add up over folds."""
+    seen = counted(prediction, y)
+    return np.subtract(*_binned(prediction.mean[seen], targets(prediction, y)[seen])[1:])
+
+
+def _binned(probabilities: np.ndarray, y: np.ndarray) -> np.ndarray:
     confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == y
     bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-    sums = np.array([np.bincount(bins, part) for part in (np.ones(len(y)), confidence, correct)])
-    return sums[:, sums[0] > 0]
+    parts = np.ones(len(y)), confidence, correct
+    return np.array([np.bincount(bins, part, _CALIBRATION_BINS) for part in parts])
 
 
 def _regression_scores(prediction: Prediction, y: np.ndarray, seen: np.ndarray) -> dict[str, Any]:

@@ -18,7 +18,7 @@ class Notice:
     def __init__(self, name: str, advice: str, clock: Callable[[], float] = time.monotonic) -> None:
         self._name, self._advice, self._clock, self._start = name, advice, clock, clock()
         self._first: tuple[float, float] | None = None
-        self._has_warned = False
+        self._left, self._has_warned = 0.0, False
 
     def __call__(self, share: float) -> None:
         """Take note of the share of the run that is done."""
@@ -27,10 +27,13 @@ class Notice:
         now = self._clock()
         # The first progress comes after compilation, or is that of a checkpoint.
         since, before = self._first = self._first or (now, share)
-        if now - self._start < _FIRST_LOOK or now - since < _LEAST_WATCH or share <= before:
+        if now - since < _LEAST_WATCH or share <= before:
             return
-        self._first = now, share  # rounds differ in their pace, so only the latest stretch counts
-        if (left := (now - since) * (1 - share) / (share - before)) > _LONG:
+        # Rounds differ in their pace, so only the latest stretches count: two, since one may have
+        # gone to compiling.
+        self._first, latest = (now, share), (now - since) * (1 - share) / (share - before)
+        left, self._left = min(latest, self._left), latest
+        if left > _LONG and now - self._start >= _FIRST_LOOK:
             self._has_warned = True
             span = f"{left / 60:.0f} minutes" if left < 7200 else f"{left / 3600:.0f} hours"
             warn(f"At this pace, {self._name} will take about {span} more. {self._advice}")

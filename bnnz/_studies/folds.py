@@ -11,6 +11,7 @@ from bnnz._core import tables
 from bnnz._core.encoding import Labels
 from bnnz._core.errors import require_count
 from bnnz._model.inspection import inspect_model
+from bnnz._results.new_rows import seen_entries
 from bnnz._running.job import Job
 from bnnz._studies.held_out import require_test
 from bnnz._target.rows import SIZE_ERRORS
@@ -32,7 +33,8 @@ def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
             "Folds need a model that takes any number of rows, and has no latent for each. Size "
             "plates by len(x), and put any array with an entry for each row in a column of x."
         )
-    numbers = _dealt(job, folds) if isinstance(folds, Integral) else _named(job, folds)
+    numbers = _dealt(job, folds) if isinstance(folds, Integral) else _named(job, folds, x, y)
+    _require_seen(job, numbers)
     # Dealt folds differ by one row at most, which is not worth a second compilation.
     most = len(numbers) - np.bincount(numbers).max() if isinstance(folds, Integral) else None
     for number in range(numbers.max() + 1):
@@ -62,7 +64,7 @@ def _dealt(job: Job, count: Any) -> np.ndarray:
     return np.argsort(order) % count
 
 
-def _named(job: Job, labels: Any) -> np.ndarray:
+def _named(job: Job, labels: Any, *paired: Any) -> np.ndarray:
     if np.ndim(labels) == 0:
         raise TypeError(f"folds must be a whole number, or a label for each row, not {labels!r}.")
     numbers, names = pd.factorize(tables.as_labels("folds", labels))
@@ -71,7 +73,26 @@ def _named(job: Job, labels: Any) -> np.ndarray:
             f"folds must give each of the {len(job.target.x)} rows one of two or more labels, but "
             f"has {len(numbers)} entries, with {len(names)} distinct."
         )
+    if (own := tables.index_of(labels)) is not None:
+        for index in map(tables.index_of, paired):
+            if index is not None and not index.equals(own) and set(index) == set(own):
+                raise ValueError(
+                    "folds has the index of x and y in another order. Pass folds.loc[x.index] to "
+                    "pair them by index, or folds.to_numpy() to pair them by position."
+                )
     return numbers
+
+
+def _require_seen(job: Job, numbers: np.ndarray) -> None:
+    target = job.target
+    if (seen := seen_entries(target, np.asarray(target.x), np.asarray(target.y))) is None:
+        return
+    if not (counts := np.bincount(numbers, seen.reshape(len(seen), -1).any(axis=1))).all():
+        row = np.argmax(counts[numbers] == 0)
+        raise ValueError(
+            f"The model masks every row of the fold that holds row {row}, "
+            "so it has nothing to score. Use fewer folds, or drop its rows."
+        )
 
 
 def _rows(name: str, table: Any, rows: np.ndarray) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
@@ -33,8 +32,8 @@ class InferredTemperature(BuiltIn):
     """A model whose temperature T is a latent site, with a log-normal prior around 1.
 
     Each distribution is raised to the power 1/T and normalised again: a normal's variance is
-    multiplied by T, and a softmax's logits are divided by it. So this is an ordinary model, under
-    every backend, and its evidence compares with that of `model`.
+    multiplied by T, as is that of a log-normal's log, and a softmax's logits are divided by it.
+    So this is an ordinary model, under every backend, and its evidence compares with that of `model`.
 
     Args:
         model: A network, or your own model.
@@ -139,10 +138,14 @@ def _power(fn: Any, temperature: jax.Array) -> dist.Distribution:
     if isinstance(fn, dist.ImproperUniform):
         return fn
     if isinstance(fn, dist.CategoricalLogits | dist.BernoulliLogits):
-        return type(fn)(fn.logits / temperature)
+        is_finite = jnp.isfinite(fn.logits)  # an impossible class must give T no gradient
+        logits = jnp.where(is_finite, jnp.where(is_finite, fn.logits, 0) / temperature, fn.logits)
+        return type(fn)(logits, validate_args=False)
     if isinstance(fn, dist.CategoricalProbs):
-        least = np.finfo(jnp.result_type(fn.probs)).tiny
-        return dist.CategoricalLogits(jnp.log(jnp.maximum(fn.probs, least)) / temperature)
+        logits = jnp.where(fn.probs > 0, jnp.log(jnp.where(fn.probs > 0, fn.probs, 1)), -jnp.inf)
+        return _power(dist.CategoricalLogits(logits, validate_args=False), temperature)
+    if type(fn) is dist.LogNormal:  # in the log, since otherwise T would also move its median
+        return dist.LogNormal(fn.loc, fn.scale * jnp.sqrt(temperature))
     if isinstance(fn, dist.BernoulliProbs):
         return dist.BernoulliLogits(fn.logits / temperature)
     powered = tempering.closed_form(fn, temperature)[0]

@@ -43,6 +43,7 @@ class Scored(NamedTuple):
 
     row: dict[str, Any]
     log_densities: np.ndarray | None = None
+    overconfidence: Any = None
 
 
 def tempered(job: Job, tempering: str, level: float) -> Job:
@@ -106,6 +107,8 @@ def pooled(folds: list[Scored]) -> dict[str, Any]:
             figures[name] = (
                 np.hypot.reduce(shares * values) if name == "mse_error" else shares @ values
             )
+    if "ece" in figures:
+        figures["ece"] = np.abs(sum(fold.overconfidence for fold in folds)).sum() / counts.sum()
     return figures | verdict
 
 
@@ -150,4 +153,5 @@ def _describe(result: Result, test: tuple[Any, Any], seconds: float) -> Scored:
         }
     means, log_densities = scores.score_rows(prediction, test[1])
     verdict = {"ok": report.ok, "warning": report.failures, "seconds": seconds}
-    return Scored(means | figures | verdict, log_densities)
+    bins = None if prediction.classes is None else scores.overconfidence(prediction, test[1])
+    return Scored(means | figures | verdict, log_densities, bins)

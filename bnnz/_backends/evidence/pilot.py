@@ -195,7 +195,8 @@ class Pilot(Round[_State]):
         if _dense_would_pay(self.target, state.metric):
             return 1.0
         # Once the likelihood dominates, each stage raises beta by a steady factor.
-        to_come = -math.log(state.knots[-1].beta) * math.sqrt(0.5 * self.target.dimension / SPREAD)
+        informed = min(self.target.dimension, self.target.y.size)
+        to_come = -math.log(state.knots[-1].beta) * math.sqrt(0.5 * informed / SPREAD)
         return state.num_moves / max(state.num_moves + to_come, _FEWEST_MOVES)
 
 

@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bnnz._backends.kernels.noise import quick_noise
+from bnnz._compile.blocks import take
 from bnnz._compile.cache import jit_loop
 from bnnz._target.batches import on_batch
 from bnnz._target.target import Target, Values
 
 INTEGRATORS = ("baoab", "euler")
+_FIXED_LENGTH = 25  # steps: it divides the usual stretches, and makes a call worth its dispatch
 
 
 class Phase(NamedTuple):
@@ -48,17 +51,30 @@ def kinetic_temperatures(target: Target, phase: Phase) -> jax.Array:
     return jnp.stack([jnp.mean(phase.momentum[n] ** 2) / phase.mass[n] for n in names])
 
 
+def simulate_unwatched(target: Target, phase: Phase, steps: Steps, count: int, *rest: Any) -> Phase:
+    """`simulate`, in loops of a fixed length, which a GPU runs without asking the host to go on.
+
+    Steps with a factor of zero, which change nothing, fill the last.
+    """
+    for first in range(0, count, _FIXED_LENGTH):
+        places = first + np.arange(_FIXED_LENGTH)
+        some = take(steps, np.minimum(places, count - 1))
+        some = some._replace(factor=some.factor * (places < count))
+        phase = simulate(target, phase, some, None, *rest)
+    return phase
+
+
 @jit_loop("integrator")
 def simulate(
     target: Target,
     phase: Phase,
     steps: Steps,
-    count: int,
+    count: int | None,
     step: float,
     decay: float,
     integrator: str,
 ) -> Phase:
-    """Take the first `count` of `steps`. The schedule's factor scales time, at a fixed friction."""
+    """Take the first `count` of `steps`, or all. The factor scales time, at a fixed friction."""
 
     def advance(i: jax.Array, phase: Phase) -> Phase:
         factor, temperature = steps.factor[i], steps.temperature[i]
@@ -82,4 +98,4 @@ def simulate(
             momentum[latent.name] = new
         return Phase(position, momentum, phase.mass)
 
-    return jax.lax.fori_loop(0, count, advance, phase)
+    return jax.lax.fori_loop(0, len(steps.factor) if count is None else count, advance, phase)

@@ -19,7 +19,7 @@ from bnnz._model.execution import as_key, random_words
 from bnnz._target.target import Target
 
 IMPLAUSIBLE = 30  # nats of the prior, below a trajectory's start
-_DEVICE_VALUES = 2**29  # in one block's forward pass: 2 GB of an accelerator, if none were fused
+_DEVICE_VALUES = 2**27  # in one block's forward pass on an accelerator: 0.5 GB, if none were fused
 
 
 class Points(NamedTuple):

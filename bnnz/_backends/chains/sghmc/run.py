@@ -13,8 +13,16 @@ from bnnz._backends.chains import checks
 from bnnz._backends.chains.chunks import gradients_per_call
 from bnnz._backends.chains.schedules import Cycles
 from bnnz._backends.chains.sghmc import tuning
-from bnnz._backends.kernels.langevin import Phase, Steps, kinetic_temperatures, simulate, step_size
+from bnnz._backends.kernels.langevin import (
+    Phase,
+    Steps,
+    kinetic_temperatures,
+    simulate,
+    simulate_unwatched,
+    step_size,
+)
 from bnnz._compile.cache import jit_loop
+from bnnz._compile.options import on_accelerator
 from bnnz._core.errors import SamplingError
 from bnnz._diagnostics import convergence, thermometers
 from bnnz._model.execution import random_words
@@ -29,8 +37,8 @@ _LEAST_COOL_STEP = 0.01  # of the stable step: a chain any slower would only loo
 _FIRST_RENEWAL = (
     10  # steps: the potential changes fastest at the start, so the wait grows from here
 )
-# While sampling, the step is cut only if it exceeds the stable one by this factor, so that the
-# noise of the surveys does not ratchet it down.
+# Under adaptive masses, a sampling chain's step is cut only if it exceeds the stable one by this
+# factor, so that the noise of the surveys does not ratchet it down.
 _SLACK = 1.5
 # Long before the draws, heating by minibatch noise does no harm. What is allowed grows by this
 # factor for each cycle still to come, over at most `_LENIENT_CYCLES`.
@@ -107,7 +115,8 @@ class SGHMCSampler(OneRound[_Chain]):
             *self._randomness(state, 0, state.step, self.chunk),
         )
         decay, integrator = self.settings.momentum_decay, self.settings.integrator
-        phase = simulate(target, state.phase, steps, count, state.step_size, decay, integrator)
+        run = simulate_unwatched if on_accelerator() else simulate
+        phase = run(target, state.phase, steps, count, state.step_size, decay, integrator)
         state = state._replace(num_trajectories=state.num_trajectories + 1)
         if self._was_stable(target, state, phase):
             state = state._replace(phase=phase)
@@ -163,9 +172,8 @@ class SGHMCSampler(OneRound[_Chain]):
     def _survey(self, state: _Chain, target: Target) -> _Chain:
         """Renew the masses and the step, as far as the settings and the phase of the run allow."""
         mode = self.settings.preconditioner
-        adapting = mode == "adaptive" or state.step <= self.cycles.first_sampling_step
         # A hot chain roams widely, and masses that follow it drive it out to saturated networks.
-        renew_mass = adapting and mode != "none" and state.step >= self.cycles.first_burn_in_step
+        renew_mass = mode != "none" and state.step >= self.cycles.first_burn_in_step
         state = state._replace(next_survey=self._next_survey(state.step))
         words, rows = self._randomness(state, 1, state.step, tuning.NUM_PROBES)
         if not self._tunes_step(state):
@@ -185,17 +193,20 @@ class SGHMCSampler(OneRound[_Chain]):
         )
 
     def _next_survey(self, step: int) -> int:
-        """Once an epoch, but sooner at the start, and at each change of phase."""
+        """Once an epoch, but sooner at the start, and at each change of phase.
+
+        A step that followed the chain while it sampled would bias it, so then there are none.
+        """
         cycles, wait = self.cycles, max(_MIN_RENEWAL, self.num_rows // self.settings.batch_size)
         if step >= cycles.first_sampling_step:
             adaptive = self.settings.preconditioner == "adaptive"
-            return step + (wait if adaptive else max(wait, cycles.length))
+            return step + wait if adaptive else cycles.num_steps
         annealing = step < cycles.first_burn_in_step
         end = cycles.first_burn_in_step if annealing else cycles.first_sampling_step
         return min(step + min(wait, _FIRST_RENEWAL + step // 2), end)
 
     def _with_tuned_step(self, state: _Chain, found: tuning.Survey, temperature: float) -> _Chain:
-        """Once sampling has begun, the step can only fall."""
+        """Once sampling has begun, adaptive masses can only lower it."""
         stable = state.caution * tuning.stable_step(found)
         cycles_to_go = (self.cycles.first_sampling_step - state.step) / self.cycles.length
         if cycles_to_go < 0:

@@ -117,8 +117,10 @@ def weigh(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Ph
     Wenzel et al. take them as in prediction. Batch statistics would leave a bias before them with
     no gradient, and it would set the least mass, and so the meaning of a learning rate.
     """
-    program = target.program
-    is_held = program.statistics and program.response and program.predicting.works
+    program, response = target.program, target.program.response
+    is_held = (
+        program.statistics and program.predicting.works and response and not response.is_weighted
+    )
     log_density = as_in_prediction if is_held else Target.log_density
 
     def probe(index: jax.Array, sums: jax.Array) -> jax.Array:

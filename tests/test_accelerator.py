@@ -1,0 +1,95 @@
+"""The path that an accelerator takes, on the CPU."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import bnnz
+from bnnz._backends.chains import groups
+from bnnz._backends.chains.sghmc import run
+from bnnz._backends.kernels import population
+from bnnz._compile import lockstep
+from bnnz._compile.cache import jit
+from bnnz._running import driver
+from bnnz._running.preparation import prepare
+from tests.problems import Conjugate, assert_evidence
+
+PROBLEM = Conjugate()
+TARGET = prepare(PROBLEM.model, PROBLEM.x, PROBLEM.y, None)[0]
+
+
+@pytest.fixture
+def joined(monkeypatch):
+    """The size of each vectorised call."""
+    sizes, call = [], lockstep._Team.call
+
+    def record(team, kind, vectorised, arguments):
+        return call(
+            team, kind, lambda calls: sizes.append(len(calls)) or vectorised(calls), arguments
+        )
+
+    monkeypatch.setattr(lockstep._Team, "call", record)
+    for module in (driver, run, groups):
+        monkeypatch.setattr(module, "on_accelerator", lambda: True)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("backend", "size"),
+    [
+        (bnnz.Nested(num_live=400, num_replicates=4), 4),
+        (bnnz.SMC(num_particles=256), 8),
+        (bnnz.HMC(num_warmup=300, num_draws=300), 4),
+        (bnnz.SGHMC(cycle_length=110), 4),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_replicates_run_as_one_program(backend, size, joined):
+    result = PROBLEM.fit(backend)
+    assert size in joined
+    mean, covariance = PROBLEM.posterior()
+    sd, draws = np.diag(covariance) ** 0.5, result.draws["w"]
+    # Four errors of the 200 independent draws that each has at least.
+    np.testing.assert_allclose((draws.mean(axis=0) - mean) / sd, 0, atol=4 / 200**0.5)
+    np.testing.assert_allclose(draws.std(axis=0) / sd, 1, atol=4 / 400**0.5)
+    if result.log_evidence is not None:
+        assert_evidence(result, PROBLEM.log_evidence())
+
+
+@jit("power")
+def scaled(target, power, factor):
+    return factor * target.y[:2] ** power / target.likelihood_temperature
+
+
+def test_tasks_whose_calls_differ_each_get_their_own_answers(joined):
+    answers = {}
+
+    def task(number):
+        target = dataclasses.replace(TARGET, likelihood_temperature=number + 1.0)
+        answers[number] = [scaled(target, 1 + number % 2, float(i)) for i in range(number)]
+
+    lockstep.together([lambda number=number: task(number) for number in range(4)], 4)
+    for number, found in answers.items():
+        exact = np.arange(number)[:, None] * PROBLEM.y[:2] ** (1 + number % 2) / (number + 1)
+        np.testing.assert_allclose(np.reshape(found, (-1, 2)), exact, rtol=1e-6)
+    assert joined == [4] * 5  # both powers twice, and then the last task alone
+
+
+def test_an_error_reaches_the_caller_and_leaves_no_task_waiting():
+    tasks = [lambda: scaled(TARGET, 1, np.ones(3)), lambda: scaled(TARGET, 1, 1.0), lambda: 1 / 0]
+    with pytest.raises(TypeError, match="incompatible shapes"):
+        lockstep.together(tasks, 3)
+
+
+def test_a_block_of_a_wide_network_fits_in_memory(monkeypatch):
+    monkeypatch.setattr(population, "on_accelerator", lambda: True)
+    target = prepare(bnnz.MLP((50,)), np.ones((10_000, 13)), np.arange(10_000.0), None)[0]
+    assert 8 * population.block_bytes(target) < 1e9
+
+
+@pytest.mark.parametrize("is_precise", [True, False])
+def test_only_descent_leaves_the_precision_of_products_to_the_user(is_precise):
+    target = TARGET if is_precise else TARGET.for_descent()
+    assert ("HIGHEST" in str(jax.make_jaxpr(target.densities)(np.zeros(3)))) == is_precise
