@@ -66,7 +66,7 @@ def main() -> None:
     for name, ax in zip(SETTINGS, axes.flat, strict=True):
         table = run_setting(name)
         print(name, table.groupby("temperature")[["cross_entropy", "ok"]].mean().T, sep="\n")
-        bnnz.plot.sweep(table, ax=ax).set_title(name)
+        bnnz.plot.sweep(table, score="cross_entropy", ax=ax).set_title(name)
     figure.savefig(figure_path)
 
 

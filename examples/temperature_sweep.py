@@ -31,7 +31,7 @@ def main() -> None:
     print(table.groupby(["backend", "temperature"], dropna=False)[["mse", "ok", "seconds"]].mean())
     train, _ = bnnz.datasets.boston(split=7)
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
-    bnnz.plot.sweep(table, ax=left)
+    bnnz.plot.sweep(table, score="mse", ax=left)
     bnnz.plot.thermometers(bnnz.fit(NETWORK, *train, backend="sghmc"), ax=right)
     figure.savefig(figure_path)
 

@@ -71,3 +71,13 @@ def test_replicate_check_flags_scatter_beyond_the_ideal():
     noise = np.random.default_rng(0).normal(size=8)
     assert evidence.check_replicates(0.3 * noise, 0.3 / 8**0.5, "").ok
     assert not evidence.check_replicates(3.0 * noise, 0.3 / 8**0.5, "").ok
+
+
+def test_a_mergers_shortfall_is_zero_for_sound_runs_and_large_if_a_mode_is_lost():
+    sound = np.random.default_rng(0).normal(0, 0.7, 400)
+    # The sample variance has an error of 0.035, of which half counts.
+    assert evidence.shortfall(sound, sound.mean(), 0.7 / 20) < 3 * 0.0175
+    lost = np.array([-8.0, -8.0, -8.0, 0.0])
+    assert evidence.shortfall(lost, lost.mean(), 0.3) == pytest.approx(
+        6 - np.log(4) - 0.135, abs=0.01
+    )

@@ -1,10 +1,20 @@
 """Evidence on Boston housing and on conjugate regression, against known values."""
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
+from scipy import special, stats
 
 import bnnz
-from tests.problems import Conjugate, assert_evidence, fit, paper_network, reference
+from tests.problems import (
+    Conjugate,
+    assert_evidence,
+    fit,
+    independent_draws,
+    paper_network,
+    reference,
+)
 
 slow = pytest.mark.slow
 LINEAR = reference("linear_exact").set_index("split")
@@ -71,3 +81,23 @@ def test_fewer_live_points_than_dimensions():
     problem = Conjugate(num_weights=30, prior_sd=0.3)
     result = problem.fit(bnnz.Nested(num_live=24, num_moves=20))
     assert_evidence(result, problem.log_evidence(), most=1.5)
+
+
+def test_nested_with_a_diagonal_metric_and_moves_for_its_scale():
+    """210 weights under a learned precision, which quadrature integrates out."""
+    problem = Conjugate(num_weights=210, num_rows=10)
+
+    def model(x, y=None):
+        scale = numpyro.sample("precision", dist.Exponential()) ** -0.5
+        w = numpyro.sample("w", dist.Normal(0, scale).expand([210]).to_event(1))
+        numpyro.sample("y", dist.Normal(x @ w, 0.5), obs=y)
+
+    logs = np.linspace(-8, 4, 601)
+    values, axes = np.linalg.eigh(problem.x @ problem.x.T)
+    sds = np.sqrt(np.exp(-logs)[:, None] * values + 0.25)
+    terms = stats.norm.logpdf(problem.y @ axes, 0, sds).sum(axis=1) + logs - np.exp(logs)
+    result = fit(model, problem.x, problem.y, backend=bnnz.Nested(num_live=400, num_replicates=4))
+    assert_evidence(result, special.logsumexp(terms) + np.log(0.02))
+    weights = special.softmax(terms)
+    error = np.sqrt(np.cov(logs, aweights=weights, ddof=0) / independent_draws(result))
+    assert np.log(result.draws["precision"]).mean() == pytest.approx(weights @ logs, abs=4 * error)

@@ -34,7 +34,8 @@ def offline(monkeypatch, tmp_path):
     rng, client = np.random.default_rng(0), dask.distributed.Client
     images = rng.random((16, 8, 8, 3)), np.arange(16) % 2
     monkeypatch.setattr(bnnz.datasets, "cifar10", lambda path=None: (images, images))
-    monkeypatch.setattr(bnnz.datasets, "imdb", lambda path=None: (None, None))
+    for name in ("fashion_mnist", "imdb"):
+        monkeypatch.setattr(bnnz.datasets, name, lambda path=None: (None, None))
     local = {"processes": False, "n_workers": 1, "dashboard_address": None}
     local |= {"protocol": "tcp://", "host": "127.0.0.1"}
     monkeypatch.setattr(dask.distributed, "Client", lambda address: client(**local))

@@ -160,10 +160,11 @@ def _tabulate(cells: dict[float, list[Scored]]) -> pd.DataFrame:
         if "log_density" in (figures := pooled(folds)):
             pairs = zip(folds, cells[1.0], strict=True)
             with np.errstate(invalid="ignore"):
-                gains = [np.subtract(own.log_densities, base.log_densities) for own, base in pairs]
+                gains = [own.log_densities - base.log_densities for own, base in pairs]
             row["gain"], row["gain_error"] = gain_and_error(gains)
         rows.append(row | figures)
-    return pd.DataFrame(rows, columns=list(max(rows, key=len)))
+    fullest = max(rows, key=len)
+    return pd.DataFrame(rows, columns=list(fullest))
 
 
 def _warn_of_failures(table: pd.DataFrame, result: Result) -> None:

@@ -39,7 +39,7 @@ def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
     most = len(numbers) - np.bincount(numbers).max() if isinstance(folds, Integral) else None
     for number in range(numbers.max() + 1):
         kept, held = np.flatnonzero(numbers != number)[:most], np.flatnonzero(numbers == number)
-        data = {"x": target.x[kept], "y": target.y[kept]}
+        data: dict[str, Any] = {"x": target.x[kept], "y": target.y[kept]}
         try:
             program = inspect_model(target.program.model, **data)
         except SIZE_ERRORS as error:

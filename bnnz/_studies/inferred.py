@@ -33,7 +33,7 @@ class InferredTemperature(BuiltIn):
 
     Each distribution is raised to the power 1/T and normalised again: a normal's variance is
     multiplied by T, as is that of a log-normal's log, and a softmax's logits are divided by it.
-    So this is an ordinary model, under every backend, and its evidence compares with that of `model`.
+    So this is an ordinary model, under every backend, and its evidence compares with `model`'s.
 
     Args:
         model: A network, or your own model.

@@ -42,7 +42,7 @@ class Scored(NamedTuple):
     """A fit's row of a table, and the log density of each held-out row, unless it failed."""
 
     row: dict[str, Any]
-    log_densities: np.ndarray | None = None
+    log_densities: Any = None
     overconfidence: Any = None
 
 
@@ -97,7 +97,7 @@ def pooled(folds: list[Scored]) -> dict[str, Any]:
     }
     if any(fold.log_densities is None for fold in folds):
         return verdict
-    counts = np.array([np.size(fold.log_densities) for fold in folds])
+    counts = np.array([len(fold.log_densities) for fold in folds])
     shares, figures = counts / counts.sum(), {}
     for name in (n for n in rows[0] if n not in verdict and not n.startswith("log_evidence")):
         values = np.array([row.get(name, np.nan) for row in rows], float)
