@@ -38,6 +38,9 @@ COLD = [
 @pytest.mark.parametrize("temperature", [bnnz.Temperature(), *COLD], ids=str)
 @pytest.mark.parametrize("backend", [*SAMPLERS, POLYCHORD], ids=str)
 def test_conjugate_posterior(backend, temperature):
+    if (backend, temperature) == ("nested", COLD[1]):
+        # So far out in the prior, the unknown masses of 1,000 live points move a mean by 0.04 sd.
+        backend = bnnz.Nested(num_live=4000)
     result = PROBLEM.fit(backend, temperature=temperature)
     assert result.temperature == temperature
     mean, covariance = PROBLEM.posterior(temperature.likelihood, temperature.prior)
