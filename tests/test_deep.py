@@ -243,7 +243,7 @@ def test_a_wide_prior_puts_nearly_every_image_in_one_class():
         (lambda: bnnz.ResNet(10), None, "6n"),
         (lambda: bnnz.ResNet(norm="layer"), None, "'batch', 'frn'"),
         (lambda: bnnz.ResNet(dropout=1), None, "between 0 and 1"),
-        (lambda: bnnz.ResNet(prior=bnnz.HierarchicalPrior("layer")), None, "NormalPrior"),
+        (lambda: bnnz.ResNet(prior="layer"), None, "NormalPrior"),
         (bnnz.ResNet, np.zeros((2, 64)), "needs images"),
         (bnnz.ResNet, np.zeros((2, 3, 8, 8)), "channels first"),
         (bnnz.CNNLSTM, np.zeros((2, 4)), "at least 8"),

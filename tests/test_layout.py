@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bnnz._backends.evidence.nested import settings as nested
-from bnnz._backends.evidence.smc import settings as smc
+from bnnz._backends.evidence.smc import budget as smc
 from bnnz._backends.kernels import population
 from bnnz._compile import layout, rewriting
 from bnnz._compile.blocks import Blocks
