@@ -232,3 +232,9 @@ def test_any_plain_value_survives(tmp_path_factory, value):
     path = tmp_path_factory.getbasetemp() / "value"
     archive.write(path, "test", 1, value)
     assert repr(archive.read(path, "test", 1)) == repr(value)
+
+
+def test_format_2_with_shared_data_and_an_inferred_temperature():
+    (path,) = (Path(__file__).parent / "data" / "directory_2_shared").glob("*.bnnz")
+    mean = bnnz.load(path).predict([1.0, 7.0]).mean
+    np.testing.assert_allclose(mean, [2.26317861, 13.34379689], rtol=1e-5)
