@@ -30,6 +30,7 @@ from bnnz._studies.inferred import InferredTemperature
 from bnnz._studies.prior import prior_predictive
 from bnnz._studies.sweep import sweep
 
+__version__ = "0.1.0"
 __all__ = [
     "CNNLSTM",
     "HMC",
