@@ -161,7 +161,7 @@ def latent_in_scan():
             "'culprit' has an improper",
         ),
         (lambda: numpyro.sample("a", dist.Normal()), "Two sites are named 'a'"),
-        (lambda: numpyro.sample("big", dist.Normal().expand([5000])), "5,001 dimensions"),
+        (lambda: numpyro.sample("big", dist.Normal().expand([10_000])), "10,001 dimensions"),
         (subsample, "'culprit' subsamples"),
         (latent_in_scan, "control_flow"),
     ],
