@@ -3,10 +3,8 @@
 Run boston_study.py first. PolyChord's part is left out unless pypolychord is installed.
 """
 
-import argparse
 import importlib.util
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,9 @@ from scipy.special import logsumexp
 
 import bnnz
 from boston import tables
+from boston.command import make_parser
 from boston.fits import DATA, Fits, heaviest, job, run_fits
+from boston.measurements import failed_checks
 from boston.networks import SPLITS
 
 BRACKETED = [
@@ -41,7 +41,9 @@ def brackets(fits: Fits, name: str) -> list[dict[str, Any]]:
         bracket = bnnz.bracket_evidence(result, *DATA[split][0], num_chains=128, target_ess=0.995)
         bounds[split] = bracket.upper
         figures = {part: getattr(bracket, part) for part in ("lower", "estimate", "error", "upper")}
-        rows.append({**_ours(fits, name, split), **figures, "failed_checks": _failed(bracket)})
+        rows.append(
+            {**_ours(fits, name, split), **figures, "failed_checks": failed_checks(bracket)}
+        )
     row_upper = logsumexp(list(bounds.values())) - np.log(len(bounds))
     return [row | {"row_upper": row_upper} for row in rows]
 
@@ -60,7 +62,7 @@ def polychord(fits: Fits, directory: str) -> list[dict[str, Any]]:
             "seed": seed,
             "polychord": result.log_evidence,
             "error": result.log_evidence_error,
-            "failed_checks": _failed(result),
+            "failed_checks": failed_checks(result),
         }
         for (_, name, seed), result in bnnz.fit_many(jobs, directory=directory).items()
     ]
@@ -76,15 +78,8 @@ def _ours(fits: Fits, name: str, split: int) -> dict[str, Any]:
     }
 
 
-def _failed(run: Any) -> str:
-    checks = run.diagnose().table
-    return " ".join(checks["check"][~checks["ok"]])
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", default="boston_runs", help="where the fits are kept")
-    parser.add_argument("--output", default=tables.RESULTS, type=Path, help="for the tables")
+    parser = make_parser(__doc__)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", bnnz.SamplingWarning)  # the tables name the failed checks
 

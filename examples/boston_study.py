@@ -3,13 +3,13 @@
 Stop it at any time, and run it again to resume. docs/boston.md describes it, and its findings.
 """
 
-import argparse
 import warnings
 from pathlib import Path
 
 import bnnz
 from boston import figures, tables
 from boston.claims import claims
+from boston.command import make_parser
 from boston.fits import run_fits
 from boston.measurements import measure
 
@@ -17,9 +17,7 @@ TABLES = (tables.networks, tables.scales, tables.ensembles, tables.baselines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", default="boston_runs", help="where the fits are kept")
-    parser.add_argument("--output", default=tables.RESULTS, type=Path, help="for the tables")
+    parser = make_parser(__doc__)
     parser.add_argument("--scheduler", help="the address of a Dask cluster to run the fits on")
     arguments = parser.parse_args()
     executor = None

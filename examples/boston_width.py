@@ -3,7 +3,6 @@
 Stop it at any time, and run it again to resume. docs/boston.md has its findings.
 """
 
-import argparse
 import warnings
 from pathlib import Path
 
@@ -12,7 +11,9 @@ from matplotlib import pyplot
 
 import bnnz
 from boston import tables
+from boston.command import make_parser
 from boston.fits import DATA
+from boston.measurements import failed_checks
 
 SPLITS, WIDTHS = (1, 6, 7), (2, 4, 8, 20, 50)
 
@@ -29,7 +30,7 @@ def measure(directory: str) -> pd.DataFrame:
     }
     rows = []
     for (_, width, split), result in bnnz.fit_many(jobs, directory=directory).items():
-        scores, checks = result.score(*DATA[split][1]), result.diagnose().table
+        scores = result.score(*DATA[split][1])
         rows.append(
             {
                 "split": split,
@@ -38,7 +39,7 @@ def measure(directory: str) -> pd.DataFrame:
                 "log_evidence_error": result.log_evidence_error,
                 "test_mse": scores["mse"],
                 "test_log_density": scores["log_density"],
-                "failed_checks": " ".join(checks["check"][~checks["ok"]]),
+                "failed_checks": failed_checks(result),
             }
         )
     return pd.DataFrame(rows)
@@ -60,9 +61,7 @@ def draw(table: pd.DataFrame, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", default="boston_runs", help="where the fits are kept")
-    parser.add_argument("--output", default=tables.RESULTS, type=Path, help="for the table")
+    parser = make_parser(__doc__)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", bnnz.SamplingWarning)  # the table names the failed checks
     table = measure(arguments.directory).round(3)

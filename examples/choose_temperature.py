@@ -6,20 +6,16 @@ It needs scikit-learn. Stop it at any time, and run it again to resume.
 import warnings
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 import bnnz
+from small_cold_posteriors import HE, digits
 
 TEMPERATURES = [0.01, 0.1, 1]
 BACKEND = bnnz.MCLMC(num_chains=4, thinning=100)
-HE = bnnz.NormalPrior(weight_scale=2**0.5, bias_scale=0.05, fan_in=True)
 
 
 def settings() -> dict[str, tuple]:
     """A network, its training rows and its test rows, by name."""
-    x, y = load_digits(return_X_y=True)
-    train, test = np.split(np.random.default_rng(0).permutation(len(y)), [300])
-    digits = (x[train] / 16, y[train]), (x[test] / 16, y[test])
 
     def network(hidden: tuple[int, ...], prior: bnnz.NormalPrior, count: int) -> bnnz.MLP:
         return bnnz.MLP(
@@ -28,7 +24,7 @@ def settings() -> dict[str, tuple]:
 
     return {
         "teacher": (network((10, 10), HE, 3), *bnnz.datasets.teacher()),
-        "digits": (network((32, 32), bnnz.NormalPrior(), 10), *digits),
+        "digits": (network((32, 32), bnnz.NormalPrior(), 10), *next(digits())),
     }
 
 

@@ -70,7 +70,7 @@ def test_tasks_whose_calls_differ_each_get_their_own_answers(joined):
         target = dataclasses.replace(TARGET, likelihood_temperature=number + 1.0)
         answers[number] = [scaled(target, 1 + number % 2, float(i)) for i in range(number)]
 
-    lockstep.together([lambda number=number: task(number) for number in range(4)], 4)
+    lockstep.together([lambda number=number: task(number) for number in range(4)])
     for number, found in answers.items():
         exact = np.arange(number)[:, None] * PROBLEM.y[:2] ** (1 + number % 2) / (number + 1)
         np.testing.assert_allclose(np.reshape(found, (-1, 2)), exact, rtol=1e-6)
@@ -80,7 +80,7 @@ def test_tasks_whose_calls_differ_each_get_their_own_answers(joined):
 def test_an_error_reaches_the_caller_and_leaves_no_task_waiting():
     tasks = [lambda: scaled(TARGET, 1, np.ones(3)), lambda: scaled(TARGET, 1, 1.0), lambda: 1 / 0]
     with pytest.raises(TypeError, match="incompatible shapes"):
-        lockstep.together(tasks, 3)
+        lockstep.together(tasks)
 
 
 def test_a_block_of_a_wide_network_fits_in_memory(monkeypatch):

@@ -23,11 +23,11 @@ def hard(folder: Path) -> None:
 def nested(folder: Path) -> None:
     """Nested sampling on the same networks. The widest gets a fifth of the default live points."""
     jobs = [
-        {"hidden": name, "seed": seed, "settings": settings}
+        {"hidden": name, "seed": seed, "backend": "Nested", **settings}
         for name, settings, count in NESTED
         for seed in range(count)
     ]
-    runs = scored(collect(folder / "nested.jsonl", _measure_nested, jobs, cores=1))
+    runs = scored(collect(folder / "nested.jsonl", _measure, jobs, cores=1))
     print(runs[["hidden", "seed", "miss", "error", "cpu_seconds", "failed"]].round(2).to_string())
 
 
@@ -38,9 +38,5 @@ def boston_runs(folder: Path) -> pd.DataFrame:
     return scored(collect(folder / "hard.jsonl", _measure, jobs, cores=1))
 
 
-def _measure(hidden: str, seed: int) -> list[Row]:
-    return [problems.solve(problems.network(hidden, "tanh", "layer"), "SMC", {}, seed)]
-
-
-def _measure_nested(hidden: str, seed: int, settings: Row) -> list[Row]:
-    return [problems.solve(problems.network(hidden, "tanh", "layer"), "Nested", settings, seed)]
+def _measure(hidden: str, seed: int, backend: str = "SMC", **settings: int) -> list[Row]:
+    return [problems.solve(problems.network(hidden, "tanh", "layer"), backend, settings, seed)]

@@ -27,8 +27,8 @@ class _Request(NamedTuple):
 
 
 class _Team:
-    def __init__(self, size: int, num_working: int) -> None:
-        self._size, self._num_working, self._lock = size, num_working, threading.Lock()
+    def __init__(self, size: int) -> None:
+        self._size, self._num_working, self._lock = size, size, threading.Lock()
         self._requests: dict[Hashable, list[_Request]] = defaultdict(list)
 
     def call(self, kind: Hashable, vectorised: Vectorised, arguments: Arguments) -> Any:
@@ -60,9 +60,9 @@ class _Team:
                     request.answer.set_result(answer)
 
 
-def together(tasks: Sequence[Callable[[], None]], size: int) -> None:
-    """Do up to `size` tasks, with their compiled calls joined."""
-    team = _Team(size, len(tasks))
+def together(tasks: Sequence[Callable[[], None]]) -> None:
+    """Do the tasks, with their compiled calls joined."""
+    team = _Team(len(tasks))
 
     def work(task: Callable[[], None]) -> None:
         _here.team = team

@@ -2,8 +2,9 @@
 
 import numpy as np
 from scipy import stats
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
+from bnnz._diagnostics.directions import log_mean
 from bnnz._diagnostics.report import Check
 
 _FALSE_ALARMS = 1e-3
@@ -42,9 +43,8 @@ def shortfall(replicates: np.ndarray, merged: float, ideal_error: float) -> floa
 
     A run that loses a mode is low, and one that keeps it makes up for that in Z, but not in log Z.
     """
-    count = len(replicates)
-    expected = (count - 1) * ideal_error**2 / 2
-    return max(0.0, float(logsumexp(replicates) - np.log(count)) - merged - expected)
+    expected = (len(replicates) - 1) * ideal_error**2 / 2
+    return max(0.0, log_mean(replicates) - merged - expected)
 
 
 def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) -> Check:

@@ -24,6 +24,7 @@ from bnnz._studies.tempered_fits import (
     Series,
     as_levels,
     fit_and_score,
+    job_name,
     pooled,
     tempered,
 )
@@ -120,7 +121,7 @@ def choose_temperature(
     level = float(clear["temperature"][clear["gain"].idxmax()]) if len(clear) else 1.0
 
     final = tempered(job, tempering, level)
-    name = (label, final.target.likelihood_temperature, final.target.prior_temperature, job.seed)
+    name = job_name(label, final)
     results = run_many({name: final}, directory, executor, "Fit", progress)
     for error in results.failures.values():
         raise SamplingError(

@@ -75,7 +75,8 @@ class InferredTemperature(BuiltIn):
         of_likelihood, of_prior = (drawn[name] if name else None for name in names)
         if y is None and not self.tempered_predictions:
             of_likelihood = None
-        with _Powers(self.observed, of_likelihood, of_prior) as powers:
+        powers = _Powers(self.observed, of_likelihood, of_prior)
+        with powers:
             self.model(x, y)
         if y is not None and self.observed not in powers.seen:
             raise ValueError(
@@ -101,10 +102,6 @@ class _Powers(Messenger):
         super().__init__()
         self.observed, self.of_likelihood, self.of_prior = observed, of_likelihood, of_prior
         self.seen: list[str] = []
-
-    def __enter__(self) -> "_Powers":
-        super().__enter__()
-        return self
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] != "sample" or isinstance(msg["fn"], dist.Unit):

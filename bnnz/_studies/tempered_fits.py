@@ -52,6 +52,11 @@ def tempered(job: Job, tempering: str, level: float) -> Job:
     return job._replace(target=job.target.at(Temperature(**parts)))
 
 
+def job_name(label: Any, job: Job) -> tuple[Any, ...]:
+    """That of a fit on all the rows, which a sweep and a choice in one directory then share."""
+    return label, job.target.likelihood_temperature, job.target.prior_temperature, job.seed
+
+
 def fit_and_score(
     folds: list[Fold],
     series: Iterable[Series],
@@ -67,8 +72,8 @@ def fit_and_score(
         for served in [levels] if reweighs else [(level,) for level in levels]:
             for seed, (base, test, key) in itertools.product(seeds, folds):
                 job = tempered(base, tempering, served[0])._replace(backend=backend, seed=seed)
-                name = (label, job.target.likelihood_temperature, job.target.prior_temperature)
-                jobs[*name, seed, *key], plans[*name, seed, *key] = job, (served, test)
+                name = (*job_name(label, job), *key)
+                jobs[name], plans[name] = job, (served, test)
 
     # Each result is let go once it is scored, so memory does not grow with the fits.
     folder, found, faults = None if directory is None else Directory(directory), {}, []

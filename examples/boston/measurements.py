@@ -16,15 +16,16 @@ def measure(fits: Fits) -> pd.DataFrame:
     return pd.DataFrame([{"split": s, **row} for s in SPLITS for row in _rows(fits, s)])
 
 
+def failed_checks(run: Any) -> str:
+    checks = run.diagnose().table
+    return " ".join(checks["check"][~checks["ok"]])
+
+
 def _rows(fits: Fits, split: int) -> Iterator[dict[str, Any]]:
     train, test = DATA[split]
     results = {name: fits.best(name, split) for name in NETWORKS}
     for name, result in results.items():
-        checks, survey, refit = (
-            result.diagnose().table,
-            ("survey", name, split),
-            ("refit", name, split),
-        )
+        survey, refit = ("survey", name, split), ("refit", name, split)
         scales = _prior_scales(result)
         yield {
             "kind": "network",
@@ -37,7 +38,7 @@ def _rows(fits: Fits, split: int) -> Iterator[dict[str, Any]]:
             "survey_log_evidence": fits.survey[survey].log_evidence
             if refit in fits.refit
             else None,
-            "failed_checks": " ".join(checks["check"][~checks["ok"]]),
+            "failed_checks": failed_checks(result),
             "seconds": fits.survey.seconds[survey] + fits.refit.seconds.get(refit, 0),
         }
         if (adam := ("adam", name, split)) in fits.adam:

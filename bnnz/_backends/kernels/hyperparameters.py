@@ -98,13 +98,7 @@ def update(
 ) -> tuple[jax.Array, Met]:
     """Both moves of one chain of a centred target, in compiled code."""
     first, second = (jax.tree.map(lambda part, i=i: part[i], drawn) for i in range(2))
-    pieces, _, centred_met = _move(
-        lambda pieces: target.densities(pieces)[0],
-        names,
-        target.split(position),
-        first,
-        _NUM_CENTRED_STEPS,
-    )
+    pieces, _, centred_met = _centred_move(target, names, target.split(position), first)
     loose = dataclasses.replace(target, centring=NON_CENTRED)
     moved, is_accepted, loose_met = _move(
         loose.log_density,
@@ -123,15 +117,18 @@ def given_weights(
 ) -> tuple[jax.Array, Met]:
     """The first move alone, under any centring. It leaves the likelihood as it is."""
     centred = target.centred()
-    pieces, is_accepted, met = _move(
-        lambda pieces: centred.densities(pieces)[0],
-        names,
-        target.recentred(target.split(position), CENTRED)[0],
-        drawn,
-        _NUM_CENTRED_STEPS,
-    )
+    start = target.recentred(target.split(position), CENTRED)[0]
+    pieces, is_accepted, met = _centred_move(centred, names, start, drawn)
     moved = target.join(centred.recentred(pieces, target.centring)[0])
     return jnp.where(is_accepted, moved, position), met
+
+
+def _centred_move(
+    target: Target, names: tuple[str, ...], start: Values, drawn: Draw
+) -> tuple[Values, jax.Array, Met]:
+    return _move(
+        lambda pieces: target.densities(pieces)[0], names, start, drawn, _NUM_CENTRED_STEPS
+    )
 
 
 def _move(
