@@ -66,6 +66,15 @@ class Cycles:
         falling = (steps >= self.first_sampling_step) & (self.schedule == "cosine")
         return np.where(falling, (1 + np.cos(np.pi * (steps % self.length) / self.length)) / 2, 1.0)
 
+    def heat_at_draw(self, decay: float) -> float:
+        """The share of a full step's heating by minibatch noise that is left at a cycle's end.
+
+        The noise goes as the square of the step, and the friction only as the step.
+        """
+        factors = self.factor(self.first_sampling_step + np.arange(self.length))
+        kept = decay ** (2 * np.cumsum(factors[::-1])[::-1])
+        return float(kept[0] + (1 - decay**2) / decay**2 * factors**2 @ kept)
+
     def ramp(self, steps: np.ndarray) -> np.ndarray:
         """The share of the current target's temperature at these step numbers."""
         ramp = np.clip((steps + 1 - self.first_sampling_step) / self.length + 1, 0.0, 1.0)

@@ -212,8 +212,8 @@ class SGHMCSampler(OneRound[_Chain]):
         if cycles_to_go < 0:
             return state._replace(step_size=min(state.step_size, _SLACK * stable))
         bearable = temperature * _LENIENCE ** min(_LENIENT_CYCLES, cycles_to_go)
-        sizes = np.array(list(self.sizes.values()))
-        cool = tuning.cool_step(found, sizes, self.settings.momentum_decay, bearable)
+        sizes, decay = np.array(list(self.sizes.values())), self.settings.momentum_decay
+        cool = tuning.cool_step(found, sizes, decay, bearable, self.cycles.heat_at_draw(decay))
         annealing = state.step < self.cycles.first_burn_in_step
         growth = _ANNEALING_GROWTH if annealing else _BURN_IN_GROWTH
         step = min(stable, max(cool, _LEAST_COOL_STEP * stable), growth * state.step_size)

@@ -152,10 +152,13 @@ def stable_step(found: Survey) -> float:
     return _TURN / float(np.sqrt(np.maximum(found.curvature, 1e-12)))
 
 
-def cool_step(found: Survey, sizes: np.ndarray, decay: float, temperature: float) -> float:
+def cool_step(
+    found: Survey, sizes: np.ndarray, decay: float, temperature: float, heat_at_draw: float
+) -> float:
     """The step at which minibatch noise heats no tensor by a readable share of `temperature`.
 
-    Noise of variance V adds h^2 V / (M (1 - decay^2)) to the temperature.
+    Noise of variance V adds h^2 V / (M (1 - decay^2)) to the temperature. A large tensor's
+    thermometer is so fine that only the heat left at a draw is held to its resolution.
     """
-    allowed = temperature * np.minimum(_MOST_HEATING, np.sqrt(2 / sizes))
+    allowed = temperature * np.minimum(_MOST_HEATING, np.sqrt(2 / sizes) / heat_at_draw)
     return float(np.sqrt(np.min(allowed * (1 - decay**2) / np.maximum(found.noise, 1e-30))))
