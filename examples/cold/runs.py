@@ -65,14 +65,7 @@ class Study:
             for run in runs:
                 row = {"backend": label, "tempering": run.tempering}
                 row |= {"temperature": run.temperature, "seed": run.seed}
-                if (result := results.get(name_of(run))) is None:
-                    rows.append(row | {"ok": False, "failed": "no result"})
-                    continue
-                row |= result.score(*self.data(run.problem)[1])
-                row |= {name: result.diagnostics.get(name) for name in FIGURES}
-                failed = result.diagnose().table.query("not ok")["check"]
-                row |= {"ok": failed.empty, "failed": " ".join(failed)}
-                rows.append(row | {"seconds": results.seconds[name_of(run)]})
+                rows.append(row | measured(results, name_of(run), self.data(run.problem)[1]))
         return pd.DataFrame(rows)
 
     def _job(self, run: Run) -> dict[str, Any]:
@@ -84,6 +77,18 @@ class Study:
         if run.start:
             job["start"] = {name: draws[-1] for name, draws in self.result(run.start).draws.items()}
         return job
+
+
+def measured(results: Any, name: Any, test: Data) -> dict[str, Any]:
+    """One fit's scores, thermometers, verdict and time."""
+    if (result := results.get(name)) is None:
+        return {"ok": False, "failed": "no result"}
+    failed = result.diagnose().table.query("not ok")["check"]
+    return (
+        result.score(*test)
+        | {figure: result.diagnostics.get(figure) for figure in FIGURES}
+        | {"ok": failed.empty, "failed": " ".join(failed), "seconds": results.seconds[name]}
+    )
 
 
 def sampled(problem: Problem, tempering: str = "full", **changes: Any) -> list[Run]:

@@ -18,6 +18,9 @@ _CYCLE_LENGTH = 1000  # many times the 50 steps for which the momentum lasts
 _MOMENTUM_DECAY = 0.98  # that which Wenzel et al. name
 _NUM_BURN_IN = 2  # one to settle at temperature 0, and one to warm up
 _ANNEALING = 0.3  # of the sampling cycles: slow cooling finds better modes
+# A larger network does not come back from the prior. With 90,000 N(0, 1) weights, a chain that
+# annealed got 66% of Fashion-MNIST right, and one that did not 86%.
+_MOST_ANNEALED = 10_000
 
 
 @stored_as("SGHMC")
@@ -39,7 +42,7 @@ class SGHMC(Backend):
         num_burn_in: The cycles before those. They run at temperature 0, and the last warms up.
         num_annealing: The cycles before the burn-in, in which the target cools from a hot
             likelihood so that chains find a good mode. They tune their own step. Wenzel et al.
-            have none.
+            have none, nor by default has a model of over 10,000 dimensions.
         num_chains: The independent chains, which run on separate cores.
         integrator: "baoab", which is exact for a Gaussian at any stable step, or "euler", the
             symplectic Euler scheme of Wenzel et al.
@@ -96,6 +99,7 @@ class SGHMC(Backend):
     def _sampler(self, target: Target) -> SGHMCSampler:
         batch_size = batches.resolve_batch_size(target, self.batch_size)
         num_cycles = given(self.num_cycles, _NUM_CYCLES)
+        annealing = _ANNEALING if target.dimension <= _MOST_ANNEALED else 0
         settings = dataclasses.replace(
             self,
             momentum_decay=given(self.momentum_decay, _MOMENTUM_DECAY),
@@ -103,6 +107,6 @@ class SGHMC(Backend):
             num_cycles=num_cycles,
             cycle_length=given(self.cycle_length, _CYCLE_LENGTH),
             num_burn_in=given(self.num_burn_in, _NUM_BURN_IN),
-            num_annealing=given(self.num_annealing, math.ceil(_ANNEALING * num_cycles)),
+            num_annealing=given(self.num_annealing, math.ceil(annealing * num_cycles)),
         )
         return SGHMCSampler(settings, target.for_descent())
