@@ -9,7 +9,7 @@ import pandas as pd
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-    from sklearn.utils import check_random_state
+    from sklearn.utils import check_consistent_length, check_random_state
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
@@ -19,6 +19,7 @@ except ImportError as error:
 
 from bnnz._backends.base import Backend
 from bnnz._core import tables
+from bnnz._core.columns import has_levels
 from bnnz._core.temperature import Temperature
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
@@ -45,10 +46,10 @@ class _Estimator(BaseEstimator):
         """The central interval `(lower, upper)` of y, or of each class's probability."""
         return self._prediction(X).interval(prob)
 
-    def _fit(self, x: np.ndarray, y: np.ndarray, are_labels: bool) -> Self:
+    def _fit(self, x: Any, y: np.ndarray, are_labels: bool) -> Self:
         state: Any = self.random_state
         seed = state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
-        self.result_ = self._sample(self._named(x), y, are_labels, int(seed))
+        self.result_ = self._sample(x, y, are_labels, int(seed))
         return self
 
     def _sample(self, x: Any, y: np.ndarray, are_labels: bool, seed: int) -> Any:
@@ -56,22 +57,35 @@ class _Estimator(BaseEstimator):
 
     def _prediction(self, x: Any) -> Prediction:
         check_is_fitted(self, "result_")
-        return self.result_.predict(self._checked(x, reset=False))
+        return self.result_.predict(self._inputs(x, reset=False))
 
-    def _checked(self, x: Any, *y: Any, **options: Any) -> Any:
-        """A frame with the right columns gets our checks first, which name a fault's row."""
-        if isinstance(x, pd.DataFrame) and (
-            y or list(x) == list(getattr(self, "feature_names_in_", x))
-        ):
+    def _inputs(self, x: Any, reset: bool) -> Any:
+        """A table of mixed types is left to our own checks, which name a fault's column and row."""
+        x, allow_nan = tables.as_pandas(x), self.__sklearn_tags__().input_tags.allow_nan
+        if isinstance(x, pd.DataFrame):
+            validate_data(self, x, reset=reset, skip_check_array=True)
+            if allow_nan or any(has_levels(column) for _, column in x.items()):
+                return x
             tables.as_numbers("x", x)
-        if y:
-            tables.require_same_order(x, *y)
-        return validate_data(self, x, *y, **options)
-
-    def _named(self, x: np.ndarray) -> Any:
-        """x with its column names again, for the result's plots and exports."""
+        elif allow_nan and _holds_text(x):
+            return validate_data(
+                self, np.asarray(x, object), reset=reset, dtype=None, ensure_all_finite=False
+            )
+        finite = "allow-nan" if allow_nan else True
+        array = validate_data(self, x, reset=reset, ensure_all_finite=finite)
         names = getattr(self, "feature_names_in_", None)
-        return x if names is None else pd.DataFrame(x, columns=names)
+        return array if names is None else pd.DataFrame(array, columns=names)
+
+    def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
+        tables.require_same_order(x, y)
+        y = validate_data(self, y=tables.as_pandas(y), **options)
+        check_consistent_length(x := self._inputs(x, reset=True), y)
+        return x, y
+
+
+def _holds_text(x: Any) -> bool:
+    is_mixed = isinstance(x, list) or getattr(x, "dtype", np.dtype(float)).kind in "OU"
+    return is_mixed and any(isinstance(value, str) for value in np.asarray(x, object).flat)
 
 
 class _Chosen(_Estimator):
@@ -120,6 +134,11 @@ class _Automatic(_Estimator):
         self.random_state = random_state
         self.progress = progress
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
     def _sample(self, x: Any, y: np.ndarray, are_labels: bool, seed: int) -> Any:
         likelihood = Classification() if are_labels else auto.NOISE
         return auto.fit_table(x, y, likelihood, self.effort, seed, self.progress)
@@ -128,11 +147,15 @@ class _Automatic(_Estimator):
 class _Regressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
-        if isinstance(y, pd.Series) and not pd.api.types.is_numeric_dtype(y.infer_objects()):
+        if isinstance(y := tables.as_pandas(y), pd.Series) and not pd.api.types.is_numeric_dtype(
+            y.infer_objects()
+        ):
             other = "Auto" * isinstance(self, _Automatic) + "BNNClassifier"
             raise ValueError(f"y has the dtype {y.dtype}. For class labels, use {other}.")
-        X, y = self._checked(X, y, y_numeric=True, multi_output=True)
-        return self._fit(X, y, are_labels=False)
+        if not (isinstance(y, pd.DataFrame | np.ndarray) and y.ndim == 2 and y.shape[1] > 1):
+            return self._fit(*self._checked(X, y, y_numeric=True, multi_output=True), False)
+        tables.require_same_order(X, y)  # scikit-learn would refuse a gap among several targets
+        return self._fit(self._inputs(X, reset=True), tables.as_targets(y), are_labels=False)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and with `return_std` also the sd of y, noise included."""
@@ -189,10 +212,10 @@ class BNNClassifier(_Classifier, _Chosen):
 class AutoBNNRegressor(_Regressor, _Automatic):
     """Bayesian networks for a table, with nothing to choose. It whitens X and y itself.
 
-    It samples two networks with `MCLMC`, each with Student-t noise that depends on X, and stacks
-    them by how well they predict training rows left out. A y with many ties gets constant, normal
-    noise. The table's size fixes the effort. Save it with `pickle`, or for any later release with
-    `result_.save`.
+    X may hold numbers, categories, text, dates and gaps. It samples two networks with `MCLMC`, each
+    with Student-t noise that depends on X, and stacks them by how well they predict training rows
+    left out. A y with many ties gets constant, normal noise. The table's size fixes the effort.
+    Save it with `pickle`, or for any later release with `result_.save`.
 
     Args:
         effort: A factor on the sampling, and so on its time.

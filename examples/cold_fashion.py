@@ -71,7 +71,9 @@ def main() -> None:
     parser.add_argument("--data", help="the data's path; by default they are downloaded")
     parser.add_argument("--directory", default="fashion_runs", type=Path, help="for all output")
     arguments = parser.parse_args()
-    train, test = ((x.reshape(len(x), -1), y) for x, y in bnnz.datasets.fashion_mnist(arguments.data))
+    train, test = (
+        (x.reshape(len(x), -1), y) for x, y in bnnz.datasets.fashion_mnist(arguments.data)
+    )
     warnings.simplefilter("ignore", bnnz.SamplingWarning)  # the table lists the failed checks
     table = tabulate(Study(arguments.directory / "fits"), train, test)
     table.to_csv(arguments.directory / "cold_fashion.csv", index=False, float_format="%.4g")

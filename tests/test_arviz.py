@@ -8,6 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from matplotlib import pyplot
 from scipy import stats
 
 import bnnz
@@ -142,3 +143,33 @@ def test_a_tempered_likelihood_warns_of_loo():
         values = result.to_arviz().log_likelihood["y"][0]
     expected = stats.norm.logpdf(PROBLEM.y, result.draws["w"] @ PROBLEM.x.T, PROBLEM.noise_sd)
     np.testing.assert_allclose(values, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["hmc", "smc"])
+def test_a_whole_run_has_replicas_and_draws_its_plots(backend, tmp_path):
+    data = through_netcdf(PROBLEM.fit(backend).to_arviz(), tmp_path)
+    x, posterior = PROBLEM.x, PROBLEM.posterior()
+    prior = np.zeros(3), PROBLEM.prior_sd**2 * np.eye(3)
+    for group, (mean, covariance) in {"posterior": posterior, "prior": prior}.items():
+        replicas = data[f"{group}_predictive"]["y"].to_numpy().reshape(-1, len(x))
+        sd = np.sqrt(np.diag(x @ covariance @ x.T) + PROBLEM.noise_sd**2)
+        np.testing.assert_allclose((replicas.mean(axis=0) - x @ mean) / sd, 0, atol=4 / 400**0.5)
+        np.testing.assert_allclose(replicas.std(axis=0), sd, rtol=4 / 800**0.5)
+    log_prior = stats.norm.logpdf(data.posterior["w"], 0, PROBLEM.prior_sd).sum(axis=-1)
+    log_likelihood = data.log_likelihood["y"].sum("rows")
+    np.testing.assert_allclose(data.sample_stats["lp"], log_prior + log_likelihood, atol=1e-3)
+    arviz.plot_trace(data, var_names="w")
+    if arviz.__version__.startswith("0."):
+        arviz.plot_ppc(data, num_pp_samples=5)
+        arviz.plot_ppc(data, num_pp_samples=5, group="prior")
+        arviz.plot_loo_pit(data, "y")
+    else:
+        arviz.plot_ppc_dist(data, num_samples=5)
+        arviz.plot_ppc_dist(data, num_samples=5, group="prior_predictive")
+        arviz.plot_loo_pit(data)
+    if backend == "hmc":
+        # But for a constant, it is half a chi-square of three degrees, whose kurtosis is 7.
+        kinetic = data.sample_stats["energy"] + data.sample_stats["lp"]
+        assert float(kinetic.var()) == pytest.approx(3 / 2, rel=4 * (6 / 1000) ** 0.5)
+        arviz.plot_energy(data)
+    pyplot.close("all")

@@ -8,7 +8,6 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
-from numpyro.infer.reparam import CircularReparam
 from scipy import special, stats
 
 import bnnz
@@ -132,30 +131,10 @@ def masked_factor():
         numpyro.factor("culprit", jnp.ones(2))
 
 
-def circular():
-    with handlers.reparam(config={"angle": CircularReparam()}):
-        numpyro.sample("angle", dist.VonMises(0.0, 1.0))
-
-
-@pytest.mark.parametrize(
-    ("statement", "message"),
-    [
-        (masked_factor, "'culprit' is a factor"),
-        (circular, "CircularReparam of site 'angle'"),
-        (
-            lambda: numpyro.sample("z", dist.Normal(X), obs=X, obs_mask=KEPT),
-            "obs_mask adds to site 'z'",
-        ),
-        (
-            lambda: numpyro.sample("z", dist.Poisson(Y), obs=KEPT * 1, obs_mask=KEPT),
-            "obs_mask adds",
-        ),
-    ],
-)
-def test_refusals_name_what_the_user_wrote(statement, message):
+def test_a_masked_factor_is_still_a_factor():
     def model(x, y=None):
-        statement()
+        masked_factor()
         line()(x, y)
 
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="'culprit' is a factor"):
         fit(model, TABLE, Y)

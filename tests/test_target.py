@@ -4,12 +4,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import log_density
 from scipy import integrate, stats
 
 import bnnz
-from bnnz._model.execution import Prior
+from bnnz._model.prior import Prior
 from bnnz._model.quantiles import from_scores
 from bnnz._running.preparation import prepare
 from tests.problems import fit
@@ -144,15 +143,10 @@ def subsample():
         pass
 
 
-def latent_in_scan():
-    scan(lambda carry, _: (numpyro.sample("step", dist.Normal(carry)), None), 0.0, None, length=3)
-
-
 @pytest.mark.parametrize("backend", ["nested", "smc", "polychord"])
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        (lambda: numpyro.sample("culprit", dist.Bernoulli(0.5)), "'culprit' is a discrete"),
         (lambda: numpyro.param("culprit", 1.0), "'culprit' is a param"),
         (lambda: numpyro.factor("culprit", 1.0), "'culprit' is a factor"),
         (lambda: numpyro.sample("culprit", dist.Normal().mask(False)), "'culprit' has an improper"),
@@ -163,7 +157,6 @@ def latent_in_scan():
         (lambda: numpyro.sample("a", dist.Normal()), "Two sites are named 'a'"),
         (lambda: numpyro.sample("big", dist.Normal().expand([10_000])), "10,001 dimensions"),
         (subsample, "'culprit' subsamples"),
-        (latent_in_scan, "control_flow"),
     ],
 )
 def test_refusals_name_the_site(statement, message, backend):

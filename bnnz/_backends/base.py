@@ -247,6 +247,8 @@ def require_target(backend: Backend, target: Target) -> None:
 
 def _require(backend: Backend, target: Target) -> None:
     traits = backend._traits()
+    if not traits.is_point_estimate:
+        requirements.require_priors(target)
     if traits.needs_purity:
         requirements.require_purity(target)
     if traits.gives_evidence:

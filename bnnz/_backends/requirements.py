@@ -11,10 +11,17 @@ def require_evidence(target: Target, most_dimensions: int) -> None:
     """Refuse a target whose evidence is undefined, or out of reach."""
     if target.start:
         raise ValueError("An evidence backend must begin at the prior. Leave out start.")
+    for name in target.program.prior_factors:
+        raise ValueError(
+            f"Site {name!r} is a factor that is not computed from y, and so belongs to the prior, "
+            "which it leaves unnormalised. The evidence is then undefined. Use backend='hmc'. Or, "
+            "if it is likelihood, give it infer={'likelihood': True} with handlers.infer_config. "
+            "If CircularReparam made it, leave that out."
+        )
     for latent in target.program.latents:
         if not latent.proper:
             raise ValueError(
-                f"{latent.described} has an improper prior, so the evidence is undefined. "
+                f"Site {latent.name!r} has an improper prior, so the evidence is undefined. "
                 "Give it a proper one, or use backend='hmc'."
             )
         if latent.tempering in tempering.BARE and target.prior_temperature != 1:
@@ -29,6 +36,16 @@ def require_evidence(target: Target, most_dimensions: int) -> None:
             f"{most_dimensions:,}. Of those that give the evidence, backend='smc' goes farthest. "
             "For the posterior alone, use backend='hmc' or 'sghmc'."
         )
+
+
+def require_priors(target: Target) -> None:
+    """Refuse a `param` site, which has no posterior."""
+    for latent in target.program.latents:
+        if latent.is_param:
+            raise ValueError(
+                f"Site {latent.name!r} is a param, which has no prior. Optimise it with "
+                "backend='map', or give it one: with numpyro.sample, or random_flax_module."
+            )
 
 
 def require_purity(target: Target) -> None:

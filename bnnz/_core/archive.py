@@ -3,6 +3,7 @@
 docs/format.md describes the layout. Nothing is pickled, so reading a file runs no code from it.
 """
 
+import datetime
 import json
 import math
 import os
@@ -112,8 +113,14 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return [encode(item, arrays) for item in value]
     if isinstance(value, dict):
         return {"dict": {key: encode(item, arrays) for key, item in value.items()}}
-    if isinstance(value, pd.Timestamp):
-        return {"timestamp": value.isoformat()}
+    if isinstance(value, datetime.datetime | np.datetime64):
+        return {"timestamp": pd.Timestamp(value).isoformat()}
+    if isinstance(value, datetime.date | datetime.time):
+        return {"date" if isinstance(value, datetime.date) else "time": value.isoformat()}
+    if isinstance(value, datetime.timedelta):
+        return {"timedelta": pd.Timedelta(value).isoformat()}
+    if isinstance(value, pd.Period):
+        return {"period": [value.start_time.isoformat(), value.freqstr]}
     if isinstance(value, pd.Interval):
         return {"interval": encode((value.left, value.right, value.closed), arrays)}
     if isinstance(value, pd.DataFrame):
@@ -121,8 +128,8 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"table": encode(columns, arrays)}
     if not isinstance(value, np.ndarray):
         raise TypeError(
-            f"{value!r}, of type {type(value).__name__}, cannot be saved. Use text or numbers for "
-            "column names and class labels."
+            f"{value!r}, of type {type(value).__name__}, cannot be saved. Use text, numbers "
+            "or dates for column names and labels."
         )
     if value.dtype == object:
         text = value.size and all(isinstance(item, str) for item in value.flat)
@@ -141,6 +148,10 @@ def _decode(value: Any, array: Callable[[str], np.ndarray]) -> Any:
         "float": lambda: float(payload),
         "dict": lambda: {key: _decode(item, array) for key, item in dict(payload).items()},
         "timestamp": lambda: pd.Timestamp(payload),
+        "date": lambda: datetime.date.fromisoformat(payload),
+        "time": lambda: datetime.time.fromisoformat(payload),
+        "timedelta": lambda: pd.Timedelta(payload),
+        "period": lambda: pd.Period(*payload),
         "interval": lambda: pd.Interval(*_decode(payload, array)),
         "table": lambda: pd.DataFrame(_decode(payload, array)),
         "objects": lambda: np.array(_decode(payload, array), dtype=object),

@@ -1,13 +1,15 @@
 """The map between a user's units and labels and the arrays that a model sees."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 
 from bnnz._core import tables
+from bnnz._core.bundles import Absent, Bundle
+from bnnz._core.columns import Columns
 from bnnz._core.errors import warn
 from bnnz._core.records import stored_as
 
@@ -18,6 +20,16 @@ _ROWS_CHECKED = 1000
 # data with an sd of 2 come to a fiftieth. Among a handful of rows any gap may be chance.
 _TAME, _SQUEEZED, _FEWEST_ROWS = 0.98, 1e-3, 8
 
+Reader = Absent | Bundle | Columns
+
+
+class Read(NamedTuple):
+    """A table that is in numbers already, with what read it, and whether others may have gaps."""
+
+    numbers: np.ndarray
+    reader: Reader | None = None
+    allow_nan: bool = False
+
 
 @stored_as("Numbers")
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +37,7 @@ class Numbers:
     """How a numeric table reaches the model: `(table - shift) / scale`, in a fixed row shape.
 
     `counts` has each column's summed weights in the likelihood, where handlers mask or scale it.
+    A `reader` first makes numbers of what is no such table.
     """
 
     name: str
@@ -34,6 +47,8 @@ class Numbers:
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
     counts: np.ndarray | None = None
+    reader: Reader | None = None
+    allow_nan: bool = False
 
     def whitening(self, array: np.ndarray, weights: np.ndarray | None = None) -> "Numbers":
         """This encoding with the mean and sd of `array`. A constant column is only shifted.
@@ -45,6 +60,10 @@ class Numbers:
         if weights is not None:
             own_shift, own_scale = _moments(array, np.broadcast_to(weights.T, array.T.shape).T)
             shift, scale = np.where(own_scale > 0, (own_shift, own_scale), (shift, scale))
+        if self.reader is not None:
+            scale = np.where(self.reader.unscaled, 1.0, scale)
+            if not isinstance(self.reader, Columns):
+                shift = np.where(self.reader.unscaled, 0.0, shift)
         return dataclasses.replace(
             self, shift=np.asarray(shift), scale=np.where(scale > 0, scale, 1.0)
         )
@@ -52,12 +71,28 @@ class Numbers:
     def rescaling(self, array: np.ndarray) -> "Numbers":
         """This encoding with no shift, and the geometric mean of `array` as its scale."""
         logs = np.log(array.reshape(len(array), *self.row_shape).astype(np.float64))
-        scale = np.asarray(np.exp(logs.mean(axis=0)))
+        scale = np.asarray(np.exp(np.nanmean(logs, axis=0)))
         return dataclasses.replace(self, shift=np.zeros_like(scale), scale=scale)
+
+    def read(self, table: Any) -> np.ndarray:
+        """Check `table`, and return its numbers, in the user's units."""
+        if isinstance(table, Read):
+            return table.numbers
+        if self.reader is not None:
+            return self.reader.numbers(self.name, table, self.allow_nan)
+        table = tables.match_columns(self.name, table, self.columns)
+        if self.name == "y":
+            return tables.as_targets(table, self.allow_nan)
+        return tables.as_numbers(self.name, table, self.allow_nan)
+
+    def unknown_in(self, encoded: np.ndarray) -> np.ndarray | None:
+        """The entries over whose values a prediction must average, if there are any."""
+        is_coded = isinstance(self.reader, Columns)
+        return gaps if is_coded and (gaps := np.isnan(encoded)).any() else None
 
     def encode(self, table: Any) -> np.ndarray:
         """Check `table`, and return it in the model's units and in JAX's working precision."""
-        array = tables.as_numbers(self.name, tables.match_columns(self.name, table, self.columns))
+        array = self.read(table)
         if array.shape[1:] != self.row_shape and not {array.shape[1:], self.row_shape} <= {
             (),
             (1,),
@@ -73,7 +108,7 @@ class Numbers:
         if self.scale is not None:
             array = (array - self.shift) / self.scale
         dtype = jax.dtypes.canonicalize_dtype(float if array.dtype.kind == "f" else array.dtype)
-        if dtype.kind == "f" and max(array.max(), -array.min()) > np.finfo(dtype).max:
+        if dtype.kind == "f" and np.abs(_ends(array.ravel())).max() > np.finfo(dtype).max:
             raise ValueError(f"{self.name} holds values too large for {dtype}. Rescale it.")
         return array.astype(dtype)
 
@@ -85,12 +120,12 @@ class Numbers:
         """Standard deviations in the user's units."""
         return array if self.scale is None else array * self.scale
 
-    def warn_if_rounded(self, table: Any, encoded: np.ndarray) -> None:
+    def warn_if_rounded(self, table: np.ndarray, encoded: np.ndarray) -> None:
         """Unwhitened data far from zero, such as dates, can lose their spread in float32."""
         if self.scale is not None or encoded.dtype != np.float32:
             return
         rows = slice(None, None, -(-len(encoded) // _ROWS_CHECKED))
-        exact = np.asarray(table)[rows].astype(np.float64)
+        exact = table[rows].astype(np.float64)
         errors = exact - encoded[rows].reshape(exact.shape)
         lost = errors.std(axis=0) > 0.01 * exact.std(axis=0) + 1e-14 * abs(exact).max(axis=0)
         if lost.any():
@@ -103,8 +138,8 @@ class Numbers:
         """Other units, or a pipeline's step left out, would give plausible and wrong answers."""
         if self.scale is None:
             return
-        least, most = np.min(np.asarray(training), axis=0), np.max(np.asarray(training), axis=0)
-        beyond = np.maximum(least - encoded.min(axis=0), encoded.max(axis=0) - most)
+        (least, most), (low, high) = _ends(np.asarray(training)), _ends(encoded)
+        beyond = np.maximum(least - low, high - most)
         if (far := beyond > _FAR * np.maximum(most - least, 1)).any():
             warn(
                 f"In {self._first_of(far)}, a value lies over {_FAR} times the training range "
@@ -132,7 +167,8 @@ class Numbers:
             )
 
     def _first_of(self, marked: np.ndarray) -> str:
-        column = (self.columns or range(marked.size))[int(marked.argmax())]
+        names = self.reader.sources if self.reader else self.columns
+        column = (names or range(marked.size))[int(marked.argmax())]
         return f"column {column!r} of {self.name}"
 
     def log_jacobians(self, weights: Any = 1.0) -> np.ndarray:
@@ -148,8 +184,15 @@ class Numbers:
         )
 
 
+def _ends(array: np.ndarray) -> tuple[Any, Any]:
+    """Each column's least and greatest number, past any gaps."""
+    return np.fmin.reduce(array), np.fmax.reduce(array)
+
+
 def _moments(array: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Each column's mean, and its sd or 0. A power of two keeps the squares within range."""
+    if (gaps := np.isnan(array)).any():
+        weights = np.where(gaps, 0.0, 1.0 if weights is None else weights)
     if weights is not None:
         array = np.where(weights > 0, array, 0.0)
         weights = np.where(weights.any(axis=0), weights, 1.0)
@@ -165,15 +208,17 @@ class Labels:
     """How class labels reach the model: as their positions in `classes`.
 
     If it `has_fillers`, the classes count from 0, and any other integer passes, for a mask to hide.
+    So does NaN, if `allow_nan`.
     """
 
     classes: np.ndarray
     row_shape: tuple[int, ...] = ()
     has_fillers: bool = False
+    allow_nan: bool = False
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """The labels at these positions."""
-        return codes if self.has_fillers else self.classes[codes]
+        return codes if self.has_fillers else self.classes[codes.astype(int)]
 
     def log_jacobians(self, weights: Any = 1.0) -> np.ndarray:
         return np.zeros(())
@@ -190,7 +235,7 @@ class Labels:
         """
         classes = np.unique(tables.as_labels("y", table))
         if (declared := tables.categories(table)) is not None:
-            used = np.isin(declared, classes)
+            used = pd.Index(declared).isin(classes)
             classes = declared if num_classes == len(declared) else declared[used]
         if classes.dtype.kind == "f" and not (np.isfinite(classes) & (classes % 1 == 0)).all():
             raise ValueError(
@@ -214,11 +259,13 @@ class Labels:
 
     def encode(self, table: Any) -> np.ndarray:
         """Check the labels, and return their positions."""
+        if self.allow_nan and np.isnan(given := tables.as_numbers("y", table, True)).any():
+            return given.astype(jax.dtypes.canonicalize_dtype(float)).reshape(-1, *self.row_shape)
         labels = tables.as_labels("y", table)
         if self.has_fillers and labels.dtype.kind in "biuf" and not (labels % 1).any():
             return labels.astype(np.int32).reshape(len(labels), *self.row_shape)
-        position = {label: i for i, label in enumerate(self.classes.tolist())}
-        codes = pd.Series(labels.tolist(), dtype=object).map(position.get)
+        position = {label: i for i, label in enumerate(_as_objects(self.classes))}
+        codes = pd.Series([position.get(label) for label in _as_objects(labels)], dtype=float)
         if codes.isna().any():
             row = int(codes.isna().argmax())
             raise ValueError(
@@ -227,6 +274,11 @@ class Labels:
                 "class in the model, as in Classification(num_classes)."
             )
         return codes.to_numpy(np.int32).reshape(len(codes), *self.row_shape)
+
+
+def _as_objects(labels: np.ndarray) -> list[Any]:
+    """NumPy would give a date as an integer or a `datetime`, by its unit."""
+    return (pd.Index(labels) if labels.dtype.kind in "mM" else labels).tolist()
 
 
 @stored_as("Encoding")

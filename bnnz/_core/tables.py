@@ -1,5 +1,6 @@
 """Turn what a user holds (arrays, lists, series, frames) into checked NumPy arrays."""
 
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -9,8 +10,24 @@ import pandas as pd
 from bnnz._core.errors import warn
 
 
+def as_pandas(table: Any) -> Any:
+    """A Polars frame or series as that of pandas, without PyArrow. Anything else as it is."""
+    if type(table).__module__.partition(".")[0] != "polars":
+        return table
+    if hasattr(table, "collect"):
+        raise TypeError("A LazyFrame holds no data yet. Call its collect().")
+    if hasattr(table, "get_columns"):
+        return pd.DataFrame({column.name: as_pandas(column) for column in table.get_columns()})
+    kind, name = table.dtype.base_type().__name__, table.name or None
+    if kind in ("Categorical", "Enum"):
+        levels = table.dtype.categories.to_list() if kind == "Enum" else None
+        return pd.Series(pd.Categorical(table.to_list(), levels), name=name)
+    return pd.Series(table.to_numpy() if table.dtype.is_numeric() else table.to_list(), name=name)
+
+
 def column_names(table: Any) -> tuple[Any, ...] | None:
     """The columns of a data frame, the name of a series, or None."""
+    table = as_pandas(table)
     if isinstance(table, pd.Series) and table.name is not None:
         return (table.name,)
     return tuple(table.columns) if isinstance(table, pd.DataFrame) else None
@@ -18,6 +35,7 @@ def column_names(table: Any) -> tuple[Any, ...] | None:
 
 def categories(table: Any) -> np.ndarray | None:
     """The categories of one categorical column, in their own order, or None."""
+    table = as_pandas(table)
     column = table.iloc[:, 0] if isinstance(table, pd.DataFrame) else table
     dtype = getattr(column, "dtype", None)
     return np.array(dtype.categories.tolist()) if isinstance(dtype, pd.CategoricalDtype) else None
@@ -25,6 +43,7 @@ def categories(table: Any) -> np.ndarray | None:
 
 def match_columns(name: str, table: Any, columns: tuple[Any, ...] | None) -> Any:
     """Pick a frame's columns by the names seen in training. Arrays go by position."""
+    table = as_pandas(table)
     if columns is None or not isinstance(table, pd.DataFrame):
         return table
     missing = [column for column in columns if column not in table.columns]
@@ -37,6 +56,7 @@ def match_columns(name: str, table: Any, columns: tuple[Any, ...] | None) -> Any
 
 def as_array(name: str, table: Any) -> np.ndarray:
     """An array of any dtype with at least one row and one column."""
+    table = as_pandas(table)
     if table is None or isinstance(table, str | bytes | dict) or hasattr(table, "toarray"):
         raise TypeError(
             f"{name} must be a dense array, a list, a Series or a DataFrame, "
@@ -57,13 +77,38 @@ def as_array(name: str, table: Any) -> np.ndarray:
     return array
 
 
-def as_numbers(name: str, table: Any) -> np.ndarray:
+def require_frame(name: str, frame: pd.DataFrame) -> None:
+    """Raise unless it has rows, and columns that can be told apart."""
+    if frame.empty:
+        raise ValueError(f"{name} has no {'columns' if len(frame) else 'rows'}. Pass some data.")
+    if frame.columns.has_duplicates:
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise ValueError(f"{name} has two columns named {repeated!r}. Rename one.")
+
+
+def count_rows(name: str, table: Any) -> int:
+    """The length of a table, or of a dict's first entry."""
+    if isinstance(table, Mapping) and table:
+        key = next(iter(table))
+        return count_rows(f"{name}[{key!r}]", table[key])
+    return len(as_array(name, table))
+
+
+def inputs_for(x: Any, y: Any) -> Any:
+    """x, or if there is none, the number of rows that y has."""
+    return count_rows("y", y) if x is None else x
+
+
+def as_targets(table: Any, allow_nan: bool = False) -> np.ndarray:
+    """y as numbers. Among several columns, a missing entry is NaN."""
+    return as_numbers("y", table, allow_nan or as_array("y", table)[0:1].size > 1)
+
+
+def as_numbers(name: str, table: Any, allow_nan: bool = False) -> np.ndarray:
     """A finite array of floats, unless all columns hold integers, or all booleans."""
-    array = as_array(name, table)
+    array = as_array(name, table := as_pandas(table))
     if isinstance(table, pd.DataFrame):
-        if table.columns.has_duplicates:
-            repeated = table.columns[table.columns.duplicated()][0]
-            raise ValueError(f"{name} has two columns named {repeated!r}. Rename one.")
+        require_frame(name, table)
         columns = [(f"Column {label!r} of {name}", table[label].to_numpy()) for label in table]
     elif array.dtype.kind in "biuf" and np.isfinite(array).all():
         return _widen(array)
@@ -73,7 +118,7 @@ def as_numbers(name: str, table: Any) -> np.ndarray:
     else:
         flat = array.reshape(len(array), -1)
         columns = [(f"Column {i} of {name}", column) for i, column in enumerate(flat.T)]
-    numbers = [_numeric_column(where, column) for where, column in columns]
+    numbers = [numeric_column(where, column, allow_nan) for where, column in columns]
     return np.stack(numbers, axis=1).reshape(array.shape)
 
 
@@ -85,7 +130,7 @@ def as_labels(name: str, table: Any) -> np.ndarray:
             f"{name} must hold one class label per row, but has shape {array.shape}. "
             "For one-hot rows, pass np.asarray(y).argmax(axis=1)."
         )
-    _refuse_missing(name, array)
+    refuse_missing(name, array)
     if array.dtype != object:
         return array
     is_text = np.array([isinstance(label, str) for label in array])
@@ -115,7 +160,9 @@ def require_equal_rows(num_x: int, num_y: int) -> None:
 
 
 def index_of(table: Any) -> pd.Index | None:
-    """The index of a frame or a series."""
+    """The index of a frame or a series, or the first among a dict's entries."""
+    if isinstance(table, Mapping):
+        return next((i for i in map(index_of, table.values()) if i is not None), None)
     return table.index if isinstance(table, pd.Series | pd.DataFrame) else None
 
 
@@ -143,16 +190,20 @@ def check_pairing(index: pd.Index | None, y: Any, *, refuses: bool) -> None:
         )
 
 
-def _numeric_column(where: str, column: np.ndarray) -> np.ndarray:
-    _refuse_missing(where, column)
+def numeric_column(where: str, column: np.ndarray, allow_nan: bool) -> np.ndarray:
+    """One column of `as_numbers`."""
+    if not allow_nan:
+        refuse_missing(where, column)
     if column.dtype.kind not in "biuf":
         dated = column.dtype.kind in "mM"
+        column = np.where(pd.isna(column), np.nan, column) if column.dtype == object else column
         for row, value in enumerate(column):
             if dated or not isinstance(value, Real | np.bool_):
                 raise ValueError(
                     f"{where} is not numeric: row {row} holds {value!r}. Convert it to numbers "
-                    "(pandas.get_dummies for categories, pandas.to_numeric for text, "
-                    "read_csv(decimal=',') for decimal commas), or drop it."
+                    "(pandas.to_numeric for text, read_csv(decimal=',') for decimal commas, "
+                    "pandas.get_dummies for categories), or drop it. MLP also takes a column of "
+                    "dtype 'category', and the automatic estimators take text and dates."
                 )
         column = np.array(column.tolist())
     infinite = np.flatnonzero(np.isinf(column))
@@ -161,12 +212,14 @@ def _numeric_column(where: str, column: np.ndarray) -> np.ndarray:
     return _widen(column)
 
 
-def _refuse_missing(where: str, column: np.ndarray) -> None:
+def refuse_missing(where: str, column: np.ndarray) -> None:
+    """Raise if the column has a gap."""
     missing = np.flatnonzero(pd.isna(column))
     if missing.size:
         raise ValueError(
             f"{where} has a missing value (NaN) in row {missing[0]}, and {missing.size} in all. "
-            "Drop those rows or fill them in. Rows count from 0, by position."
+            "Rows count from 0, by position. Drop those rows or fill them in. The automatic "
+            "estimators take gaps in x, and so does your own model with allow_nan=True."
         )
 
 

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from numpyro.distributions.transforms import biject_to
 
 from bnnz._model import vague
-from bnnz._model.execution import Prior
+from bnnz._model.prior import Prior
 
 _LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Logistic, dist.StudentT, dist.Cauchy)
 # A location-scale site has the value loc + scale^power * coordinate, with a power such as these.

@@ -3,7 +3,8 @@
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,41 +12,23 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
-from bnnz._model import modules, observed, reparameterised
+from bnnz._model import loops, modules, observed, reparameterised
+from bnnz._model.prior import Prior, prior_of, unwrap
 
 # NumPyro keeps its handlers on one global stack, so two threads must not trace at once.
 _TRACING = threading.RLock()
 WORDS = jax.ShapeDtypeStruct((2,), np.uint32)  # the makings of a key, to trace with
-
-
-class Prior(NamedTuple):
-    """A latent site's prior, given the sites before it. `base` broadcasts to `shape`.
-
-    `initial` is the value from a Flax network's own initialiser.
-    """
-
-    name: str
-    base: dist.Distribution
-    shape: tuple[int, ...]
-    tempered: bool = True
-    initial: jax.Array | None = None
-
-    def log_prob(self, value: jax.Array) -> jax.Array:
-        return jnp.sum(self.base.log_prob(value))
-
-    def sample(self, key: jax.Array) -> jax.Array:
-        return self.base.expand(self.shape[: len(self.shape) - self.base.event_dim]).sample(key)
-
+SUMMED = "is_summed"  # marks the message of a site that enumeration takes care of
+DRAW_KEY = "/key"  # among the given values: a key with which to draw the discrete sites not given
+DERIVED = ("deterministic", "innovated")  # the types of the sites that follow from the latents
+IN_LOOP = "_control_flow_done"
 
 Choose = Callable[[Prior], jax.Array]
 Sites = dict[str, dict[str, Any]]
 
 
-def unwrap(fn: dist.Distribution) -> dist.Distribution:
-    """The distribution inside any `expand` and `to_event`."""
-    while isinstance(fn, dist.Independent | dist.ExpandedDistribution):
-        fn = fn.base_dist
-    return fn
+class DiscreteLatentError(ValueError):
+    """The model must be wrapped in `enumeration.Summed`."""
 
 
 def execute(
@@ -54,20 +37,20 @@ def execute(
     y: Any,
     choose: Choose,
     words: jax.Array | None = None,
-    statistics: dict[str, jax.Array] | None = None,
+    given: dict[str, jax.Array] | None = None,
     is_precise: bool = True,
 ) -> Sites:
     """Run `model(x, y)`, and return its sample, deterministic and mutable sites in order.
 
     Args:
         words: Two uint32, from which come the keys of `numpyro.prng_key`. None means fixed ones.
-        statistics: Values for the mutable sites, named as by `state_of`.
+        given: Values for the discrete sites, and for the mutable ones, named as by `state_of`.
         is_precise: Whether matrix products have full precision, whatever JAX's setting.
 
     Raises:
         ValueError: Naming a site that bnnz cannot honour.
     """
-    recorder = _Recorder(choose, words, statistics or {}, predicting=y is None)
+    recorder = _Recorder(choose, words, given or {}, predicting=y is None)
     precision = "highest" if is_precise else jax.default_matmul_precision.value
     with _TRACING, jax.default_matmul_precision(precision), recorder:
         model(x, y)
@@ -76,9 +59,24 @@ def execute(
     return recorder.sites
 
 
-def from_values(values: dict[str, jax.Array]) -> Choose:
-    """Choose these values, and zeros for any other site, such as that of y when it is None."""
-    return lambda prior: values.get(prior.name, jnp.zeros(prior.shape))
+def from_values(values: dict[str, jax.Array], loose: tuple[str, ...] = ()) -> Choose:
+    """Choose these values, and zeros for any other site, such as that of y when it is None.
+
+    Those that are `loose` are repeated or cut to fit other rows, which serves to probe a model.
+    """
+
+    def choose(prior: Prior) -> jax.Array:
+        value = values.get(prior.name)
+        if value is None:
+            return prior.filler()
+        return jnp.resize(value, prior.shape) if prior.name in loose else value
+
+    return choose
+
+
+def site_named(sites: Sites, name: str) -> dict[str, Any]:
+    """A site, which loses the suffix that `obs_mask` gives it if there is no mask to predict."""
+    return sites[name if name in sites else name.removesuffix("_observed")]
 
 
 def for_prediction(values: dict[str, jax.Array], words: jax.Array | None, response: str) -> Choose:
@@ -117,9 +115,15 @@ def log_density_of(site: dict[str, Any]) -> jax.Array:
     return density if site["scale"] is None else density * site["scale"]
 
 
-def log_likelihood(sites: Sites) -> jax.Array:
-    """The summed log density of the observed sites."""
-    terms = (jnp.sum(log_density_of(site)) for site in sites.values() if site.get("is_observed"))
+def likelihood_sites(sites: Sites, prior_factors: tuple[str, ...] = ()) -> Sites:
+    """The observed sites whose densities make up the likelihood."""
+    seen = {n: site for n, site in sites.items() if site.get("is_observed")}
+    return {n: site for n, site in seen.items() if not (site.get(SUMMED) or n in prior_factors)}
+
+
+def log_likelihood(sites: Sites, prior_factors: tuple[str, ...] = ()) -> jax.Array:
+    """Their summed log density."""
+    terms = (jnp.sum(log_density_of(s)) for s in likelihood_sites(sites, prior_factors).values())
     return sum(terms, start=jnp.zeros(()))
 
 
@@ -130,12 +134,14 @@ def log_prior_of(sites: Sites) -> jax.Array:
 
 
 class _Recorder(Messenger):
+    """Besides NumPyro's types, a site may be "discrete", or "innovated" as in loops.py."""
+
     def __init__(
-        self, choose: Choose, words: Any, statistics: dict[str, jax.Array], predicting: bool
+        self, choose: Choose, words: Any, given: dict[str, jax.Array], predicting: bool
     ) -> None:
         super().__init__()
         self.predicting = predicting
-        self.choose, self.words, self.statistics = choose, words, statistics
+        self.choose, self.words, self.given = choose, words, given
         self.sites: Sites = {}
         self.modules: list[modules.Module] = []
         self.key_numbers = itertools.count()
@@ -143,28 +149,81 @@ class _Recorder(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         if problem := _problem(msg, self.predicting):
             raise ValueError(problem)
-        if msg["type"] == "prng_key" and msg["value"] is None:
+        kind = msg["type"]
+        if kind == "prng_key" and msg["value"] is None:
             msg["value"] = self._next_key()
-        elif msg["type"] == "sample" and not msg["is_observed"]:
-            name, shape = msg["name"], msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
-            msg["infer"] = reparameterised.settings() | msg["infer"]
-            tempered = bool(msg["infer"].get("tempered", True))
-            initial = self.modules[-1].initial_value(name) if self.modules else None
-            prior = Prior(name, unwrap(msg["fn"]), tuple(shape), tempered, initial)
-            msg["value"] = self.choose(prior)
+        elif kind == "control_flow":
+            key = self._next_key() if self.predicting else self.given.get(DRAW_KEY)
+            loops.supply(msg, self._innovations, self.given, key)
+        elif kind == "param":
+            msg["is_fixed"] = msg["value"] is not None or reparameterised.is_under_way()
+        elif kind == "sample" and observed.is_factor(msg) and reparameterised.is_under_way():
+            msg["infer"] = msg["infer"] | {"likelihood": False}
+        elif kind == "sample" and not msg["is_observed"]:
+            self._supply(msg)
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         kind = msg["type"]
         if kind in ("param", "mutable") and msg["value"] is None:  # asked for, to be given later
             return
-        if kind == "param":
+        if kind == "param" and modules.is_given_priors():
             self.modules.append(modules.Module(msg["name"], msg["value"]))
+        elif kind == "param" and not msg["is_fixed"]:
+            chosen = jax.tree.map_with_path(partial(self._param, msg), msg["value"])
+            if msg["name"].endswith(modules.SUFFIX):  # NumPyro goes on with the dict it passed
+                msg["value"].update(chosen)
+            msg["value"] = chosen
         elif kind == "mutable":
-            modules.load_state(msg["name"], msg["value"], self.statistics, self._next_key)
+            modules.load_state(msg["name"], msg["value"], self.given, self._next_key)
         if kind in ("sample", "deterministic", "mutable"):
-            if msg["name"] in self.sites:
-                raise ValueError(f"Two sites are named {msg['name']!r}. Give each its own name.")
-            self.sites[msg["name"]] = msg
+            self._record(msg | {"type": msg.get("role", kind)})
+
+    def _supply(self, msg: dict[str, Any]) -> None:
+        name, is_done = msg["name"], msg.get(IN_LOOP)
+        msg["infer"] = reparameterised.settings() | msg["infer"]
+        prior = prior_of(msg, self.modules[-1].initial_value(name) if self.modules else None)
+        if prior.base.support.is_discrete and not self.predicting:
+            if not msg.get(SUMMED):
+                raise DiscreteLatentError(f"Site {name!r} is a discrete latent.")
+            msg["role"] = "discrete"
+            if not is_done:
+                msg["value"] = self.given.get(name)
+                msg["value"] = self._unknown(prior) if msg["value"] is None else msg["value"]
+        elif is_done:
+            msg["role"] = "innovated"
+        else:
+            msg["value"] = self.choose(prior)
+
+    def _unknown(self, prior: Prior) -> jax.Array:
+        key = self.given.get(DRAW_KEY)
+        if key is None:
+            return prior.filler() + jnp.asarray(getattr(prior.base.support, "lower_bound", 0), int)
+        return prior.sample(jax.random.fold_in(key, next(self.key_numbers)))
+
+    def _innovations(self, name: str, fn: dist.Distribution, infer: dict[str, Any]) -> jax.Array:
+        return self._add(Prior(name, unwrap(fn), fn.shape(), infer["tempered"]), fn, infer)
+
+    def _param(self, msg: dict[str, Any], path: Any, initial: Any) -> jax.Array:
+        """Each array of a `param` site is a latent with a flat prior."""
+        name = msg["name"].removesuffix(modules.SUFFIX)
+        name += "/" + jax.tree_util.keystr(path, simple=True, separator=".") if path else ""
+        if self.sites.get(name, {}).get("is_param"):  # a param may be read more than once
+            return self.sites[name]["value"]
+        initial = jnp.asarray(initial, float)
+        support = msg["kwargs"].get("constraint", dist.constraints.real)
+        flat = dist.ImproperUniform(support, (), initial.shape)
+        return self._add(Prior(name, flat, initial.shape, False, initial, True), flat, {})
+
+    def _add(self, prior: Prior, fn: dist.Distribution, infer: dict[str, Any]) -> jax.Array:
+        site = {"type": "sample", "name": prior.name, "fn": fn, "infer": infer, "scale": None}
+        value = self.choose(prior)
+        self._record(site | {"value": value, "is_observed": False, "is_param": prior.is_param})
+        return value
+
+    def _record(self, site: dict[str, Any]) -> None:
+        if site["name"] in self.sites:
+            raise ValueError(f"Two sites are named {site['name']!r}. Give each its own name.")
+        self.sites[site["name"]] = site
 
     def _next_key(self) -> jax.Array:
         words = jnp.zeros(2, jnp.uint32) if self.words is None else self.words
@@ -173,31 +232,15 @@ class _Recorder(Messenger):
 
 def _problem(msg: dict[str, Any], predicting: bool) -> str | None:
     kind, site = msg["type"], f"Site {msg.get('name')!r}"
-    if kind in ("param", "mutable"):
-        is_dict = isinstance(msg["args"][0] if msg["args"] else 0, dict | None)
-        if is_dict and (kind == "mutable" or msg["name"].endswith(modules.SUFFIX)):
-            return None
-        return f"{site} is a {kind} site, which has no prior. Use numpyro.sample, or a constant."
-    if kind == "control_flow":
-        return (
-            "The model uses numpyro.contrib.control_flow, whose sites bnnz cannot reach. Sample "
-            "outside the loop or branch, and use jax.lax.scan or jax.lax.cond for the rest."
-        )
+    if kind == "mutable" and not isinstance(msg["args"][0] if msg["args"] else 0, dict | None):
+        return f"{site} is a mutable site that holds no dict. Put its arrays in one."
+    if kind == "param" and msg.get(IN_LOOP) and not msg["name"].endswith("_centered"):
+        return f"{site} is a param inside a scan or cond. Make it outside."
     if kind == "plate" and msg["args"][1] not in (None, msg["args"][0]):
         return f"Plate {msg['name']!r} subsamples. Remove subsample_size: bnnz handles the rows."
-    if kind != "sample":
+    if kind != "sample" or msg["is_observed"]:
         return None
-    if isinstance(observed.base_of(msg["fn"]), dist.Unit):
-        if made := reparameterised.source():
-            return (
-                f"{made} adds a factor, which could belong to the prior or to the likelihood. "
-                "Leave it out: bnnz maps each support to real coordinates itself."
-            )
-        return (
-            f"{site} is a factor, which could belong to the prior or to the likelihood. Write it "
-            "as the distribution of a latent or of an observed site."
-        )
     is_scaled = msg["scale"] is not None and not predicting  # when the site of y is latent too
-    if not msg["is_observed"] and (msg["value"] is not None or is_scaled):
+    if is_scaled or (msg["value"] is not None and not msg.get(IN_LOOP)):
         return f"{site} is latent, but a handler fixes or scales it. Remove the handler."
     return None

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import inspect
 import json
 import math
 from collections.abc import Callable
@@ -16,12 +15,28 @@ import numpyro.distributions as dist
 
 from bnnz._compile import indices, jaxprs
 from bnnz._core import records
-from bnnz._model import impurity, observed, tempering
+from bnnz._model import enumeration, factors, impurity, observed, tempering
+from bnnz._model.adapters import arguments_of, source_of
 from bnnz._model.component import joins_rows
 from bnnz._model.coordinates import CENTRED, constrain, coordinate_shape
-from bnnz._model.execution import WORDS, Prior, Sites, execute, log_likelihood, state_of
+from bnnz._model.execution import (
+    DERIVED,
+    WORDS,
+    DiscreteLatentError,
+    Sites,
+    execute,
+    likelihood_sites,
+    log_likelihood,
+    state_of,
+)
 from bnnz._model.predicting import inspect_predicting
-from bnnz._model.program import Latent, Predicting, Program, Response, describe_site
+from bnnz._model.prior import Prior
+from bnnz._model.program import Latent, Predicting, Program, Response
+
+_OBSERVES_NOTHING = (
+    "The model observes nothing. Pass obs=y to its last numpyro.sample, and make y its second "
+    "argument. Put other data in x, or bind them by keyword with functools.partial."
+)
 
 
 class _Training(NamedTuple):
@@ -32,6 +47,7 @@ class _Training(NamedTuple):
     response: Response | None
     sites: Sites
     values: dict[str, Any]
+    discrete: dict[str, Any]
     state: dict[str, Any]
 
 
@@ -43,7 +59,7 @@ def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
         ValueError: Naming the site, if the model is one that bnnz cannot honour.
     """
     x, y = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, y))
-    if records.is_record(model):  # it captures nothing that could change
+    if records.is_record(source_of(model)):  # it captures nothing that could change
         return _inspect_once(model, x, y, jax.enable_x64.value)
     return _inspect(model, x, y, jax.enable_x64.value)
 
@@ -61,10 +77,20 @@ def require_unchanged(program: Program) -> None:
 
 
 def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
-    training, is_built_in = _trace_training(model, x, y), records.is_record(model)
+    try:
+        training = _trace_training(model, x, y)
+    except DiscreteLatentError:
+        trial = _trace_training(enumeration.Summed(model), x, y)
+        model = enumeration.summed(model, x, y, trial.values | trial.discrete, trial.sites)
+        training = _trace_training(model, x, y)
+    is_built_in = records.is_record(source_of(model))
     jaxpr, values, state = training.traced.jaxpr.jaxpr, training.values, training.state
     modes = tempering.plan(model, x, y, values)
     latents = tuple(dataclasses.replace(s, tempering=modes[s.name]) for s in training.latents)
+    prior_factors = factors.of_prior(model, x, y, values, training.sites)
+    likelihood = likelihood_sites(training.sites, prior_factors)
+    if not likelihood:
+        raise ValueError(_OBSERVES_NOTHING)
     is_random, statistics = False, tuple[str, ...]()
     if state or jaxprs.dependants(jaxpr, jaxpr.invars[0]):
         is_random, statistics = impurity.find(model, x, y, values, state)
@@ -74,9 +100,10 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
 
     predicting, traces = Predicting(), [training.traced]
     if is_built_in:
-        code: Any = records.flatten(model)
+        code: Any = type(model).__name__, records.flatten(source_of(model))
     else:
-        predicting, others = inspect_predicting(model, x, y, training.response, values)
+        everyone = values | training.discrete
+        predicting, others = inspect_predicting(model, x, y, training.response, everyone)
         traces += others
         code = [traced and jaxprs.digest(traced) for traced in traces]
     everything = tuple(traced.jaxpr for traced in traces if traced)
@@ -95,8 +122,18 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
         digest=hashlib.sha256(identity.encode()).hexdigest(),
         latents=latents,
         response=training.response,
+        prior_factors=prior_factors,
+        likelihood_factors=tuple(
+            name
+            for name, site in training.sites.items()
+            if site.get("is_observed")
+            and observed.is_factor(site)
+            and name not in (*prior_factors, enumeration.MARGINAL)
+        ),
+        discrete=tuple((name, value.shape) for name, value in training.discrete.items()),
+        undrawn=model.undrawn if isinstance(model, enumeration.Summed) else (),
         settings=settings,
-        deterministic=tuple(n for n, s in training.sites.items() if s["type"] == "deterministic"),
+        deterministic=tuple(n for n, s in training.sites.items() if s["type"] in DERIVED),
         is_built_in=is_built_in,
         calls_back=jaxprs.calls_back(everything),
         thread_safe=not (jaxprs.calls_back(jaxpr) or jaxprs.uses_lapack(jaxpr)),
@@ -130,14 +167,12 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
         sites.update(execute(model, traced_x, traced_y, choose, words))
         seen = [site for site in sites.values() if site.get("is_observed")]
         if not seen:
-            raise ValueError(
-                "The model observes nothing. Pass obs=y to its last numpyro.sample, and make y its "
-                "second argument. Put other data in columns of x, or bind them by keyword with "
-                "functools.partial."
-            )
+            raise ValueError(_OBSERVES_NOTHING)
         if not latents:
-            raise ValueError("The model has no latent site. Give it a prior with numpyro.sample.")
-        for site in seen:
+            raise ValueError(
+                "The model has no latent site of real numbers. Give it a prior with numpyro.sample."
+            )
+        for site in (site for site in seen if not observed.is_factor(site)):
             _require_matching_shape(site)
         everything = {n: site["value"] for n, site in sites.items() if site["type"] != "mutable"}
         densities = log_priors, log_likelihood(sites)
@@ -165,7 +200,8 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
     ]
     response = _describe_response(of_y[0], y) if len(of_y) == 1 else None
     values = {latent.name: traced.out_info[-1][latent.name] for latent in latents}
-    return _Training(traced, latents, response, sites, values, traced.out_info[-2])
+    discrete = {n: traced.out_info[-1][n] for n, s in sites.items() if s["type"] == "discrete"}
+    return _Training(traced, latents, response, sites, values, discrete, traced.out_info[-2])
 
 
 def _as_json(infer: dict[str, Any]) -> str:
@@ -177,28 +213,17 @@ def _as_json(infer: dict[str, Any]) -> str:
     return json.dumps(infer, sort_keys=True, default=plain)
 
 
-def require_model(model: Any) -> None:
-    """Raise TypeError unless `model` can be called as model(x, y)."""
+def require_model(model: Any, has_x: bool = True, has_y: bool = True) -> None:
+    """Raise TypeError unless `model` can be called with the data that there are."""
     if isinstance(model, type) or not callable(model):
         raise TypeError(
             "The first argument must be a network, such as MLP((4,)), or a function, "
             f"not {f'the class {model.__name__}' if callable(model) else type(model).__name__}."
         )
-    try:
-        inspect.signature(model).bind("x", "y")
-    except TypeError as error:
-        raise TypeError(
-            f"The model must be callable as model(x, y), but {error}. Fix other arguments with "
-            "functools.partial."
-        ) from None
+    arguments_of(model, has_x, has_y)
 
 
 def _describe_latent(prior: Prior, start: int) -> Latent:
-    if prior.base.support.is_discrete:
-        raise ValueError(
-            f"{describe_site(prior.name)} is a discrete latent. Sum it out, for instance with "
-            "numpyro.distributions.MixtureSameFamily, or pass obs= if it is data."
-        )
     try:
         shape = coordinate_shape(prior)
     except NotImplementedError as error:
@@ -207,7 +232,7 @@ def _describe_latent(prior: Prior, start: int) -> Latent:
             "to real coordinates. Reparameterise it."
         ) from error
     improper = isinstance(prior.base, dist.ImproperUniform | dist.MaskedDistribution)
-    return Latent(prior.name, shape, start, not improper)
+    return Latent(prior.name, shape, start, not improper, is_param=prior.is_param)
 
 
 def _require_matching_shape(site: dict[str, Any]) -> None:

@@ -40,6 +40,11 @@ class Module:
             )
 
 
+def is_given_priors() -> bool:
+    """Whether the present `param` site is one whose tensors are about to get priors."""
+    return bool(locals_of(random_flax_module, random_nnx_module))
+
+
 def load_state(
     site: str, state: dict[str, Any], given: dict[str, Any], next_key: Callable[[], jax.Array]
 ) -> None:

@@ -16,6 +16,11 @@ def base_of(fn: dist.Distribution) -> dist.Distribution:
     return _layers(fn)[-1]
 
 
+def is_factor(site: dict[str, Any]) -> bool:
+    """Whether a sample site comes from `numpyro.factor`."""
+    return isinstance(base_of(site["fn"]), dist.Unit)
+
+
 def unmasked(fn: dist.Distribution) -> dist.Distribution:
     """The distribution without its masks."""
     if not is_masked(fn):
@@ -57,6 +62,8 @@ def weighted_terms(
     base: dist.Distribution, value: jax.Array, weights: jax.Array | None
 ) -> jax.Array:
     """The log density of each of a bare distribution's events, times its mask or weight."""
+    if weights is not None:  # the gradient of a masked NaN would be NaN
+        value = jnp.where((weights == 0) & jnp.isnan(value), 0, value)
     terms = counts.log_prob(base, value) if counts.is_known(base) else base.log_prob(value)
     if weights is None:
         return terms

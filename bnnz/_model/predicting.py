@@ -8,7 +8,8 @@ import jax
 from bnnz._compile import jaxprs
 from bnnz._model import observed
 from bnnz._model.component import Component
-from bnnz._model.execution import WORDS, Prior, execute, for_prediction
+from bnnz._model.execution import WORDS, execute, for_prediction, site_named
+from bnnz._model.prior import Prior
 from bnnz._model.program import Predicting, Response
 
 
@@ -22,16 +23,23 @@ def inspect_predicting(
     """
     if response is None:
         return Predicting(works=False, takes_any_rows=False), []
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[int, dict[str, tuple[int, ...]]] = {}  # by the number of rows
+    events: dict[str, set[tuple[int, ...]]] = {}
+    looped: set[str] = set()
 
     def probe(words: jax.Array, given: Any, x: jax.Array, y: jax.Array) -> Any:
-        draw = for_prediction(given, words, response.name)
+        draw, own = for_prediction(given, words, response.name), shapes.setdefault(len(x), {})
 
         def choose(prior: Prior) -> jax.Array:
-            shapes[prior.name] = prior.shape
+            own[prior.name] = prior.shape
+            events.setdefault(prior.name, set()).add(tuple(prior.base.event_shape))
             return draw(prior)
 
-        fn = execute(model, x, None, choose, words)[response.name]["fn"]
+        sites = execute(model, x, None, choose, words)
+        for name in (name for name, site in sites.items() if site["type"] == "innovated"):
+            own[name] = sites[name]["value"].shape
+            looped.update([name] if len(x) in own[name] else [])
+        fn = site_named(sites, response.name)["fn"]
         if response.joins_rows:
             return observed.log_prob(fn, y.reshape(fn.shape()))
         return Component(fn, y.shape, None).log_prob((y, None))
@@ -44,6 +52,12 @@ def inspect_predicting(
             return None
 
     same, more = trace(x.shape[0]), trace(x.shape[0] + 1)
+    trace(2 * x.shape[0])  # a number of groups may follow that of the rows in steps
+    row_latents = tuple(
+        name
+        for name, value in values.items()
+        if any(own.get(name, value.shape) != value.shape for own in shapes.values())
+    )
     held = jaxprs.constant_shapes(same.jaxpr) if same else []
     held += [value.shape for value in values.values()]
     captures = same and not more and any(x.shape[0] in shape for shape in held)
@@ -51,9 +65,8 @@ def inspect_predicting(
         works=bool(same),
         takes_any_rows=bool(more),
         captures_rows=bool(captures),
-        row_latents=tuple(
-            n for n, value in values.items() if shapes.get(n, value.shape) != value.shape
-        ),
+        row_latents=row_latents,
+        ties_rows=bool(looped) or any(len(events.get(name, ())) > 1 for name in row_latents),
         is_random=bool(same) and jaxprs.uses_first_argument(same.jaxpr.jaxpr),
     )
     return predicting, [same, more]

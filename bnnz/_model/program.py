@@ -8,15 +8,9 @@ from typing import Any
 import jax
 
 from bnnz._model import tempering
+from bnnz._model.adapters import source_of
 
 _BLOCK_ELEMENTS = 2**27  # intermediate values; XLA keeps a fraction of them
-
-
-def describe_site(name: str) -> str:
-    """A site in words, with its source if the user never wrote it."""
-    own = name.removesuffix("_unobserved")
-    source = f", which obs_mask adds to site {own!r} and handlers.mask would not," * (own != name)
-    return f"Site {name!r}{source}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +22,11 @@ class Latent:
     start: int
     proper: bool
     tempering: str = tempering.UNTOUCHED
+    is_param: bool = False
 
     @property
     def stop(self) -> int:
         return self.start + math.prod(self.free_shape)
-
-    @property
-    def described(self) -> str:
-        return describe_site(self.name)
 
     def read(self, vector: jax.Array) -> jax.Array:
         return vector[self.start : self.stop].reshape(self.free_shape)
@@ -68,6 +59,7 @@ class Predicting:
         each row.
         row_latents: The latent sites whose size follows the number of rows.
         is_random: Whether the distribution of y depends on random numbers, or on new latents.
+        ties_rows: Whether such a site is one event over the rows, or is drawn in a loop.
     """
 
     works: bool = True
@@ -75,6 +67,7 @@ class Predicting:
     captures_rows: bool = False
     row_latents: tuple[str, ...] = ()
     is_random: bool = False
+    ties_rows: bool = False
 
 
 @jax.tree_util.register_static
@@ -86,6 +79,9 @@ class Program:
         digest: It covers the sites, their `infer` settings, and the traced computation with its
             constants, in training and in prediction. A function whose captured values have changed
             is thus another program, though Python sees the same function.
+        prior_factors, likelihood_factors: The names of its `factor` sites.
+        discrete: The name and shape of each discrete latent, which no position holds.
+        undrawn: As in `enumeration.Summed`.
         settings: The `infer` settings of each site that has any, as JSON.
         is_built_in: Whether its fields say all that the model computes.
         calls_back: Whether it calls Python code, which the digest does not cover.
@@ -105,6 +101,10 @@ class Program:
     digest: str
     latents: tuple[Latent, ...]
     response: Response | None
+    prior_factors: tuple[str, ...]
+    likelihood_factors: tuple[str, ...]
+    discrete: tuple[tuple[str, tuple[int, ...]], ...]
+    undrawn: tuple[str, ...]
     settings: dict[str, str]
     deterministic: tuple[str, ...]
     is_built_in: bool
@@ -122,10 +122,20 @@ class Program:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Program) or self.digest != other.digest:
             return False
-        return not self.calls_back or self.model is other.model
+        return not self.calls_back or self.source is other.source
 
     def __hash__(self) -> int:
         return hash(self.digest)
+
+    @property
+    def source(self) -> Callable[..., Any]:
+        """The model as the user gave it, with no adapter."""
+        return source_of(self.model)
+
+    @property
+    def has_proper_prior(self) -> bool:
+        """Whether the prior is normalised, and can be drawn from."""
+        return all(latent.proper for latent in self.latents) and not self.prior_factors
 
     @property
     def is_pure(self) -> bool:

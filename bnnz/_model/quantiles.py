@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from jax.scipy.special import erfc, ndtr
 from numpyro.distributions.transforms import biject_to
 
-from bnnz._model.execution import Prior, unwrap
+from bnnz._model.prior import Prior, unwrap
 
 _BISECTIONS = 48
 
@@ -33,6 +33,17 @@ def from_scores(prior: Prior, scores: jax.Array) -> jax.Array:
             f"Site {prior.name!r} has a {type(prior.base).__name__} prior, for which there is no "
             "map from the unit cube. Give the distribution an icdf or a cdf method, or use "
             "backend='nested' or 'smc', which need none."
+        ) from error
+
+
+def of_innovation(prior: Prior, scores: jax.Array) -> jax.Array:
+    """Likewise, for a step of a loop."""
+    try:
+        return _quantile(prior.base, scores)
+    except NotImplementedError as error:
+        raise ValueError(
+            f"Site {prior.name!r}, inside a scan or cond, has a {type(prior.base).__name__} prior, "
+            "which has no quantiles. Sample it outside, or give it an icdf or a cdf method."
         ) from error
 
 
@@ -73,7 +84,12 @@ def _invert_cdf(base: dist.Distribution, cube: jax.Array) -> jax.Array:
         return middle + jnp.where(below, reach, -reach) * 0.5 ** (i + 1)
 
     base.cdf(to_support(cube))  # fail here, outside the loop, if there is no cdf
-    return to_support(jnp.sinh(jax.lax.fori_loop(0, _BISECTIONS, halve, jnp.zeros_like(cube))))
+    middle = jax.lax.fori_loop(0, _BISECTIONS, halve, jnp.zeros_like(cube))
+    value = jax.lax.stop_gradient(to_support(jnp.sinh(middle)))
+    # Bisection has no gradient. This term is zero, and has that of the implicit function.
+    density = jnp.maximum(jnp.exp(base.log_prob(value)), jnp.finfo(cube.dtype).tiny)
+    miss = cube - base.cdf(value)
+    return value + (miss - jax.lax.stop_gradient(miss)) / jax.lax.stop_gradient(density)
 
 
 def _break_stick(concentration: jax.Array, scores: jax.Array) -> jax.Array:

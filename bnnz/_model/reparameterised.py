@@ -17,8 +17,6 @@ def settings() -> dict[str, Any]:
     return {"tempered": infer["tempered"]} if "tempered" in infer else {}
 
 
-def source() -> str | None:
-    """The reparameteriser and the site, in words."""
-    if not (found := locals_of(handlers.reparam.process_message)):
-        return None
-    return f"The {type(found['reparam']).__name__} of site {found['msg']['name']!r}"
+def is_under_way() -> bool:
+    """Whether the present site is of a reparameteriser's making."""
+    return bool(locals_of(handlers.reparam.process_message))

@@ -15,7 +15,9 @@ import numpyro.distributions as dist
 from numpyro.distributions import truncated
 from numpyro.ops.provenance import eval_provenance
 
-from bnnz._model.execution import Prior, execute
+from bnnz._model import loops
+from bnnz._model.execution import execute
+from bnnz._model.prior import Prior
 
 UNTOUCHED = "untouched"  # the site has opted out
 NORMALISED = "normalised"  # it takes q
@@ -101,6 +103,7 @@ def plan(model: Callable[..., Any], x: Any, y: Any, values: dict[str, Any]) -> d
     """How each latent site is tempered. `values` gives the sites' shapes."""
     tempered: set[str] = set()
     known: set[str] = set()
+    stand_ins: set[str] = set()
 
     def normaliser_inputs(**values: Any) -> dict[str, Any]:
         inputs = {}
@@ -111,7 +114,10 @@ def plan(model: Callable[..., Any], x: Any, y: Any, values: dict[str, Any]) -> d
             known.update([prior.name] if family is not None else [])
             return values[prior.name]
 
-        execute(model, values["/x"], values["/y"], choose)
+        for name, site in execute(model, values["/x"], values["/y"], choose).items():
+            # Only for a normal step is a tempered innovation a tempered step.
+            family = site.get("infer", {}).get(loops.STANDS_FOR, "Normal")
+            stand_ins.update([] if family in ("Normal", "MultivariateNormal") else [name])
         return inputs
 
     modes, data = {}, {"/x": x, "/y": y}
@@ -119,6 +125,8 @@ def plan(model: Callable[..., Any], x: Any, y: Any, values: dict[str, Any]) -> d
         parents = set().union(*jax.tree.leaves(sources)) - data.keys()
         if name not in tempered:
             modes[name] = UNTOUCHED
+        elif name in stand_ins:
+            modes[name] = IMPOSSIBLE
         elif name in known and not parents & tempered:
             modes[name] = NORMALISED
         elif parents <= tempered:

@@ -23,6 +23,8 @@ class Conventions:
             the model cannot take.
         whitens: Whether its data are standardised by default.
         takes_integers: Whether x holds codes, which stay integers.
+        takes_bundles: Whether x and y may be dicts, or None.
+        codes_categories: Whether a categorical column of x becomes dummies.
         needs_targets: Whether the network's size depends on the values in y.
         rescales_targets: Whether standardising divides y by its geometric mean.
         advice: As `Likelihood._advice`.
@@ -32,6 +34,8 @@ class Conventions:
     row_shape: Callable[[np.ndarray], tuple[int, ...]] = lambda x: x.shape[1:]
     whitens: bool = False
     takes_integers: bool = False
+    takes_bundles: bool = True
+    codes_categories: bool = False
     needs_targets: bool = False
     rescales_targets: bool = False
     advice: Callable[[Mapping[str, np.ndarray], float], str | None] | None = None
@@ -71,6 +75,7 @@ class Network(BuiltIn):
     def _conventions(self) -> Conventions:
         return Conventions(
             row_shape=self._row_shape,
+            takes_bundles=False,
             needs_targets=self.likelihood._needs_targets,
             rescales_targets=self.likelihood._rescales_targets,
             advice=self.likelihood._advice,

@@ -72,7 +72,7 @@ class Likelihood(abc.ABC):
     def _adapted(self, y: Any) -> tuple["Likelihood", Labels | None]:
         """Check the user's y. Return this likelihood as it applies to them, and any classes."""
         try:
-            targets = tables.as_numbers("y", y)
+            targets = tables.as_targets(y)
         except ValueError as error:
             if not tables.holds_text("y", y):
                 raise
@@ -166,7 +166,7 @@ class Regression(Likelihood):
 
     def _adapted(self, y: Any) -> tuple[Likelihood, Labels | None]:
         found = super()._adapted(y)
-        if self.positive and (outside := (targets := tables.as_numbers("y", y)) <= 0).any():
+        if self.positive and (outside := (targets := tables.as_targets(y)) <= 0).any():
             row = int(np.argwhere(outside)[0, 0])
             raise ValueError(
                 f"y is {targets[row]} in row {row}, but positive=True needs values above zero. "

@@ -106,7 +106,7 @@ class MLP(Network):
         for layer, (inputs, outputs) in enumerate(pairwise(units), start=1):
             dims[f"weight_{layer}"] = (outputs, inputs)
             dims[f"bias_{layer}"], dims[f"weight_precision_{layer}"] = (outputs,), (inputs,)
-        return dataclasses.replace(conventions, whitens=True, dims=dims)
+        return dataclasses.replace(conventions, whitens=True, codes_categories=True, dims=dims)
 
     def _row_shape(self, x: np.ndarray) -> tuple[int, ...]:
         if x.ndim > 2:

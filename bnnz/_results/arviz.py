@@ -1,60 +1,84 @@
 """A result as ArviZ data: `InferenceData` for ArviZ 0.23, and a `DataTree` from 1.0 on."""
 
+import contextlib
 from typing import Any
 
 import jax
 import numpy as np
 
-from bnnz._core.encoding import Encoding, Labels
+from bnnz._backends.base import traits_of
+from bnnz._compile.blocks import take
+from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import warn
-from bnnz._model.execution import log_density_of
+from bnnz._model import tempering
 from bnnz._model.inspection import require_unchanged
 from bnnz._networks.base import conventions_of
+from bnnz._results import replicas
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.mixture import require_response
+from bnnz._results.parts import Parts
 from bnnz._target.data_checks import some_points, weights_in
-from bnnz._target.target import Target, Values, map_points
+from bnnz._target.rows import head
+from bnnz._target.target import Target, map_points
 
 Arrays = dict[str, np.ndarray]
 Dims = dict[str, dict[int, str]]  # for each site, the names of those axes that have any
 
 _LEADING = ("chain", "draw")
+_CODES = "_code"
+_PRIOR_DRAWS, _PRIOR_NUMBERS = 500, 10**7  # the most, and the most numbers in them all
 
 
 def to_arviz(
+    parts: Parts,
     draws: Arrays,
-    num_chains: int,
-    target: Target,
-    encoding: Encoding,
+    rows: np.ndarray,
     attributes: dict[str, Any],
     with_log_likelihood: bool,
+    with_predictive: bool,
 ) -> Any:
-    """The groups `posterior`, `observed_data` and, if asked for, `log_likelihood`."""
+    """What `Result.to_arviz` describes. `draws` are these `rows` of the run's points."""
     try:
         import arviz
         import xarray
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
+    target, encoding = parts.target, parts.encoding
     program, dims = target.program, _dims(target)
-    labels = _labels(encoding) if conventions_of(program.model).dims else {}
+    labels = _labels(encoding) if conventions_of(program.source).dims else {}
 
-    def dataset(arrays: Arrays, by_draw: bool) -> Any:
+    def dataset(arrays: Arrays, num_chains: int) -> Any:
+        """Arrays with no chains have no axis of draws."""
         variables = {}
         for site, array in arrays.items():
-            name, own, leading = _safe(site), dims.get(site, {}), _LEADING if by_draw else ()
-            array = array.reshape(num_chains, -1, *array.shape[1:]) if by_draw else array
+            name, leading = _safe(site), _LEADING if num_chains else ()
+            own = dims.get(site, dims.get(site.removesuffix(_CODES), {}))
+            array = array.reshape(num_chains, -1, *array.shape[1:]) if num_chains else array
             axes = (own.get(i, f"{name}_dim_{i}") for i in range(array.ndim - len(leading)))
             variables[name] = ((*leading, *axes), array)
         data = xarray.Dataset(variables, attrs={"inference_library": "bnnz", **attributes})
         return data.assign_coords({d: labels.get(str(d), range(n)) for d, n in data.sizes.items()})
 
-    statistics = dict(program.statistics)
-    posterior = {name: values for name, values in draws.items() if name not in statistics}
-    y, response = np.asarray(target.y), program.response.name if program.response else "y"
-    y = encoding.y.decode(y)
-    groups = {"posterior": dataset(posterior, True), "observed_data": dataset({response: y}, False)}
+    chains, statistics = traits_of(parts.backend).num_chains, dict(program.statistics)
+    groups = {
+        "posterior": dataset({n: v for n, v in draws.items() if n not in statistics}, chains),
+        "sample_stats": dataset(_sample_stats(parts, draws, rows), chains),
+        "observed_data": dataset(_in_users_units(_observed(parts), parts, 0), 0),
+    }
     if with_log_likelihood:
-        groups["log_likelihood"] = dataset(_pointwise(draws, target, encoding), True)
+        groups["log_likelihood"] = dataset(_pointwise(draws, target, encoding), chains)
+
+    def predictive(draws: Arrays, chains: int) -> Any:
+        found = replicas.replicated(target, draws, parts.seed)
+        return dataset(_in_users_units(found, parts, 1), chains)
+
+    if with_predictive and _is_light(target) and not program.undrawn:
+        with contextlib.suppress(NotImplementedError):  # of a distribution that has no draws
+            groups["posterior_predictive"] = predictive(draws, chains)
+            if program.has_proper_prior and not _has_bare_power(target):
+                count = int(np.clip(_PRIOR_NUMBERS // target.dimension, 1, _PRIOR_DRAWS))
+                prior = replicas.prior_draws(target, count, parts.seed)
+                groups |= {"prior": dataset(prior, 1), "prior_predictive": predictive(prior, 1)}
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**groups)
     return xarray.DataTree.from_dict(groups)
@@ -72,9 +96,8 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
     weights = np.ones(target.y.shape)
     if response and response.is_weighted:
         weights = weights_in(target, some_points(target, 1)[0])
-    if program.is_pure and not program.is_heavy(num_rows):
-        latents = {latent.name: draws[latent.name] for latent in program.latents}
-        found = map_points(_log_densities, target, latents)
+    if _is_light(target):
+        found = map_points(replicas.log_densities, target, draws)
     else:  # y's alone, as at prediction: in blocks, with the draw's own statistics
         count = len(draws[program.latents[0].name])
         x, y = np.asarray(target.x), np.asarray(target.y)
@@ -90,9 +113,49 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
     return found
 
 
-def _log_densities(target: Target, values: Values) -> Values:
-    sites = target.sites_at(values)
-    return {name: log_density_of(site) for name, site in sites.items() if site.get("is_observed")}
+def _observed(parts: Parts) -> Arrays:
+    target = parts.target
+    if not _is_light(target):
+        return {require_response(target.program).name: np.asarray(target.y)}
+    found = map_points(replicas.observations, target, take(parts.outcome.points, [-1]))
+    return take(found, 0)
+
+
+def _in_users_units(arrays: Arrays, parts: Parts, num_leading: int) -> Arrays:
+    """Labels that are no numbers also come as codes, which ArviZ can plot."""
+    response, encoding = parts.target.program.response, parts.encoding.y
+    if response is None:
+        return arrays
+    values = arrays[response.name]
+    values = values.reshape(values.shape[:num_leading] + parts.target.y.shape)
+    if isinstance(encoding, Numbers):
+        return arrays | {response.name: encoding.decode(values)}
+    labels = encoding.decode(values)
+    if labels.dtype.kind in "biuf":
+        return arrays | {response.name: labels}
+    return arrays | {response.name: labels.astype(str), response.name + _CODES: values}
+
+
+def _sample_stats(parts: Parts, draws: Arrays, rows: np.ndarray) -> Arrays:
+    """Where the speed is constant or no momentum is kept, the energy is the potential alone."""
+    outcome, target = parts.outcome, parts.target
+    target = target if _is_light(target) or not target.program.is_built_in else head(target)
+    log_prior = map_points(replicas.log_prior, target, draws)["log_prior"]
+    stats = {"lp": log_prior + outcome.log_likelihood[rows] + parts.log_jacobian}
+    if outcome.weights is None:
+        stats["energy"] = -stats["lp"]
+    return stats | {n: c.to_numpy() for n, c in outcome.diagnostics.get("sample_stats", {}).items()}
+
+
+def _has_bare_power(target: Target) -> bool:
+    is_bare = (latent.tempering in tempering.BARE for latent in target.program.latents)
+    return target.prior_temperature != 1 and any(is_bare)
+
+
+def _is_light(target: Target) -> bool:
+    """Whether the model runs on all its rows at once, as it did in training."""
+    program = target.program
+    return program.response is None or (program.is_pure and not program.is_heavy(len(target.y)))
 
 
 def _dims(target: Target) -> Dims:
@@ -117,7 +180,7 @@ def _dims(target: Target) -> Dims:
     require_unchanged(program)
     with jax.enable_x64(program.x64):
         jax.eval_shape(read, np.zeros(target.dimension))
-    named = conventions_of(program.model).dims
+    named = conventions_of(program.source).dims
     dims |= {site: dict(enumerate(names)) for site, names in named.items()}
     if program.response:
         dims[program.response.name].setdefault(0, "row")

@@ -34,8 +34,13 @@ class _Blockwise(Mixture):
     def __init__(self, target: Target, *arguments: Any) -> None:
         super().__init__(target, *arguments)
         num_rows, most = len(self.x), self.program.block_size
-        splits = most < num_rows and treats_rows_alone(
-            with_rows(target, self.x[:most]), take(self._points, -1), most // 2, True
+        is_whole = all(latent.name in self._points for latent in self.program.latents)
+        splits = (
+            most < num_rows
+            and is_whole
+            and treats_rows_alone(
+                with_rows(target, self.x[:most]), take(self._points, -1), most // 2, True
+            )
         )
         self._rows = Blocks.padded(num_rows, even_size(num_rows, most) if splits else num_rows)
         self._kept: dict[tuple[int, int], Any] = {}

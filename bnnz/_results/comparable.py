@@ -39,6 +39,8 @@ def _doubt(a: Fit, b: Fit) -> str | None:
     responses = [fit.target.program.response for fit in (a, b)]
     if responses.count(None) == 1:
         return "differ in whether they observe y itself or, with no Jacobian, a function of it"
+    if len({bool(fit.target.program.likelihood_factors) for fit in (a, b)}) > 1 and all(responses):
+        return "differ in whether a factor, which need not be normalised, adds to the likelihood"
     if not any(response and response.is_weighted for response in responses):
         return None
     for fit in (a, b):
@@ -57,9 +59,13 @@ def _difference(a: Fit, b: Fit) -> str | None:
         if columns[0] != columns[1]:
             return f"know the columns of {name} by different names, {columns[0]} and {columns[1]}"
         first, second = (_in_users_units(fit, name) for fit in (a, b))
-        if first.shape != second.shape or (abs(first - second) > 1e-6 * abs(first).max(0)).any():
+        if first.shape != second.shape or not _are_close(first, second):
             return f"were fitted to different data ({name})"
     return None
+
+
+def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.allclose(a, b, 0, 1e-6 * abs(np.nan_to_num(a)).max(axis=0), equal_nan=True)
 
 
 def _kind_of_y(fit: Fit) -> str:

@@ -17,7 +17,7 @@ from bnnz._diagnostics.report import Report, combined
 from bnnz._results import importance, scores, storage
 from bnnz._results.blend import Blend
 from bnnz._results.comparable import require_comparable
-from bnnz._results.prediction import Prediction, Rows
+from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result
 
 _NEGLIGIBLE = 1e-9  # a member with less weight is left out of predictions
@@ -96,19 +96,19 @@ class Ensemble:
         index = pd.Index(list(self._results), tupleize_cols=False)
         return pd.Series(self._shares, index, name="weight", copy=True)
 
-    def predict(self, x: Any) -> Prediction:
-        """The weighted mixture of the members' predictions at x."""
+    def predict(self, x: Any, *, site: str | None = None) -> Prediction:
+        """The weighted mixture of the members' predictions at x, as from `Result.predict`."""
         kept = self._shares > _NEGLIGIBLE
-        parts = [r.predict(x) for r, used in zip(self._results.values(), kept, strict=True) if used]
+        parts = [r.predict(x, site=site) for r in itertools.compress(self._results.values(), kept)]
         encodings = [part._encoding for part in parts]
         blend = Blend([part._mixture for part in parts], encodings, self._shares[kept])
         masks = tuple(mask for part in parts for mask in part._rows.masks)
-        return Prediction(blend, encodings[0], Rows(tables.index_of(x), masks))
+        return Prediction(blend, encodings[0], parts[0]._rows._replace(masks=masks))
 
-    def score(self, x: Any, y: Any) -> dict[str, float]:
+    def score(self, x: Any, y: Any, *, site: str | None = None) -> dict[str, float]:
         """The scores of `Result.score`, for the mixture."""
         tables.require_same_order(x, y)
-        return scores.score(self.predict(x), y)
+        return scores.score(self.predict(tables.inputs_for(x, y), site=site), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """The table of `Result.importance`, for the mixture."""

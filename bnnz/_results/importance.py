@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bnnz._core.encoding import Labels
+from bnnz._core.encoding import Labels, Read
 from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction, count_points, some_means
+from bnnz._results.unknown_inputs import completions
 
 _NUM_DRAWS = 100
 _MOST_ROWS, _LEAST_PAIRS = 2000, 1000  # few rows are shuffled several times, to make so many pairs
@@ -21,29 +22,36 @@ def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd
         raise ValueError(
             f"Importance needs a table, but a row of x has shape {encoding.row_shape}."
         )
-    rows = encoding.decode(np.asarray(parts.target.x) if x is None else encoding.encode(x))
+    training = np.asarray(parts.target.x)
+    rows = training if x is None else encoding.encode(x)
+    rows = rows if encoding.unknown_in(rows) is None else completions(training, rows)[0]
+    rows = encoding.decode(rows)
     if len(rows) < 2:
         raise ValueError("Importance needs two rows or more, to shuffle.")
     if len(rows) > _MOST_ROWS:
         rows = rows[rng.choice(len(rows), _MOST_ROWS, replace=False)]
     table, unit = rows.reshape(len(rows), -1), _unit(parts)
 
+    sources = encoding.reader.sources if encoding.reader else encoding.columns
+    places, names = pd.factorize(
+        pd.Index(list(sources or range(table.shape[1])), tupleize_cols=False)
+    )
+
     def means(table: np.ndarray) -> np.ndarray:
-        prediction = predict(table.reshape(rows.shape))
+        prediction = predict(Read(table.reshape(rows.shape)))
         found = some_means(prediction, min(_NUM_DRAWS, count_points(prediction)))
         return found.reshape(*found.shape[:2], -1).astype(float) / unit
 
     plain, num_shuffles = means(table), -(-_LEAST_PAIRS // len(rows))
-    effects = np.zeros((table.shape[1], len(plain)))
+    effects = np.zeros((len(names), len(plain)))
     for _ in range(num_shuffles):
         order = rng.permutation(len(rows))
-        for column, effect in enumerate(effects):
-            shuffled = table.copy()
-            shuffled[order, column] = table[np.roll(order, 1), column]  # no row keeps its own
+        for place, effect in enumerate(effects):
+            shuffled, own = table.copy(), places == place  # an input's features move together
+            shuffled[np.ix_(order, own)] = table[np.roll(order, 1)][:, own]  # no row keeps its own
             effect += np.mean((means(shuffled) - plain) ** 2, axis=1).sum(axis=1) / 2
     sds = np.sqrt(effects / num_shuffles)
     lower, upper = np.quantile(sds, [0.05, 0.95], axis=1)
-    names = encoding.columns or range(table.shape[1])
     return pd.DataFrame(
         {
             "importance": sds.mean(axis=1),
@@ -59,5 +67,5 @@ def _unit(parts: Parts) -> Any:
     """What makes the outputs' summed squares one figure."""
     if isinstance(encoding := parts.encoding.y, Labels):
         return 2**0.5  # what one class gains, another loses
-    sds = np.ravel(encoding.decode_spread(np.std(parts.target.y, axis=0)))
+    sds = np.ravel(encoding.decode_spread(np.nanstd(parts.target.y, axis=0)))
     return 1.0 if len(sds) == 1 else np.where(sds > 0, sds, 1.0) * len(sds) ** 0.5

@@ -17,7 +17,7 @@ from bnnz._compile.blocks import Blocks, take
 from bnnz._compile.cache import jit
 from bnnz._model import special_cdfs
 from bnnz._model.component import Component
-from bnnz._model.execution import execute, for_prediction, random_words
+from bnnz._model.execution import execute, for_prediction, random_words, site_named
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program, Response
 from bnnz._target.target import Target
@@ -34,9 +34,8 @@ def require_response(program: Program) -> Response:
     """The site that predicts y. Raises ValueError if the model has none."""
     if program.response is None:
         raise ValueError(
-            "Predictions need exactly one site that observes y itself, and this model observes "
-            "parts or functions of y. Use one site with obs=y, with a TransformedDistribution "
-            "if need be, or pass Result.draws to numpyro.infer.Predictive."
+            "This needs exactly one site that observes y itself, and the model observes parts or "
+            "functions of y. Use one site with obs=y, with a TransformedDistribution if need be."
         )
     return program.response
 
@@ -52,7 +51,7 @@ def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) ->
             "and cast any counts in x with .astype(int)."
         )
         raise
-    return sites[name]["fn"]
+    return site_named(sites, name)["fn"]
 
 
 def statistic_at(
@@ -68,7 +67,10 @@ def statistic_at(
 
 
 class Mixture:
-    """A model's predictions at the inputs `x`, over weighted points."""
+    """A model's predictions at the inputs `x`, over weighted points.
+
+    A latent that the points lack is drawn from its prior.
+    """
 
     def __init__(
         self, target: Target, points: dict[str, np.ndarray], weights: np.ndarray, x: np.ndarray
@@ -77,12 +79,14 @@ class Mixture:
         self.discrete = require_response(program).discrete
         lightest = np.argsort(weights, kind="stable")
         kept = lightest[np.cumsum(weights[lightest]) > _NEGLIGIBLE]
-        repeats = program.predicting.is_random and not program.is_heavy(len(x))
+        names = (*(latent.name for latent in program.latents), *dict(program.discrete))
+        is_random = program.predicting.is_random or any(name not in points for name in names)
+        repeats = is_random and not program.is_heavy(len(x))
         self._copies = math.ceil(_RANDOM_DRAWS * np.sum(weights**2)) if repeats else 1
         kept = np.repeat(kept, self._copies)
         self.program, self.x, self.shape = program, jax.device_put(x), (len(x), *row_shape)
         self._points = {name: values[kept] for name, values in points.items()}
-        if program.predicting.is_random:
+        if is_random:
             rng = np.random.default_rng(0)
             self._points[_WORDS] = random_words(rng, len(kept))
         self._weights, self.num_points = weights[kept] / weights[kept].sum(), len(kept)

@@ -1,34 +1,54 @@
 """Whether a fitted model can predict some rows, and which of their targets count."""
 
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from bnnz._compile.cache import jit_once
 from bnnz._core.errors import warn
 from bnnz._model.component import Component
+from bnnz._model.execution import execute, from_values, log_likelihood
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
 from bnnz._networks.base import conventions_of
 from bnnz._results.mixture import require_response, statistic_at
-from bnnz._target.data_checks import require_indices, some_points, weights_in, with_rows
-from bnnz._target.rows import SIZE_ERRORS, treats_rows_alone
-from bnnz._target.target import Target
+from bnnz._target.data_checks import probing, require_indices, some_points, weights_in, with_rows
+from bnnz._target.rows import SIZE_ERRORS, predicted_terms, treats_rows_alone
+from bnnz._target.target import Target, Values
 
 _ANY_ROWS = "Put such an array in a column of x, and size plates by len(x)."
+_MOST_MOVED = 0.2  # of the rows: a group is smaller, and a process reaches farther
 _MIXES: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
 
 
-def require_rows(target: Target, x: np.ndarray) -> None:
+def fresh_sites(target: Target, x: np.ndarray, asked: Any) -> set[str]:
+    """The latents to draw from their priors: those asked for, and any of one for each new row."""
+    program = target.program
+    names = [*(latent.name for latent in program.latents), *dict(program.discrete)]
+    asked = [asked] if isinstance(asked, str) else list(asked)
+    if unknown := [name for name in asked if name not in names]:
+        raise ValueError(f"fresh names {unknown[0]!r}, but the latent sites are {names}.")
+    return {*asked, *(() if are_training_rows(target, x) else program.predicting.row_latents)}
+
+
+def warn_of_other_targets(target: Target, x: np.ndarray, y: np.ndarray) -> None:
+    """The training rows keep their own latents, which have nothing to do with another y."""
+    names = target.program.predicting.row_latents
+    if names and are_training_rows(target, x) and not _are_same(y, target.y):
+        warn(
+            f"x is the training x, so its rows keep their fitted {names[0]!r}, but y is another. "
+            f"If these are new cases, pass fresh={list(names)}."
+        )
+
+
+def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
     """Raise if the model cannot predict at x, and warn if it would answer another question."""
     program, response = target.program, require_response(target.program)
-    conventions_of(program.model).row_shape(x)
-    for name in program.predicting.row_latents:
-        raise ValueError(
-            f"Site {name!r} has one value per training row, so the model cannot predict new "
-            "rows. Integrate the site out, or use Result.draws."
-        )
+    conventions_of(program.source).row_shape(x)
     if program.is_built_in or not program.predicting.works:
         return
     if response.joins_rows:
@@ -37,7 +57,7 @@ def require_rows(target: Target, x: np.ndarray) -> None:
             "does. Predictions are not conditioned on the training rows' y, and so tend to the "
             "prior's mean. Condition on them yourself, with Result.draws."
         )
-    if _are_training_rows(target, x):
+    if are_training_rows(target, x):
         return
     if not program.predicting.takes_any_rows:
         require_unchanged(program)
@@ -48,7 +68,13 @@ def require_rows(target: Target, x: np.ndarray) -> None:
                 f"The model cannot take {len(x)} rows. It has the {len(target.x)} training rows "
                 f"written into it, as in a plate's size or an array of error bars. {_ANY_ROWS}"
             ) from error
-    if program.predicting.captures_rows:
+    if program.predicting.ties_rows or _latents_mix_rows(target):
+        warn(
+            "The model's latents tie its rows together, as in a random walk or a latent Gaussian "
+            "process. These rows start afresh from the prior, and do not go on from the training "
+            "rows. To forecast, fit all the rows, with the unknown y as NaN and allow_nan=True."
+        )
+    elif program.predicting.captures_rows and not is_fresh:
         warn(
             "The model holds an array or a latent with one entry for each training row, such as "
             f"error bars or a mask, and applies it to these other rows too. {_ANY_ROWS}"
@@ -61,7 +87,7 @@ def require_rows(target: Target, x: np.ndarray) -> None:
         )
     if program.looks_up:
         require_unchanged(program)
-        require_indices(with_rows(target, x), predicting=True)
+        require_indices(target, x)
 
 
 def require_scores(target: Target, x: np.ndarray, y: np.ndarray) -> None:
@@ -75,21 +101,42 @@ def seen_entries(target: Target, x: np.ndarray, y: np.ndarray) -> np.ndarray | N
 
     A mask may be computed from y. But one that holds for the training rows alone is not for others.
     """
-    if not require_response(target.program).is_weighted:
+    if not require_response(target.program).is_weighted or target.program.is_built_in:
         return None
     require_unchanged(target.program)
     rows, point = with_rows(target, x, y), some_points(target, 1)[0]
-    if not _are_training_rows(target, x):
+    if not are_training_rows(target, x):
         longer = with_rows(target, np.resize(x, (len(target.x) + 1, *x.shape[1:])))
         try:
-            jax.eval_shape(longer.densities, np.zeros(target.dimension))
+            jax.eval_shape(partial(_run, longer), point)
         except SIZE_ERRORS:
             return weights_in(rows, point, predicting=True) != 0
     return weights_in(rows, point) != 0
 
 
-def _are_training_rows(target: Target, x: np.ndarray) -> bool:
-    return x.shape == target.x.shape and np.allclose(x, target.x, rtol=1e-6, atol=0)
+def are_training_rows(target: Target, x: np.ndarray) -> bool:
+    """Whether x is the training x, whole and in order."""
+    return _are_same(x, target.x)
+
+
+def _are_same(a: Any, b: Any) -> bool:
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def _latents_mix_rows(target: Target) -> bool:
+    """Whether the first entries of the latents for each row reach most of the rows."""
+    if not (names := target.program.predicting.row_latents) or len(target.x) < 4:
+        return False
+    require_unchanged(target.program)
+    return float(_share_moved(target, names, *some_points(target, 2))) > _MOST_MOVED
+
+
+@jit_once("names")
+def _share_moved(target: Target, names: tuple[str, ...], point: Values, other: Values) -> jax.Array:
+    firsts = {name: (0,) * value.ndim for name, value in point.items() if name in names}
+    moved = {name: point[name].at[first].set(other[name][first]) for name, first in firsts.items()}
+    before, after = (predicted_terms(target, from_values(p)) for p in (point, point | moved))
+    return jnp.mean(~jnp.isclose(before, after, rtol=1e-6, atol=0, equal_nan=True))
 
 
 def _mixes_rows(target: Target) -> bool:
@@ -102,8 +149,14 @@ def _mixes_rows(target: Target) -> bool:
     return mixes
 
 
+def _run(target: Target, point: Values) -> jax.Array:
+    return log_likelihood(execute(target.program.model, target.x, target.y, probing(target, point)))
+
+
 def _trace(target: Target, x: np.ndarray, y: np.ndarray | None) -> None:
     point = jax.eval_shape(target.values, np.zeros(target.dimension))
+    if own := target.program.predicting.row_latents:
+        point = {name: value for name, value in point.items() if name not in own}
     rows = with_rows(target, x, y)
     score = partial(statistic_at, target.program, Component.log_prob, rows.y.shape)
     jax.eval_shape(score, point, x, (rows.y, None))

@@ -43,7 +43,9 @@ class Parts(NamedTuple):
         tables.require_same_order(x, y)
         for name, table in (("x", x), ("y", y)):
             given, fitted = getattr(self.encoding, name).encode(table), getattr(self.target, name)
-            if given.shape != fitted.shape or not np.allclose(given, fitted, rtol=1e-5, atol=0):
+            if given.shape != fitted.shape or not np.allclose(
+                given, fitted, 1e-5, 0, equal_nan=True
+            ):
                 raise ValueError(f"{name} is not the {name} that this result was fitted to.")
         return self.live_target()
 

@@ -19,10 +19,14 @@ _FALLBACK_DRAWS = 4000
 
 
 class Rows(NamedTuple):
-    """The pandas index of x, and for each model what finds the entries of a y that count."""
+    """The pandas index of x, and for each model what finds the entries of a y that count.
+
+    `pick` takes a site's own targets out of a y that has those of several.
+    """
 
     index: Any = None
     masks: tuple[Callable[[Any], np.ndarray | None], ...] = ()
+    pick: Callable[[Any], Any] = lambda y: y
 
 
 class Prediction:
@@ -71,7 +75,10 @@ class Prediction:
         return self._decode(lower), self._decode(upper)
 
     def log_prob(self, y: Any) -> np.ndarray:
-        """The log predictive density, or probability, of each row of y. A masked row has 0."""
+        """The log predictive density, or probability, of each row of y.
+
+        An entry that is masked or missing is left out, so a row with no other has 0.
+        """
         tables.check_pairing(self._rows.index, y, refuses=False)
         return self._log_prob(y, self._seen(y))
 
@@ -93,13 +100,14 @@ class Prediction:
 
     def _log_prob(self, y: Any, seen: np.ndarray | None) -> np.ndarray:
         gains = self._encoding.log_jacobians(1.0 if seen is None else seen)
-        return self._mixture.log_prob(self._encoding.encode(y), seen) + gains
+        return self._mixture.log_prob(self._encoding.encode(self._rows.pick(y)), seen) + gains
 
     def _seen(self, y: Any) -> np.ndarray | None:
         """Check y, and find the entries that no model's mask hides. None means all."""
-        targets = self._encoding.encode(y)
+        targets = self._encoding.encode(y := self._rows.pick(y))
         tables.require_equal_rows(self._mixture.shape[0], len(targets))
         masks = [mask for find in self._rows.masks if (mask := find(y)) is not None]
+        masks += [~gaps] if (gaps := np.isnan(targets)).any() else []
         seen = np.all(masks, axis=0) if masks else None
         if isinstance(self._encoding, Labels) and self._encoding.has_fillers:
             shown = targets if seen is None else np.where(seen, targets, 0)

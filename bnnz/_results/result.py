@@ -3,7 +3,8 @@
 import dataclasses
 import html
 import os
-from functools import cached_property, partial
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import pandas as pd
 from bnnz._backends.base import Backend, Outcome, traits_of
 from bnnz._backends.evidence.nested_run import reweigh
 from bnnz._backends.kernels import population
+from bnnz._compile.blocks import take
 from bnnz._core import archive, tables
 from bnnz._core.encoding import Encoding
 from bnnz._core.errors import SamplingWarning, require_flag, warn
@@ -22,10 +24,11 @@ from bnnz._networks.base import conventions_of
 from bnnz._results import importance, scores, storage
 from bnnz._results.anesthetic import to_anesthetic
 from bnnz._results.arviz import to_arviz
-from bnnz._results.blockwise import make_mixture
-from bnnz._results.new_rows import require_rows, seen_entries
 from bnnz._results.parts import Parts
-from bnnz._results.prediction import Prediction, Rows
+from bnnz._results.prediction import Prediction
+from bnnz._results.predictor import predict_site
+from bnnz._results.sites import Site, find_site
+from bnnz._target.discrete import with_discrete
 from bnnz._target.target import Target, map_points
 
 _DRAWS = (1000, 4000)  # a weighted run is resampled to its effective size, within these limits
@@ -55,6 +58,7 @@ class Result:
     ) -> None:
         self._outcome, self._target, self._encoding = outcome, target, encoding
         self.backend, self.seed = backend, seed
+        self._sites: dict[str | None, Site] = {}
 
     @property
     def dimension(self) -> int:
@@ -96,7 +100,7 @@ class Result:
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
         """Equal-weight draws of each site, in the model's units, with any batch statistics."""
-        draws = self._outcome.points
+        draws = self._points
         if self._outcome.weights is not None:
             draws = {name: values[self._drawn] for name, values in draws.items()}
         if not self._target.program.deterministic:
@@ -125,33 +129,45 @@ class Result:
         traits = traits_of(self.backend)
         return Report(self._outcome.checks, "run", traits.is_biased or traits.is_point_estimate)
 
-    def predict(self, x: Any, *, draws: Any = None) -> Prediction:
+    def predict(
+        self, x: Any, *, draws: Any = None, site: str | None = None, fresh: Iterable[str] = ()
+    ) -> Prediction:
         """The posterior predictive distribution at x. A DataFrame's columns are matched by name.
 
         Args:
+            x: Inputs like those of the fit. If it had none: a number of new rows, or None for the
+                training rows.
             draws: A number, a slice or a list that picks some of `Result.draws`, to use alone.
+            site: Which observed site to predict, if there are several.
+            fresh: Latent sites to draw anew from their priors, as for groups that training never
+                saw. A site with an entry for each row always is, unless x is the training x.
         """
-        points, weights = self._outcome.points, self._outcome.weights
+        points, weights = self._points, self._outcome.weights
         if draws is not None:
             chosen = np.ravel(self._drawn[draws])
             if not len(chosen):
                 raise ValueError(f"draws picks none of the {len(self._drawn)} draws.")
-            points, weights = {name: values[chosen] for name, values in points.items()}, None
-        if weights is None:
-            count = len(next(iter(points.values())))
-            weights = np.full(count, 1 / count)
-        inputs = self._encoding.x.encode(x)
-        require_rows(self._target, inputs)
-        self._encoding.x.warn_if_far(inputs, self._target.x)
-        rows = Rows(tables.index_of(x), (partial(_seen, self._target, self._encoding, inputs),))
-        return Prediction(
-            make_mixture(self._target, points, weights, inputs), self._encoding.y, rows
-        )
+            points, weights = take(points, chosen), None
+        if site not in self._sites:
+            self._sites[site] = find_site(self._target, self._encoding, site)
+        for name in self._target.program.likelihood_factors:
+            warn(f"Site {name!r} is a factor of the likelihood, which predictions leave out.")
+        for name in self._target.program.undrawn[:1]:
+            warn(f"Site {name!r} has no posterior draws, so predictions take it from its prior.")
+        return predict_site(self._sites[site], points, weights, x, fresh)
 
-    def score(self, x: Any, y: Any, *, draws: Any = None) -> dict[str, float]:
-        """Score the predictions at x against y. `draws` is as for `predict`.
+    def score(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        draws: Any = None,
+        site: str | None = None,
+        fresh: Iterable[str] = (),
+    ) -> dict[str, float]:
+        """Score the predictions at x against y. The other arguments are as for `predict`.
 
-        Rows and entries that the model masks are left out.
+        Entries that are masked or missing are left out. With `site`, y may be whole, or its part.
 
         Returns:
             `log_density`, the mean log predictive density of a row. For regression also `mse`;
@@ -161,7 +177,8 @@ class Result:
             calibration error of the top class in ten equal bins.
         """
         tables.require_same_order(x, y)
-        return scores.score(self.predict(x, draws=draws), y)
+        rows = tables.inputs_for(x, y)
+        return scores.score(self.predict(rows, draws=draws, site=site, fresh=fresh), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """A table of how much each input matters, the largest first, under any model and prior.
@@ -200,8 +217,8 @@ class Result:
         outcome, target = reweigh(self._outcome, contours), self._target.at(temperature)
         return warn_if_failed(Result(outcome, target, self._encoding, self.backend, self.seed))
 
-    def to_arviz(self, *, log_likelihood: bool = True) -> Any:
-        """`draws` as ArviZ data: `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.
+    def to_arviz(self, *, log_likelihood: bool = True, predictive: bool = True) -> Any:
+        """The run as ArviZ data: `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.
 
         A nested or SMC run becomes one chain of resampled draws, whose R-hat and effective size
         mean nothing. A slash in a site's name becomes a full stop.
@@ -209,8 +226,12 @@ class Result:
         Args:
             log_likelihood: Add each training row's, untempered and in your units, for `loo`. It
                 takes 8 bytes for each draw and row.
+            predictive: Add draws from the prior, and replicas of the data under it and under the
+                posterior. Huge models, and those with dropout, batch norm or convolutions, have
+                none.
         """
         require_flag("log_likelihood", log_likelihood)
+        require_flag("predictive", predictive)
         attributes: dict[str, Any] = {
             "backend": repr(self.backend),
             "likelihood_temperature": self.temperature.likelihood,
@@ -220,9 +241,8 @@ class Result:
         if self.log_evidence is not None:
             attributes["log_evidence"] = self.log_evidence
             attributes["log_evidence_error"] = self.log_evidence_error
-        chains = traits_of(self.backend).num_chains
         return to_arviz(
-            self.draws, chains, self._target, self._encoding, attributes, log_likelihood
+            self._parts, self.draws, self._drawn, attributes, log_likelihood, predictive
         )
 
     def to_anesthetic(self) -> Any:
@@ -255,6 +275,10 @@ class Result:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
 
     @cached_property
+    def _points(self) -> dict[str, np.ndarray]:
+        return with_discrete(self._target, self._outcome.points, self.seed)
+
+    @cached_property
     def _drawn(self) -> np.ndarray:
         """The points that make up `draws`."""
         if self._outcome.weights is None:
@@ -279,7 +303,7 @@ def parts_of(result: Result) -> Parts:
 def advice_on(result: Result) -> str | None:
     """What its network has to say of a fit, apart from the verdict on the sampler."""
     outcome, target = result._outcome, result._target
-    if (advice := conventions_of(target.program.model).advice) is None:
+    if (advice := conventions_of(target.program.source).advice) is None:
         return None
     small = {name: values for name, values in outcome.points.items() if values.ndim <= 2}
     means = {name: np.average(values, 0, outcome.weights) for name, values in small.items()}
@@ -291,10 +315,6 @@ def warn_if_failed(result: Result) -> Result:
     if failures := result.diagnose().failures:
         warn(failures, SamplingWarning)
     return result
-
-
-def _seen(target: Target, encoding: Encoding, x: np.ndarray, y: Any) -> np.ndarray | None:
-    return seen_entries(target, x, encoding.y.encode(y))
 
 
 def _resample(weights: np.ndarray, seed: int) -> np.ndarray:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from bnnz._core import tables
 from bnnz._core.encoding import Labels
 from bnnz._results.prediction import Prediction
 
@@ -35,12 +34,11 @@ def score_rows(prediction: Prediction, y: Any) -> tuple[dict[str, float], np.nda
 
 def targets(prediction: Prediction, y: Any) -> np.ndarray:
     """y, checked: in the user's units and the prediction's shape, or as class numbers."""
-    encoding = prediction._encoding
+    encoding, y = prediction._encoding, prediction._rows.pick(y)
     encoded = encoding.encode(y)
     if isinstance(encoding, Labels):
         return encoded.ravel()
-    numbers = tables.as_numbers("y", tables.match_columns("y", y, encoding.columns))
-    return numbers.reshape(encoded.shape)
+    return encoding.read(y).reshape(encoded.shape)
 
 
 def counted(prediction: Prediction, y: Any) -> np.ndarray:

@@ -33,6 +33,6 @@ def _leave_one_out(result: Result) -> np.ndarray:
     rows, count = slice(None, None, -(-len(target.x) // _MOST_ROWS)), len(outcome.log_likelihood)
     x, y = (np.asarray(table)[rows] for table in (target.x, target.y))
     mixture = make_mixture(target, outcome.points, np.full(count, 1 / count), x)
-    fits = mixture.pointwise(y, None).astype(float)
+    fits = mixture.pointwise(y, ~gaps if (gaps := np.isnan(y)).any() else None).astype(float)
     log_weights = np.minimum(-fits, logsumexp(-fits, axis=0) - np.log(count) / 2)
     return logsumexp(fits + log_weights, axis=0) - logsumexp(log_weights, axis=0)

@@ -16,8 +16,10 @@ import numpy as np
 from bnnz._backends.base import Backend, Outcome
 from bnnz._compile.blocks import take
 from bnnz._core import archive
+from bnnz._core.bundles import Absent
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.records import flatten, rebuild, typed
+from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model, require_model, require_unchanged
 from bnnz._networks.base import BuiltIn, adapted, conventions_of, unadapted
 from bnnz._results import shared_data
@@ -73,7 +75,7 @@ def write_members(path: Path, members: Members) -> None:
 
 def _content(parts: Parts) -> dict[str, Any]:
     outcome, target, encoding, backend, seed = parts
-    model, built_in = target.program.model, target.program.is_built_in
+    model, built_in = target.program.source, target.program.is_built_in
     require_unchanged(target.program)
     return {
         "written_by": _release(),
@@ -149,9 +151,10 @@ def _parts(path: Path, content: Any, model: Any) -> Parts:
         )
     elif conventions_of(model).needs_targets and isinstance(encoding.y, Labels):
         model = adapted(model, encoding.y.classes)[0]
-    require_model(model)
+    readers = (getattr(part, "reader", None) for part in (encoding.x, encoding.y))
+    require_model(model, *(not isinstance(reader, Absent) for reader in readers))
     try:
-        program = inspect_model(model, *jax.device_put((x, y)))
+        program = inspect_model(for_tables(model, encoding, y), *jax.device_put((x, y)))
     except TypeError as error:
         raise ValueError(f"This model cannot run on the data in {path}: {error}") from error
     # The data keep their stored precision, so that saving again loses nothing.

@@ -61,7 +61,7 @@ class Directory:
             )
             # Digests of code compare only under the same software. Otherwise values must decide.
             if fault == CODE_DIFFERS and stored["environment"] != environment():
-                load(path, model=job.target.program.model)
+                load(path, model=job.target.program.source)
                 fault = _identity(stored).difference(job.target)
         except (LookupError, TypeError, AttributeError) as error:
             raise archive.damaged(path, "bnnz job", error) from error

@@ -29,13 +29,15 @@ def fit(
     start: Result | Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    allow_nan: bool = False,
 ) -> Result:
     """Sample a model's posterior, and compute its evidence where the backend can.
 
     Args:
-        model: A built-in network, or a NumPyro function `model(x, y=None)` of continuous latents.
-        x: The inputs, one row per case: an array, a list, a Series or a DataFrame.
-        y: The targets or class labels, likewise.
+        model: A built-in network, or a NumPyro function `model(x, y=None)`.
+        x: The inputs, one row per case: an array, a list, or a pandas or Polars series or frame.
+            For your own model also a dict of such arrays, or None.
+        y: The targets or class labels, likewise. Among several columns, NaN is unobserved.
         backend: A backend's settings, such as `Nested(num_live=2000)`, or its name in lower case.
         temperature: A `Temperature`, or one number for both likelihood and prior. 1 is Bayes.
         seed: On a CPU the same seed gives the same result, on any number of cores.
@@ -47,6 +49,7 @@ def fit(
         checkpoint: A file to which the run is saved every few seconds. Make the same call again
             to resume it.
         progress: Show a progress bar.
+        allow_nan: Let NaN in x reach your own model, and let NaN in any y count as unobserved.
 
     Raises:
         ValueError, TypeError: For bad input, before anything is compiled. Also if the checkpoint
@@ -74,6 +77,7 @@ def fit(
         standardize=standardize,
         start=start,
         checkpoint=checkpoint,
+        allow_nan=allow_nan,
     )
     result = run(job, progress)
     if advice := advice_on(result):

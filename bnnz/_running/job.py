@@ -51,12 +51,13 @@ def make_job(
     standardize: bool | None = None,
     start: Any = None,
     checkpoint: Any = None,
+    allow_nan: bool = False,
 ) -> Job:
     """Check the arguments of `fit`."""
     settings, temperature = as_backend(backend), as_temperature(temperature)
     require_seed(seed)
     path = None if checkpoint is None else archive.as_path(checkpoint, "checkpoint").absolute()
-    target, encoding = prepare(model, x, y, standardize)
+    target, encoding = prepare(model, x, y, standardize, allow_nan)
     target = with_start(target.at(temperature), start, traits_of(settings).num_chains)
     settings = warm_started(settings) if isinstance(start, Result) else settings
     return Job(target, encoding, settings, int(seed), path)
@@ -75,7 +76,7 @@ def describe(job: Job) -> dict[str, Any]:
     A setting at its default is left out, so that a new setting leaves older descriptions valid.
     Only "code", the digest of a user's model, depends on the `environment`.
     """
-    target, model = job.target, job.target.program.model
+    target, model = job.target, job.target.program.source
     built_in = target.program.is_built_in
     return {
         "x": _digest(target.x, job.encoding.x),
@@ -138,6 +139,8 @@ def _digest(array: Any, encoding: Numbers | Labels) -> str:
     else:
         whitening = np.round([encoding.shift / encoding.scale, np.log(encoding.scale)], 7) + 0.0
         units = encoding.columns, whitening.tolist()
+    if reader := getattr(encoding, "reader", None):
+        units = units, reader.sources
     digest = hashlib.sha256(np.ascontiguousarray(array).data)
     digest.update(repr((array.shape, units)).encode())
     return digest.hexdigest()

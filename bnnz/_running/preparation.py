@@ -9,44 +9,71 @@ import numpy as np
 
 from bnnz._backends.base import traits_of
 from bnnz._core import tables
-from bnnz._core.encoding import Encoding, Numbers
+from bnnz._core.columns import Columns
+from bnnz._core.encoding import Encoding, Numbers, Read, Reader
 from bnnz._core.errors import require_flag
 from bnnz._model.inspection import require_model
 from bnnz._networks.base import conventions_of
 from bnnz._results.result import Result, parts_of
 from bnnz._running.encoded import encoded
-from bnnz._target.data_checks import require_indices
+from bnnz._running.reading import read_bundle, read_inputs
+from bnnz._target.data_checks import require_gaps_observed, require_indices
+from bnnz._target.discrete import require_true_sum
 from bnnz._target.target import Target
 
 
 def prepare(
-    model: Callable[..., Any], x: Any, y: Any, standardize: bool | None
+    model: Callable[..., Any], x: Any, y: Any, standardize: bool | None, allow_nan: bool = False
 ) -> tuple[Target, Encoding]:
     """Check the data and the model, and encode the one for the other."""
     if standardize is not None:
         require_flag("standardize", standardize)
-    require_model(model)
+    require_flag("allow_nan", allow_nan)
+    require_model(model, x is not None, y is not None)
     tables.require_same_order(x, y)
-    inputs = tables.as_numbers("x", x)
-    tables.require_equal_rows(len(inputs), len(tables.as_array("y", y)))
     conventions = conventions_of(model)
+    if allow_nan and not conventions.takes_bundles:
+        raise ValueError(
+            "A built-in network cannot take NaN. Leave out allow_nan, and fill the gaps or use "
+            "bnnz.sklearn.AutoBNNRegressor or AutoBNNClassifier."
+        )
+    inputs = read_inputs(x, y, conventions, allow_nan)
+    if conventions.takes_bundles and (y is None or isinstance(y, Mapping)):
+        y = read_bundle("y", y, x, allow_nan or len(y or ()) > 1)
+    num_targets = len(y.numbers) if isinstance(y, Read) else len(tables.as_array("y", y))
+    tables.require_equal_rows(len(inputs.numbers), num_targets)
     whiten = conventions.whitens if standardize is None else standardize
-    x_encoding = Numbers("x", tables.column_names(x), conventions.row_shape(inputs))
-    if conventions.takes_integers:
-        x_encoding = dataclasses.replace(x_encoding, keeps_integers=True)
-    elif whiten:
-        x_encoding = x_encoding.whitening(inputs)
+    x_encoding = Numbers(
+        "x",
+        _names(x, inputs.reader),
+        conventions.row_shape(inputs.numbers),
+        keeps_integers=conventions.takes_integers,
+        reader=inputs.reader,
+        allow_nan=allow_nan or inputs.allow_nan,
+    )
+    if whiten and not conventions.takes_integers:
+        x_encoding = x_encoding.whitening(inputs.numbers)
     try:
-        target, encoding = encoded(model, inputs, x_encoding, y, whiten)
+        target, encoding = encoded(model, inputs, x_encoding, y, whiten, allow_nan)
     except (TypeError, IndexError, ValueError):
         # Integers go in as floats, whose arithmetic cannot overflow, unless they serve as indices.
-        if whiten or inputs.dtype.kind == "f":
+        if whiten or inputs.numbers.dtype.kind == "f":
             raise
         x_encoding = dataclasses.replace(x_encoding, keeps_integers=True)
-        target, encoding = encoded(model, inputs, x_encoding, y, whiten)
+        target, encoding = encoded(model, inputs, x_encoding, y, whiten, allow_nan)
+    if np.isnan(target.y).any() and not target.program.is_built_in:
+        require_gaps_observed(target)
+    if target.program.discrete:
+        require_true_sum(target)
     if target.program.looks_up:
         require_indices(target)
     return target, encoding
+
+
+def _names(x: Any, reader: Reader | None) -> tuple[Any, ...] | None:
+    if isinstance(reader, Columns):
+        return reader.names if reader.is_named else None
+    return tables.column_names(x)
 
 
 def with_start(target: Target, start: Any, num_chains: int) -> Target:
@@ -75,7 +102,7 @@ def _with_values(target: Target, start: dict[str, np.ndarray]) -> Target:
     program, values = target.program, {}
     latents = jax.eval_shape(target.values, np.zeros(target.dimension))
     for name, value in start.items():
-        if name in program.deterministic or name in dict(program.statistics):
+        if name in program.deterministic or name in dict(program.statistics + program.discrete):
             continue
         if name not in latents:
             raise ValueError(f"start names {name!r}, but the latent sites are {list(latents)}.")

@@ -19,6 +19,7 @@ from bnnz._results.ensemble import Ensemble
 from bnnz._results.stacking import stacking_weights
 from bnnz._running.fit import run
 from bnnz._running.job import make_job
+from bnnz._running.reading import read_columns
 
 # Heavy tails cost little on clean rows, and one surprise costs normal noise many nats.
 NOISE = Regression(heteroscedastic=True, df=5, noise_rate=1e-4)
@@ -72,10 +73,11 @@ def fit_table(
     """Fit the networks, and stack them."""
     require_positive("effort", effort)
     require_flag("progress", progress)
-    members = _members(likelihood, y)
+    members, inputs = _members(likelihood, y), read_columns(x, takes_all=True)
+    num_rows, num_inputs = inputs.numbers.shape
     jobs = {
         name: make_job(
-            network, x, y, backend=backend(network, len(x), x.shape[1], effort), seed=seed
+            network, inputs, y, backend=backend(network, num_rows, num_inputs, effort), seed=seed
         )
         for name, network in members.items()
     }
@@ -94,7 +96,7 @@ def fit_table(
 def _members(likelihood: Likelihood, y: Any) -> dict[str, MLP]:
     if isinstance(likelihood, Classification):
         return networks(likelihood)
-    ties = max(pd.DataFrame(y).apply(lambda column: column.value_counts().max())) / len(y)
+    ties = pd.DataFrame(y).apply(lambda column: column.value_counts(normalize=True).max()).max()
     if ties == 1:
         return {"linear": MLP((), likelihood=_PLAIN_NOISE)}
     return networks(_PLAIN_NOISE if ties > _MANY_TIES else likelihood)

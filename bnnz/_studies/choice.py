@@ -82,6 +82,7 @@ def choose_temperature(
     directory: str | os.PathLike[str] | None = None,
     executor: Any = None,
     progress: bool = True,
+    allow_nan: bool = False,
 ) -> TemperatureChoice:
     """Choose a temperature by cross-validation, with no test set, and fit at it.
 
@@ -89,7 +90,7 @@ def choose_temperature(
     errors. If none does, it is 1. That takes a fit for each temperature and fold, and one more.
 
     Args:
-        model, x, y, backend, seed, standardize, progress: As for `fit`.
+        model, x, y, backend, seed, standardize, progress, allow_nan: As for `fit`.
         directory, executor: As for `fit_many`.
         temperatures: Those to try beside 1. By default 0.01, 0.03, 0.1 and 0.3, and 3 unless the
             prior has no such temperature.
@@ -109,7 +110,9 @@ def choose_temperature(
         SamplingWarning: Once, if any fit failed a check.
     """
     require_choice("tempering", tempering, PARTS)
-    job = make_job(model, x, y, backend=backend, seed=seed, standardize=standardize)
+    job = make_job(
+        model, x, y, backend=backend, seed=seed, standardize=standardize, allow_nan=allow_nan
+    )
     levels = _usual_levels(job, tempering) if temperatures is None else as_levels(temperatures)
     label = records.name_of(job.backend).lower()
     series = Series(label, job.backend, (job.seed,), tuple(sorted({*levels, 1.0})))

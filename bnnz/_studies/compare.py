@@ -81,12 +81,13 @@ def compare(
     executor: Any = None,
     progress: bool = True,
     time_limit: float | None = None,
+    allow_nan: bool = False,
 ) -> Comparison:
     """Fit several models to the same data, and rank them by evidence.
 
     Args:
         models: Networks, or your own models, by name.
-        x, y, seed, standardize: As for `fit`.
+        x, y, seed, standardize, allow_nan: As for `fit`.
         backend: One that gives the evidence: "nested", "smc", "polychord", or their settings.
         test: A held-out `(x, y)`, to score each model on. It plays no part in the ranking.
         directory, executor, progress: As for `fit_many`.
@@ -136,7 +137,15 @@ def compare(
     seen: dict[Any, Any] = {}
     for name, model in models.items():
         with about_job(name):
-            job = make_job(model, x, y, backend=settings, seed=seed, standardize=standardize)
+            job = make_job(
+                model,
+                x,
+                y,
+                backend=settings,
+                seed=seed,
+                standardize=standardize,
+                allow_nan=allow_nan,
+            )
             jobs[name] = sharing_inputs(job, seen)
             if test is not None:
                 require_test(test, jobs[name])

@@ -1,6 +1,7 @@
 """Cross-validation inside the training rows."""
 
 import dataclasses
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from bnnz._core.encoding import Labels
 from bnnz._core.errors import require_count
 from bnnz._model.inspection import inspect_model
 from bnnz._results.new_rows import seen_entries
+from bnnz._results.sites import find_site
 from bnnz._running.job import Job
 from bnnz._studies.held_out import require_test
 from bnnz._target.rows import SIZE_ERRORS
@@ -28,10 +30,10 @@ class Fold(NamedTuple):
 def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
     """Each row is held out once. The folds keep the whole table's classes and standardisation."""
     target, made = job.target, []
-    if not target.program.predicting.takes_any_rows or target.program.predicting.row_latents:
+    if not find_site(target, job.encoding, None).target.program.predicting.takes_any_rows:
         raise ValueError(
-            "Folds need a model that takes any number of rows, and has no latent for each. Size "
-            "plates by len(x), and put any array with an entry for each row in a column of x."
+            "Folds need a model that takes any number of rows. Size plates by len(x), and "
+            "put any array with an entry for each row in a column of x."
         )
     numbers = _dealt(job, folds) if isinstance(folds, Integral) else _named(job, folds, x, y)
     _require_seen(job, numbers)
@@ -84,7 +86,7 @@ def _named(job: Job, labels: Any, *paired: Any) -> np.ndarray:
 
 
 def _require_seen(job: Job, numbers: np.ndarray) -> None:
-    target = job.target
+    target = find_site(job.target, job.encoding, None).target
     if (seen := seen_entries(target, np.asarray(target.x), np.asarray(target.y))) is None:
         return
     if not (counts := np.bincount(numbers, seen.reshape(len(seen), -1).any(axis=1))).all():
@@ -96,6 +98,10 @@ def _require_seen(job: Job, numbers: np.ndarray) -> None:
 
 
 def _rows(name: str, table: Any, rows: np.ndarray) -> Any:
-    if isinstance(table, pd.Series | pd.DataFrame):
+    if table is None:
+        return None
+    if isinstance(table, Mapping):
+        return {key: _rows(name, entry, rows) for key, entry in table.items()}
+    if isinstance(table := tables.as_pandas(table), pd.Series | pd.DataFrame):
         return table.iloc[rows].reset_index(drop=True)
     return tables.as_array(name, table)[rows]

@@ -3,21 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bnnz._core import tables
 from bnnz._core.errors import require_count, require_seed
 from bnnz._core.memory import require_memory
-from bnnz._model.execution import as_key, random_words
+from bnnz._model.execution import random_words
 from bnnz._networks.base import conventions_of
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.prediction import Prediction, Rows
 from bnnz._running.preparation import prepare
 from bnnz._target.rows import blocks_of
 from bnnz._target.statistics import with_statistics
-from bnnz._target.target import Target, Values, map_points
+from bnnz._target.target import Target, map_points
 
 
 def prior_predictive(
@@ -28,6 +26,7 @@ def prior_predictive(
     num_draws: int = 100,
     seed: int = 0,
     standardize: bool | None = None,
+    allow_nan: bool = False,
 ) -> Prediction:
     """The distribution of y at x under the prior. `plot.prior_predictive` draws it.
 
@@ -35,7 +34,7 @@ def prior_predictive(
     statistics are those of x.
 
     Args:
-        model, x, standardize: As for `fit`.
+        model, x, standardize, allow_nan: As for `fit`.
         y: The targets, which give only the class labels, or the units.
         num_draws: The number of networks drawn from the prior.
         seed: The same seed gives the same networks.
@@ -51,18 +50,18 @@ def prior_predictive(
     if y is None:
         if conventions_of(model).needs_targets:
             raise ValueError("The number of classes is unknown. Pass y, or give num_classes.")
-        y = np.zeros(len(tables.as_array("x", x)), int)
-    target, encoding = prepare(model, x, y, standardize)
+        y = np.zeros(tables.count_rows("x", x), int)
+    target, encoding = prepare(model, x, y, standardize, allow_nan)
+    for name in target.program.prior_factors:
+        raise ValueError(
+            f"Site {name!r} is a factor of the prior, which then cannot be drawn from."
+        )
     require_memory({"num_draws": num_draws * (3 * target.point_bytes + 32)})
     words = random_words(np.random.default_rng(seed), num_draws)
     blocks = blocks_of(len(target.x), target.program.block_size)
-    points = with_statistics(target, map_points(_draw, target.centred(), words), blocks)
+    points = with_statistics(
+        target, map_points(Target.values_from_prior, target.centred(), words), blocks
+    )
     weights = np.full(num_draws, 1 / num_draws)
     mixture = make_mixture(target, points, weights, target.x)
     return Prediction(mixture, encoding.y, Rows(tables.index_of(x)))
-
-
-def _draw(target: Target, words: jax.Array) -> Values:
-    scores_key, key = jax.random.split(as_key(words))
-    scores = jax.random.normal(scores_key, (target.dimension,), jnp.result_type(float))
-    return target.values(target.draw(scores, key))

@@ -39,6 +39,7 @@ def sweep(
     directory: str | os.PathLike[str] | None = None,
     executor: Any = None,
     progress: bool = True,
+    allow_nan: bool = False,
 ) -> pd.DataFrame:
     """Fit a model at each temperature, with each backend and seed, and score every fit.
 
@@ -47,7 +48,7 @@ def sweep(
     runs once per seed, untempered, and its `temperature` is NaN.
 
     Args:
-        model, x, y, standardize, progress: As for `fit`.
+        model, x, y, standardize, progress, allow_nan: As for `fit`.
         directory, executor: As for `fit_many`.
         temperatures: Positive numbers.
         test: The held-out `(x, y)`.
@@ -81,7 +82,7 @@ def sweep(
     ]
     if (test is None) == (folds is None):
         raise TypeError("Give either test=(x, y), or folds=5 to hold out training rows in turn.")
-    base = make_job(model, x, y, standardize=standardize)
+    base = make_job(model, x, y, standardize=standardize, allow_nan=allow_nan)
     if test is not None:
         require_test(test, base)
     held_out = make_folds(base, x, y, folds) if test is None else [Fold(base, test)]

@@ -11,7 +11,7 @@ from bnnz._compile import indices
 from bnnz._compile.cache import jit_once
 from bnnz._core.errors import warn
 from bnnz._model import observed
-from bnnz._model.execution import execute, from_values, log_density_of
+from bnnz._model.execution import Choose, execute, from_values, log_density_of, site_named
 from bnnz._target.rows import blocks_of, head, predicted_terms, treats_rows_alone
 from bnnz._target.target import Target, Values
 
@@ -22,6 +22,11 @@ def with_rows(target: Target, x: Any, y: Any = None) -> Target:
     """The target on other rows. Any y serves to compare densities, so they may borrow its."""
     y = np.resize(target.y, (len(x), *target.y.shape[1:])) if y is None else y
     return dataclasses.replace(target, x=x, y=y)
+
+
+def probing(target: Target, point: Values) -> Choose:
+    """Choose the point's values, on any number of rows."""
+    return from_values(point, target.program.predicting.row_latents)
 
 
 def some_points(target: Target, count: int) -> list[Values]:
@@ -40,13 +45,35 @@ def weights_in(target: Target, point: Values, predicting: bool = False) -> np.nd
     return np.asarray(_weights(target, point, predicting), float)
 
 
-def require_indices(target: Target, predicting: bool = False) -> None:
-    """Raise if a density rests on an index past the end of an array. Warn of a negative one."""
-    size, num_rows, points = (
-        target.program.block_size,
-        len(target.x),
-        some_points(target, _NUM_POINTS),
+def require_gaps_observed(target: Target) -> None:
+    """Raise unless the observed sites get as many NaNs as y has, or else mask as many entries."""
+    found, wanted = (
+        _count_gaps(target, some_points(target, 1)[0]).tolist(),
+        np.isnan(target.y).sum(),
     )
+    if wanted not in found:
+        raise ValueError(
+            f"y has {wanted} missing values, but the model's observed sites get {found[0]}. Pass each "
+            "to one site's obs as it is, with no cast to integers, or drop those rows."
+        )
+
+
+@jit_once()
+def _count_gaps(target: Target, point: Values) -> jax.Array:
+    sites = execute(target.program.model, target.x, target.y, from_values(point))
+    seen = [(s["fn"], s["value"]) for s in sites.values() if s.get("is_observed")]
+    gaps = [(jnp.isnan(v).sum(), (~observed.mask_of(fn, jnp.shape(v))).sum()) for fn, v in seen]
+    return jnp.array(gaps).sum(axis=0)
+
+
+def require_indices(target: Target, x: np.ndarray | None = None) -> None:
+    """Raise if a density rests on an index past the end of an array. Warn of a negative one.
+
+    With `x`, they are the densities of predictions there.
+    """
+    points, predicting = some_points(target, _NUM_POINTS), x is not None
+    target = target if x is None else with_rows(target, x)
+    size, num_rows = target.program.block_size, len(target.x)
     splits = size < num_rows and treats_rows_alone(target, points[0], size, predicting)
     blocks = blocks_of(num_rows, size) if splits else None
     changed = np.zeros((2, num_rows + 1), bool)  # the last column is for all but the rows' terms
@@ -60,7 +87,8 @@ def require_indices(target: Target, predicting: bool = False) -> None:
         raise ValueError(
             f"The model indexes an array past its end{excess}, where JAX would give the last entry "
             "or NaN. Codes must count from 0, as those of pandas.factorize do, and a new group "
-            "has no entry. If you mean the last entry, write a.at[i].get(mode='clip')."
+            "has no entry: give it a code in range, and predict with fresh=[its site]. If you mean "
+            "the last entry, write a.at[i].get(mode='clip')."
         )
     if changed[1].any():
         warn(
@@ -73,8 +101,8 @@ def require_indices(target: Target, predicting: bool = False) -> None:
 def _weights(target: Target, point: Values, predicting: bool) -> jax.Array:
     assert target.program.response is not None
     y = None if predicting else target.y
-    sites = execute(target.program.model, target.x, y, from_values(point), None, point)
-    site = sites[target.program.response.name]
+    sites = execute(target.program.model, target.x, y, probing(target, point), None, point)
+    site = site_named(sites, target.program.response.name)
     is_whole = np.prod(site["fn"].shape()) == target.y.size
     shape = (
         site["fn"].shape() if is_whole else target.y.shape if predicting else site["value"].shape
@@ -88,7 +116,7 @@ def _changes(target: Target, rows: jax.Array, point: Values, predicting: bool) -
 
     def densities(x: jax.Array, y: jax.Array) -> list[jax.Array]:
         if predicting:
-            return [predicted_terms(with_rows(target, x, y), from_values(point), point)]
+            return [predicted_terms(with_rows(target, x, y), probing(target, point), point)]
         sites = execute(target.program.model, x, y, from_values(point))
         return [log_density_of(site) for site in sites.values() if site["type"] == "sample"]
 

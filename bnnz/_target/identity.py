@@ -19,7 +19,8 @@ from bnnz._compile.cache import jit
 from bnnz._core.records import stored_as
 from bnnz._core.temperature import Temperature
 from bnnz._model.coordinates import typical_value
-from bnnz._model.execution import Prior, execute, from_values, log_likelihood, log_prior_of
+from bnnz._model.execution import execute, from_values, log_likelihood, log_prior_of
+from bnnz._model.prior import Prior
 from bnnz._target.rows import (
     SIZE_ERRORS,
     blocks_of,

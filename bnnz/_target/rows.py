@@ -11,7 +11,14 @@ import numpy as np
 from bnnz._compile.blocks import Blocks
 from bnnz._compile.cache import jit, jit_once
 from bnnz._model.component import Component
-from bnnz._model.execution import Choose, execute, from_values, log_density_of, log_prior_of
+from bnnz._model.execution import (
+    Choose,
+    execute,
+    from_values,
+    log_density_of,
+    log_prior_of,
+    site_named,
+)
 from bnnz._target.target import Target, Values
 
 # What a model raises if it has the number of its rows written into it.
@@ -54,6 +61,8 @@ def treats_rows_alone(
     program, target = target.program, head(target)
     if program.response is None or program.response.joins_rows:
         return None
+    if program.predicting.row_latents or (program.discrete and not predicting):
+        return None
     if program.is_built_in:
         return True
     everyone = np.arange(len(target.x))
@@ -78,7 +87,9 @@ def predicted_terms(target: Target, choose: Choose, statistics: Values | None = 
     if (response := target.program.response) is None:
         return jnp.full(len(target.x), jnp.nan)
     sites = execute(target.program.model, target.x, None, choose, target.words, statistics)
-    return Component(sites[response.name]["fn"], target.y.shape, None).log_prob((target.y, None))
+    return Component(site_named(sites, response.name)["fn"], target.y.shape, None).log_prob(
+        (target.y, None)
+    )
 
 
 def head(target: Target, size: int | None = None) -> Target:

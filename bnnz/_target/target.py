@@ -14,8 +14,17 @@ from bnnz._compile.blocks import in_blocks
 from bnnz._compile.cache import jit, jit_inner
 from bnnz._core.temperature import Temperature
 from bnnz._model import coordinates, quantiles, tempering, vague
-from bnnz._model.execution import Choose, Prior, Sites, execute, log_likelihood
+from bnnz._model.execution import (
+    DERIVED,
+    Choose,
+    Sites,
+    as_key,
+    execute,
+    log_density_of,
+    log_likelihood,
+)
 from bnnz._model.inspection import require_unchanged
+from bnnz._model.prior import Prior
 from bnnz._model.program import Program
 
 _BLOCK_ELEMENTS, _MOST_POINTS = 2**20, 1024  # in one call of `map_points`
@@ -147,12 +156,12 @@ class Target:
     def sites_at(self, values: Values) -> Sites:
         """The model's sites, given the latent ones' values, at any time after the fit."""
         require_unchanged(self.program)
-        return self._execute(lambda prior: values[prior.name])
+        return self._execute(lambda prior: values[prior.name], values)
 
     def derived(self, values: Values) -> Values:
         """The deterministic sites, given the latent ones."""
         sites = self.sites_at(values)
-        return {n: site["value"] for n, site in sites.items() if site["type"] == "deterministic"}
+        return {n: site["value"] for n, site in sites.items() if site["type"] in DERIVED}
 
     def split(self, position: jax.Array) -> Values:
         """A flat position's pieces, by site."""
@@ -198,6 +207,16 @@ class Target:
 
         return self._position_of(value, exact)
 
+    def values_from_prior(self, words: jax.Array) -> Values:
+        """One draw of the latent sites."""
+        scores_key, key = jax.random.split(as_key(words))
+        scores = jax.random.normal(scores_key, (self.dimension,), jnp.result_type(float))
+        return self.values(self.draw(scores, key))
+
+    def position_at(self, values: Values) -> jax.Array:
+        """The inverse of `values`."""
+        return self._position_of(lambda prior: values[prior.name])
+
     def origin(self, scores: jax.Array) -> jax.Array:
         """Where a chain or an optimiser starts, given standard normal scores.
 
@@ -210,6 +229,8 @@ class Target:
             own = self.program.latent(prior.name).read(scores)
             if self.start and prior.name in self.start:
                 return self.start[prior.name][0]
+            if prior.is_param and not coordinates.is_unbounded(prior):
+                return _initial_value(prior)
             if prior.initial is not None and coordinates.is_unbounded(prior):
                 return prior.initial + 0.1 * jnp.std(prior.initial) * own
             if coordinates.has_location_and_scale(prior):
@@ -240,7 +261,10 @@ class Target:
             log_jacobians.append(log_jacobian)
             return value
 
-        return self._execute(choose), log_priors, sum(log_jacobians, start=jnp.zeros(()))
+        sites = self._execute(choose)
+        for name in self.program.prior_factors:
+            log_priors[name] = jnp.sum(log_density_of(sites[name])) / self.prior_temperature
+        return sites, log_priors, sum(log_jacobians, start=jnp.zeros(()))
 
     def _position_of(self, value: Choose, exact: Values | None = None) -> jax.Array:
         """`value` may leave in `exact` the coordinates that its own result would round."""
@@ -255,7 +279,7 @@ class Target:
         self._execute(choose)
         return jnp.concatenate(pieces)
 
-    def _execute(self, choose: Choose) -> Sites:
+    def _execute(self, choose: Choose, given: Values | None = None) -> Sites:
         def choose_tempered(prior: Prior) -> jax.Array:
             if self.program.latent(prior.name).tempering == tempering.NORMALISED:
                 base, _ = tempering.closed_form(prior.base, self.prior_temperature)
@@ -263,11 +287,11 @@ class Target:
             return choose(prior)
 
         return execute(
-            self.program.model, self.x, self.y, choose_tempered, self.words, None, self.is_precise
+            self.program.model, self.x, self.y, choose_tempered, self.words, given, self.is_precise
         )
 
     def _log_likelihood(self, sites: Sites) -> jax.Array:
-        return log_likelihood(sites) / self.likelihood_temperature
+        return log_likelihood(sites, self.program.prior_factors) / self.likelihood_temperature
 
     def _latent_values(self, sites: Sites) -> Values:
         return {latent.name: sites[latent.name]["value"] for latent in self.program.latents}
@@ -290,7 +314,7 @@ def positions_of(target: Target, points: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def _position(target: Target, values: Values) -> Values:
-    return {"position": target._position_of(lambda prior: values[prior.name])}
+    return {"position": target.position_at(values)}
 
 
 @jit("method")
@@ -311,8 +335,8 @@ def _require_temperable(target: Target) -> None:
     for latent in target.program.latents:
         if latent.tempering == tempering.IMPOSSIBLE:
             raise ValueError(
-                f"Site {latent.name!r} depends on a site that is not tempered, and its own "
-                f"tempered prior has no known normaliser to keep that so. {opt_out}"
+                f"Site {latent.name!r} depends on a site that is not tempered, or on a loop's "
+                f"earlier steps, and its own tempered prior has no known normaliser. {opt_out}"
             )
     log_priors = jax.device_get(_log_priors_at_zero(target))
     for latent in target.program.latents:

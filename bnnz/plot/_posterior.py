@@ -73,7 +73,7 @@ def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
     `rate`, such as 0.01, gives a sharper contrast.
     """
     require_result(result)
-    prior = getattr(parts_of(result).target.program.model, "prior", None)
+    prior = getattr(parts_of(result).target.program.source, "prior", None)
     if not isinstance(prior, HierarchicalPrior) or prior.granularity not in ("input", "pooled"):
         raise ValueError(
             'Relevance needs an MLP with prior=HierarchicalPrior("input") or "pooled". '

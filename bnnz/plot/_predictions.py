@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from bnnz._core.errors import require_count
 from bnnz._results import scores
 from bnnz._results.ensemble import Ensemble
 from bnnz._results.prediction import Prediction, count_points, output_names, some_means
-from bnnz._results.result import Result
+from bnnz._results.result import Result, parts_of
 from bnnz.plot._shared import (
     STYLES,
     add_legend,
@@ -42,7 +43,7 @@ def bands(
     prob: float = 0.9,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the prediction along one input, with the others held at their medians.
+    """Draw the prediction along one input, with the others held at the most typical row of x.
 
     For regression the light band holds y with probability `prob`, and the dark one its mean, which
     leaves out the noise. For classes, each band holds a probability.
@@ -56,7 +57,7 @@ def bands(
         prob: The bands' probability.
     """
     require_result(result, Ensemble)
-    name, values, grid, inputs = _slice(x, along, limits)
+    name, values, grid, inputs = _slice(result, x, along, limits)
     prediction = result.predict(inputs)
     classes, outer = prediction.classes, prediction.interval(prob)
     means = some_means(prediction, _CURVES)
@@ -87,7 +88,7 @@ def bands(
     label_axes(ax, name, y_name if classes is None else "Probability")
     if np.size(inputs) > _GRID:
         points_too = "" if targets is None else "; the data's are not"
-        ax.set_title(f"The other inputs are at their medians{points_too}", fontsize="medium")
+        ax.set_title(f"The other inputs are those of a typical row{points_too}", fontsize="medium")
     add_legend(ax)
     return ax
 
@@ -160,25 +161,48 @@ def prior_predictive(
     return ax
 
 
-def _slice(x: Any, along: Any, limits: Any) -> tuple[str, np.ndarray, np.ndarray, Any]:
+def _slice(result: Any, x: Any, along: Any, limits: Any) -> tuple[str, np.ndarray, np.ndarray, Any]:
     """The chosen input's name and values, a grid of it, and whole rows for that grid."""
-    array, columns = tables.as_numbers("x", x).astype(float), tables.column_names(x)
-    if array.ndim > 2:
-        raise ValueError(f"x must be a table, but has shape {array.shape}.")
-    table = array.reshape(len(array), -1)
-    names, numbers = list(columns or ()), list(range(table.shape[1]))
+    x = tables.as_pandas(x)
+    shape, names = tables.as_array("x", x).shape, list(tables.column_names(x) or ())
+    if len(shape) > 2:
+        raise ValueError(f"x must be a table, but has shape {shape}.")
+    frame, numbers = pd.DataFrame(x), list(range(math.prod(shape[1:])))
     along = 0 if along is None and len(numbers) == 1 else along
     if along not in names + numbers:
         raise ValueError(f"along must be one of the inputs {names or numbers}, not {along!r}.")
-    column = names.index(along) if along in names else along
-    values = table[:, column]
-    margin = np.ptp(values) / 4 or 1.0
-    limits = (values.min() - margin, values.max() + margin) if limits is None else limits
-    if np.shape(limits) != (2,):
+    place = names.index(along) if along in names else along
+    name = str(names[place]) if names else "x" if len(numbers) == 1 else f"x[{place}]"
+    values, grid = _grid(name, frame.iloc[:, place], limits)
+    rows = frame.iloc[[_typical_row(result, x)] * _GRID].reset_index(drop=True)
+    rows.isetitem(place, grid)
+    return name, values, grid, rows if names else rows.to_numpy().reshape(_GRID, *shape[1:])
+
+
+def _grid(name: str, column: pd.Series, limits: Any) -> tuple[np.ndarray, np.ndarray]:
+    if limits is not None and np.shape(limits) != (2,):
         raise ValueError(f"limits must be a pair of numbers, not {limits!r}.")
-    rows = np.tile(np.median(table, axis=0), (_GRID, 1))
-    rows[:, column] = grid = np.linspace(limits[0], limits[1], _GRID)
-    if isinstance(x, pd.DataFrame):
-        return str(names[column]), values, grid, pd.DataFrame(rows, columns=x.columns)
-    name = str(names[0]) if names else "x" if len(numbers) == 1 else f"x[{column}]"
-    return name, values, grid, rows.reshape(_GRID, *array.shape[1:])
+    if column.dtype.kind == "M":
+        column = column.dt.tz_localize(None)
+        margin = (column.max() - column.min()) / 4
+        ends = (column.min() - margin, column.max() + margin) if limits is None else limits
+        return column.to_numpy(), pd.date_range(*ends, periods=_GRID).to_numpy()
+    try:
+        values = tables.as_numbers("x", column, allow_nan=True).astype(float)
+    except ValueError as error:
+        raise ValueError(
+            f"along must be an input of numbers or dates, and {name!r} is not."
+        ) from error
+    least, most = np.nanmin(values), np.nanmax(values)
+    margin = (most - least) / 4 or 1.0
+    first, last = (least - margin, most + margin) if limits is None else limits
+    return values, np.linspace(first, last, _GRID)
+
+
+def _typical_row(result: Any, x: Any) -> int:
+    """The one that lies nearest the medians, with the fewest unknown inputs."""
+    first = next(iter(result.results.values())) if isinstance(result, Ensemble) else result
+    rows = parts_of(first).encoding.x.encode(x).astype(float)
+    table = pd.DataFrame(rows.reshape(len(rows), -1))
+    distances = ((table - table.median()).abs() / table.std()).sum(axis=1)
+    return int(np.lexsort((distances, table.isna().sum(axis=1)))[0])

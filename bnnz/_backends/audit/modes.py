@@ -132,7 +132,7 @@ def _find_peaks(
 
 
 def _prior_draws(target: Target, rng: np.random.Generator) -> np.ndarray | None:
-    if not all(latent.proper for latent in target.program.latents):
+    if not target.program.has_proper_prior:
         return None
     count = int(np.clip(_WORK / (len(target.x) * target.program.footprint), *_STARTS))
     try:

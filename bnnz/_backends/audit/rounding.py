@@ -12,7 +12,8 @@ from bnnz._compile.cache import jit_once
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.report import Check
 from bnnz._model import vague
-from bnnz._model.execution import Prior, execute, log_likelihood
+from bnnz._model.execution import execute, log_likelihood
+from bnnz._model.prior import Prior
 from bnnz._target.target import Target, Values
 
 _NUM_POINTS = 32  # enough to meet, as a rule, a tenth of the posterior
@@ -66,7 +67,8 @@ def _log_likelihood(target: Target, point: Values) -> jax.Array:
         value = point[prior.name]
         return vague.past_its_stop(prior.base, value) if vague.is_known(prior.base) else value
 
-    return log_likelihood(execute(target.program.model, target.x, target.y, choose))
+    sites = execute(target.program.model, target.x, target.y, choose)
+    return log_likelihood(sites, target.program.prior_factors)
 
 
 @jit_once()

@@ -39,6 +39,11 @@ def tensor_sizes(target: Target) -> dict[str, int]:
     return {latent.name: latent.stop - latent.start for latent in target.program.latents}
 
 
+def sample_stats(**figures: np.ndarray) -> pd.DataFrame:
+    """A table with a row for each draw, from figures by chain and draw, under ArviZ's names."""
+    return pd.DataFrame({name: np.ravel(values) for name, values in figures.items()})
+
+
 def chain_outcome(
     target: Target,
     settings: Backend,
@@ -94,6 +99,11 @@ def joined(old: Outcome, new: Outcome, target: Target, settings: Backend) -> Out
     table = pd.concat([first, second]).sort_values("chain", kind="stable", ignore_index=True)
     totals = {n: old.diagnostics[n] + v for n, v in new.diagnostics.items() if n in _COUNTS}
     diagnostics = new.diagnostics | totals | thermometers.summarise(table, "", "")[0]
+    before, after = (part.diagnostics.get("sample_stats") for part in (old, new))
+    diagnostics.pop("sample_stats", None)
+    if before is not None and after is not None:
+        both = {name: end_to_end(before[name].values, after[name].values) for name in after}
+        diagnostics["sample_stats"] = sample_stats(**both)
     outcome = Outcome(points, log_likelihood, diagnostics, new.checks)
     outcome = outcome.adding([check for check in old.checks if not check.ok])
     return _with_mixing(outcome, target, settings, watched)

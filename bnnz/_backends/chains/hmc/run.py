@@ -56,6 +56,7 @@ class _Draws(NamedTuple):
     met_nan: Any
     acceptance: Any
     num_steps: Any
+    energy: Any
 
 
 class _Chain(NamedTuple):
@@ -139,6 +140,12 @@ class HMCSampler(OneRound[_Chain]):
                 "acceptance": float(draws.acceptance.mean()),
                 "step_size": np.array([state.walker.step_size for state in states]),
                 "num_gradients": int(draws.num_steps.sum()),
+                "sample_stats": checks.sample_stats(
+                    diverging=draws.divergent,
+                    acceptance_rate=draws.acceptance,
+                    n_steps=draws.num_steps,
+                    energy=draws.energy,
+                ),
             },
             (
                 check_divergences(num_divergent, draws.divergent.size, self.settings),
@@ -203,12 +210,14 @@ def _walk(
         if num_leapfrog is None:
             state, info = blackjax.nuts.build_kernel()(*common, old.step_size, metric)
             ends = (info.trajectory_leftmost_state, info.trajectory_rightmost_state)
-            met_nan = jnp.isnan(ends[0].logdensity + ends[1].logdensity)
+            met_nan, energy = jnp.isnan(ends[0].logdensity + ends[1].logdensity), info.energy
         else:  # a fixed length in time could return to its start
             step = old.step_size * jax.random.uniform(jitter_key, minval=0.5, maxval=1.5)
             state, info = blackjax.hmc.build_kernel(_leapfrog_to_nan)(
                 *common, step, metric, num_leapfrog
             )
+            kinetic_energy = blackjax.mcmc.metrics.default_metric(metric).kinetic_energy
+            energy = kinetic_energy(info.momentum) - old.state.logdensity  # the end may be refused
             # It runs on past a divergence, so a NaN where the prior is negligible may be overflow.
             end, start = (target.densities(s.position)[0] for s in (info.proposal, old.state))
             met_nan = _is_nan(info.proposal) & (end > start - population.IMPLAUSIBLE)
@@ -239,6 +248,7 @@ def _walk(
             met_nan,
             info.acceptance_rate,
             info.num_integration_steps,
+            energy,
         )
 
     state = blackjax.hmc.init(walker.state.position, target.log_density)  # annealing moves it

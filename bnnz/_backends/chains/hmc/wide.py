@@ -51,6 +51,9 @@ class WideHMC(ChainGroups):
         positions, table, readings = self.gather(states)
         figures = self.figures(states, readings)
         figures["acceptance"] = float(readings.figure.mean())
+        figures["sample_stats"] = checks.sample_stats(
+            diverging=readings.is_divergent > 0, acceptance_rate=readings.figure
+        )
         own = (
             check_divergences(figures["num_divergences"], readings.figure.size, self.settings),
             check_nans(figures["num_nans"]),

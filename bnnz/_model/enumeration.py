@@ -1,0 +1,177 @@
+"""Discrete latents, which NumPyro's enumeration sums out of the likelihood."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+from numpyro import handlers
+from numpyro.ops.provenance import eval_provenance
+from numpyro.primitives import Messenger
+
+from bnnz._model import observed
+from bnnz._model.adapters import Adapter, Model
+from bnnz._model.execution import (
+    DERIVED,
+    IN_LOOP,
+    SUMMED,
+    Sites,
+    execute,
+    from_values,
+    log_density_of,
+)
+from bnnz._model.prior import is_imputed
+
+MARGINAL = "/marginal"  # the factor that is the whole likelihood
+_IMPOSSIBLE = -1e30  # a log probability that sums with no NaN
+_RULES = (
+    "To sum out a discrete latent, NumPyro needs a plate for each batch axis of it and of the "
+    "observed sites, and code that broadcasts over more axes on the left."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Summed(Adapter):
+    """The model runs once for its continuous latents, and again for the sum over `names`.
+
+    No density rests on its other discrete latents. With `forced` values, the sum has one term.
+    NumPyro cannot draw a latent that it summed in a loop. Then `undrawn` names the discrete sites,
+    and the deterministic ones that rest on them.
+    """
+
+    names: tuple[str, ...] = ()
+    undrawn: tuple[str, ...] = ()
+    forced: Mapping[str, jax.Array] | None = None
+
+    def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
+        if y is None or not self.names:
+            with _Survey(is_summed=False):
+                self.model(x, y)
+            return
+        from numpyro.contrib.funsor import enum, log_density
+
+        with self._given_the_rest(x, y) as (model, first_dim):
+            total, _ = log_density(enum(model, first_dim), (x, y), {}, {})
+        numpyro.factor(MARGINAL, total)
+
+    def draw(self, x: jax.Array, y: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+        """The summed sites, from their posterior given the other latents."""
+        from numpyro.contrib.funsor import infer_discrete
+
+        with self._given_the_rest(x, y) as (model, _), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Explicitly requested dtype"
+            )  # funsor asks for float64
+            sites = handlers.trace(infer_discrete(model, rng_key=key)).get_trace(x, y)
+        return {name: sites[name]["value"] for name in self.names}
+
+    @contextlib.contextmanager
+    def _given_the_rest(self, x: jax.Array, y: jax.Array) -> Iterator[tuple[Model, int]]:
+        from numpyro.contrib.funsor import config_enumerate
+
+        with _Survey(is_summed=True) as survey:
+            self.model(x, y)
+        held = {name: value for name, value in survey.latents.items() if name not in self.names}
+        model = handlers.block(handlers.substitute(self.model, held), hide=list(held))
+        try:
+            with handlers.block():
+                yield config_enumerate(_Weighing(model, self.forced or {})), -1 - survey.depth
+        except (ValueError, TypeError, IndexError, KeyError, AssertionError) as error:
+            raise ValueError(f"The sum over {list(self.names)} failed. {_RULES}") from error
+
+
+def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -> Summed:
+    """The model with its discrete latents summed out. `values` has all the latents' shapes."""
+    discrete = [name for name, site in sites.items() if site["type"] == "discrete"]
+
+    def dependants(**inputs: Any) -> dict[str, Any]:
+        found = execute(
+            Summed(model), inputs["/x"], inputs["/y"], from_values(inputs), None, inputs
+        )
+        return {
+            name: site["value"] if site["type"] in DERIVED else jax.tree.leaves(site["fn"])
+            for name, site in found.items()
+            if site["type"] != "mutable"
+        }
+
+    names, followers = set[str](), list(discrete)
+    for name, sources in eval_provenance(dependants, **values, **{"/x": x, "/y": y}).items():
+        parents = set().union(*jax.tree.leaves(sources)).intersection(discrete) - {name}
+        site = sites[name]
+        if site["type"] == "deterministic":
+            followers += [name] * bool(parents)
+            continue
+        if parents and not site["is_observed"] and site["type"] != "discrete":
+            raise ValueError(
+                f"The prior of site {name!r} may depend on the discrete latent {min(parents)!r}. "
+                "Write it as a numpyro.distributions.MixtureSameFamily, or multiply a latent of "
+                "its own by what the discrete one selects."
+            )
+        names |= parents
+    for name in names:
+        if not observed.base_of(sites[name]["fn"]).has_enumerate_support:
+            raise ValueError(
+                f"Site {name!r} is a discrete latent with no end to its values, or one inside "
+                "to_event. Give it a Categorical over those that matter, in a plate."
+            )
+    undrawn = followers if any(IN_LOOP in sites[name] for name in names) else ()
+    return Summed(model, tuple(name for name in discrete if name in names), tuple(undrawn))
+
+
+def one_term(model: Summed, x: Any, y: Any, point: dict[str, jax.Array]) -> jax.Array:
+    """One term of the sum, as enumeration finds it and as the plain model does."""
+    forced = dataclasses.replace(model, forced={name: point[name] for name in model.names})
+    sites = execute(forced, x, y, from_values(point), None, point)
+    marginal = log_density_of(sites.pop(MARGINAL))
+    terms = [
+        log_density_of(site | {"fn": _unmasked_if_imputed(site)}).sum()
+        for name, site in sites.items()
+        if site.get("is_observed") or name in model.names
+    ]
+    return jnp.stack([marginal, sum(terms)])
+
+
+def _unmasked_if_imputed(site: dict[str, Any]) -> Any:
+    return observed.unmasked(site["fn"]) if is_imputed(site) else site["fn"]
+
+
+class _Survey(Messenger):
+    """Notes the latents' values and the plates' depth, and marks what the sum stands for."""
+
+    def __init__(self, is_summed: bool) -> None:
+        super().__init__()
+        self.is_summed, self.depth = is_summed, 0
+        self.latents: dict[str, Any] = {}
+
+    def __enter__(self) -> "_Survey":
+        super().__enter__()
+        return self
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and (self.is_summed or not msg["is_observed"]):
+            msg[SUMMED] = True
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] != "deterministic" and "name" in msg and msg["value"] is not None:
+            self.depth = max([self.depth, *(-p.dim for p in msg.get("cond_indep_stack", ()))])
+            if msg["type"] != "plate" and not msg.get("is_observed"):
+                self.latents[msg["name"]] = msg["value"]
+
+
+class _Weighing(Messenger):
+    def __init__(self, model: Model, forced: Mapping[str, jax.Array]) -> None:
+        super().__init__(model)
+        self.forced = forced
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample":  # under a mask, each of its values would count as 1
+            msg["fn"] = _unmasked_if_imputed(msg)
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["name"] in self.forced:
+            is_chosen = msg["value"] == self.forced[msg["name"]]
+            numpyro.factor(f"{msg['name']}/forced", jnp.where(is_chosen, 0.0, _IMPOSSIBLE))

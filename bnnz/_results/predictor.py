@@ -1,0 +1,39 @@
+"""From a posterior's points and a user's inputs to a prediction."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bnnz._core import tables
+from bnnz._results import new_rows, unknown_inputs
+from bnnz._results.blockwise import make_mixture
+from bnnz._results.prediction import Prediction, Rows
+from bnnz._results.sites import Site
+
+
+def predict_site(
+    site: Site, points: dict[str, np.ndarray], weights: np.ndarray | None, x: Any, fresh: Any
+) -> Prediction:
+    """What `Result.predict` describes. With no weights, the points weigh alike."""
+    target, encoding = site.target, site.encoding
+    if weights is None:
+        count = len(next(iter(points.values())))
+        weights = np.full(count, 1 / count)
+    inputs = encoding.x.encode(x)
+    dropped = new_rows.fresh_sites(target, inputs, fresh)
+    new_rows.require_rows(target, inputs, bool(dropped))
+    encoding.x.warn_if_far(inputs, target.x)
+    points = {name: values for name, values in points.items() if name not in dropped}
+    rows = Rows(tables.index_of(x), (partial(_seen, site, inputs, not dropped),), site.own_targets)
+    if encoding.x.unknown_in(inputs) is None:
+        return Prediction(make_mixture(target, points, weights, inputs), encoding.y, rows)
+    blend = unknown_inputs.averaged(target, points, weights, inputs, encoding.y)
+    return Prediction(blend, encoding.y, rows)
+
+
+def _seen(site: Site, x: np.ndarray, keeps_latents: bool, y: Any) -> np.ndarray | None:
+    targets = site.encoding.y.encode(y)
+    if keeps_latents:
+        new_rows.warn_of_other_targets(site.target, x, targets)
+    return new_rows.seen_entries(site.target, x, targets)

@@ -1,0 +1,65 @@
+"""A model's sites under each draw, on the training rows: densities, and replicas of the data."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnz._model import enumeration, observed
+from bnnz._model.component import Component
+from bnnz._model.execution import DERIVED, DRAW_KEY, Sites, as_key, log_density_of, random_words
+from bnnz._target.target import Target, Values, map_points
+
+Arrays = dict[str, np.ndarray]
+_WORDS = "/words"
+
+
+def observations(target: Target, values: Values) -> Values:
+    """What each observed site sees."""
+    return {name: site["value"] for name, site in _data_sites(target.sites_at(values)).items()}
+
+
+def log_densities(target: Target, values: Values) -> Values:
+    """Those of the likelihood's sites, given any discrete latents that have draws."""
+    if target.program.undrawn:
+        return {"y": log_density_of(target.sites_at(values)[enumeration.MARGINAL])}
+    left_out = (*target.program.prior_factors, enumeration.MARGINAL)
+    sites = target.sites_at(values).items()
+    return {n: log_density_of(s) for n, s in sites if s.get("is_observed") and n not in left_out}
+
+
+def log_prior(target: Target, values: Values) -> Values:
+    """The tempered log prior of the sites' values."""
+    return {"log_prior": target.value_densities(target.position_at(values))[0]}
+
+
+def replicated(target: Target, draws: Arrays, seed: int) -> Arrays:
+    """For each draw, new values of each observed site, given the data at the others."""
+    words = random_words(np.random.default_rng([seed, 3]), len(next(iter(draws.values()))))
+    return map_points(_replicas, target, draws | {_WORDS: words})
+
+
+def prior_draws(target: Target, count: int, seed: int) -> Arrays:
+    """Of the latent sites and the deterministic ones."""
+    words = random_words(np.random.default_rng([seed, 4]), count)
+    return map_points(_from_prior, target.centred(), words)
+
+
+def _data_sites(sites: Sites) -> Sites:
+    return {n: s for n, s in sites.items() if s.get("is_observed") and not observed.is_factor(s)}
+
+
+def _replicas(target: Target, values: Values) -> Values:
+    sites = _data_sites(target.sites_at(values))
+    keys = jax.random.split(as_key(values[_WORDS]), len(sites))
+    return {
+        name: Component(site["fn"], jnp.shape(site["value"]), None).sample(key)
+        for key, (name, site) in zip(keys, sites.items(), strict=True)
+    }
+
+
+def _from_prior(target: Target, words: jax.Array) -> Values:
+    sites = target.sites_at(target.values_from_prior(words) | {DRAW_KEY: as_key(words[::-1])})
+    kinds = ("sample", "discrete", *DERIVED)
+    return {
+        n: s["value"] for n, s in sites.items() if s["type"] in kinds and not s.get("is_observed")
+    }

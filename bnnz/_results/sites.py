@@ -1,0 +1,143 @@
+"""One of several observed sites, as a model of its own that observes its columns of y."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.primitives import Messenger
+
+from bnnz._compile.cache import jit_once
+from bnnz._core import tables
+from bnnz._core.bundles import Bundle
+from bnnz._core.encoding import Encoding, Labels, Numbers
+from bnnz._model import observed
+from bnnz._model.adapters import Adapter
+from bnnz._model.execution import SUMMED, execute, from_values
+from bnnz._model.inspection import inspect_model, require_unchanged
+from bnnz._target.data_checks import some_points, with_rows
+from bnnz._target.target import Target, Values
+
+
+class Site(NamedTuple):
+    """What predicts a site. `columns` are its places in a row of y, or None if it has them all."""
+
+    target: Target
+    encoding: Encoding
+    whole: Numbers | Labels
+    columns: np.ndarray | None = None
+
+    def own_targets(self, y: Any) -> Any:
+        """Its part of a whole y, with any index. Anything else is taken to be that part."""
+        if self.columns is None:
+            return y
+        assert isinstance(self.whole, Numbers)
+        if isinstance(self.whole.reader, Bundle) and hasattr(y, "keys"):
+            key = self.whole.reader.sources[self.columns[0]]
+            if self.whole.reader.sources.count(key) == len(self.columns) and key in y:
+                return y[key]
+        elif tables.as_array("y", y)[0:1].size == len(self.columns):
+            names = self.whole.columns
+            return tables.match_columns("y", y, names and tuple(names[i] for i in self.columns))
+        table = dataclasses.replace(self.whole, allow_nan=True).read(y)
+        own = table.reshape(len(table), -1)[:, self.columns]
+        return own.reshape(len(table), *self.encoding.y.row_shape)
+
+
+def columns_by_site(target: Target) -> dict[str, np.ndarray]:
+    """For each site that observes some of y's columns as they are, their places in a row."""
+    require_unchanged(target.program)
+    y, point = np.asarray(target.y), some_points(target, 1)[0]
+    table, found = y.reshape(len(y), -1), {}
+    numbered = np.broadcast_to(np.arange(table.shape[1], dtype=y.dtype), table.shape)
+    real, places = (
+        jax.device_get(_observed(with_rows(target, target.x, own), point))
+        for own in (y, numbered.reshape(y.shape))
+    )
+    for name, values in real.items():
+        if np.shape(values)[:1] == (len(y),):
+            columns = np.ravel(places[name][0]).clip(0, table.shape[1] - 1).astype(int)
+            is_seen = ~np.isnan(own := table[:, columns])
+            if (
+                np.array_equal(values.reshape(own.shape)[is_seen], own[is_seen])
+                and (places[name].reshape(own.shape) == columns).all()
+            ):
+                found[name] = columns
+    return found
+
+
+def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
+    """The site of this name, or the only one. Raises ValueError if there is no such site."""
+    response, is_packed = target.program.response, getattr(encoding.y, "reader", None)
+    if response and not is_packed and name in (None, response.name, _shown(response.name)):
+        return Site(target, encoding, encoding.y)
+    found = columns_by_site(target)
+    if not found:
+        raise ValueError(
+            "Predictions need a site that observes y itself, or whole columns of it, and this "
+            "model observes other parts or functions of y. Use obs=y, with a "
+            "TransformedDistribution if need be, or pass Result.draws to numpyro.infer.Predictive."
+        )
+    matches = [own for own in found if name in (None, own, _shown(own))]
+    if len(matches) != 1:
+        raise ValueError(
+            f"The model observes the sites {list(map(_shown, found))}. Name one, as in "
+            f"predict(x, site={_shown(next(iter(found)))!r})."
+        )
+    columns, y = found[matches[0]], np.asarray(target.y)
+    row = np.nan_to_num(y[0]).ravel()
+    model = _OneSite(target.program.model, matches[0], tuple(columns), tuple(row), y.shape[1:])
+    own = tables.drop_unit_column(y.reshape(len(y), -1)[:, columns])
+    program = inspect_model(model, target.x, own)
+    assert program.response is not None
+    part: Numbers | Labels = Numbers(
+        "y", None, own.shape[1:], program.response.discrete, allow_nan=True
+    )
+    if program.response.num_classes:
+        part = Labels(np.arange(program.response.num_classes), has_fillers=True, allow_nan=True)
+    view = with_rows(dataclasses.replace(target, program=program), target.x, own)
+    return Site(view, Encoding(encoding.x, part), encoding.y, columns)
+
+
+def _shown(name: str) -> str:
+    """Without the suffix that `obs_mask` adds."""
+    return name.removesuffix("_observed")
+
+
+@jit_once()
+def _observed(target: Target, point: Values) -> Values:
+    sites = execute(target.program.model, target.x, target.y, from_values(point))
+    return {name: site["value"] for name, site in sites.items() if site.get("is_observed")}
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneSite(Adapter):
+    """It serves only to predict, when the other observed sites are drawn like any new latent."""
+
+    name: str
+    columns: tuple[int, ...]
+    filler: tuple[Any, ...]
+    row_shape: tuple[int, ...]
+
+    def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
+        if y is None:
+            self.model(x, None)
+            return
+        table = jnp.tile(jnp.asarray(self.filler, y.dtype), (len(y), 1))
+        table = table.at[:, np.array(self.columns)].set(y.reshape(len(y), -1))
+        with _Alone(self.name, y):
+            self.model(x, table.reshape(len(y), *self.row_shape))
+
+
+class _Alone(Messenger):
+    def __init__(self, name: str, y: jax.Array) -> None:
+        super().__init__()
+        self.name, self.y = name, y
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["name"] == self.name:
+            value = jnp.asarray(msg["value"])
+            msg["value"], msg[SUMMED] = self.y.reshape(value.shape).astype(value.dtype), False
+        elif msg["type"] == "sample" and (msg["is_observed"] or observed.is_factor(msg)):
+            msg["stop"] = True

@@ -1,0 +1,46 @@
+"""Predictions for rows that lack an input, as an average over the values of similar rows."""
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from bnnz._compile.blocks import take
+from bnnz._core.encoding import Labels, Numbers
+from bnnz._results.blend import Blend
+from bnnz._results.blockwise import make_mixture
+from bnnz._target.target import Target
+
+_NUM_DONORS = 16
+_MOST_CANDIDATES = 5000
+_LEAST_POINTS = 8  # for each donor, if they are to share the posterior's points out
+
+
+def completions(training: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Copies of x, whose gaps come from the training rows that are nearest in its other columns."""
+    rng, gaps = np.random.default_rng(0), np.isnan(x)
+    candidates = rng.permutation(training)[:_MOST_CANDIDATES]  # so that ties fall at random
+    copies = np.repeat(x[None], min(_NUM_DONORS, len(candidates)), axis=0)
+    for row in np.flatnonzero(gaps.any(axis=1)):
+        known = ~gaps[row]
+        distances = cdist(x[None, row, known], candidates[:, known])[0]
+        donors = candidates[np.argsort(distances, kind="stable")[: len(copies)]]
+        copies[:, row, ~known] = donors[:, ~known]
+    return copies
+
+
+def averaged(
+    target: Target,
+    points: dict[str, np.ndarray],
+    weights: np.ndarray,
+    x: np.ndarray,
+    encoding: Numbers | Labels,
+) -> Blend:
+    """Each copy gets a share of the points, so a complete row's prediction is the usual one."""
+    copies, used = completions(np.asarray(target.x), x), np.flatnonzero(weights)
+    stride = len(copies) if len(used) >= _LEAST_POINTS * len(copies) else 1
+    shares = [used[number % stride :: stride] for number in range(len(copies))]
+    masses = np.array([weights[share].sum() for share in shares])
+    mixtures = [
+        make_mixture(target, take(points, share), weights[share] / mass, copy)
+        for share, mass, copy in zip(shares, masses, copies, strict=True)
+    ]
+    return Blend(mixtures, [encoding] * len(copies), masses)

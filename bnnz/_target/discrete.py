@@ -1,0 +1,72 @@
+"""Draws of the discrete latents, which the samplers never see."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from bnnz._compile.cache import jit_once
+from bnnz._model import enumeration
+from bnnz._model.execution import DRAW_KEY, Choose, as_key, execute, from_values, random_words
+from bnnz._target.data_checks import some_points
+from bnnz._target.target import Target, Values, map_points
+
+_WORDS = "/words"
+
+
+def with_discrete(
+    target: Target, points: dict[str, np.ndarray], seed: int
+) -> dict[str, np.ndarray]:
+    """The points, each with a draw of the discrete latents given it and the data."""
+    if not target.program.discrete or target.program.undrawn:
+        return points
+    words = random_words(np.random.default_rng([seed, 2]), len(next(iter(points.values()))))
+    return points | map_points(_draw, target, points | {_WORDS: words})
+
+
+def require_true_sum(target: Target) -> None:
+    """Raise if enumeration gets a term of its sum wrong, as it does when entries interact.
+
+    NumPyro has no way to force the steps of a loop, so a model with those goes unchecked.
+    """
+    found = _one_term(target, some_points(target, 1)[0])
+    if found is not None and not np.isclose(
+        found[0], found[1], rtol=1e-3, atol=1e-2, equal_nan=True
+    ):
+        raise ValueError(
+            f"The sum over {[name for name, _ in target.program.discrete]} comes out wrong. Each "
+            "entry of a discrete latent in a plate may affect only that entry of the plate's "
+            "sites, and the model must broadcast over more axes on the left. Sample entries that "
+            "interact as sites of their own."
+        )
+
+
+def _draw(target: Target, point: Values) -> Values:
+    model, given = target.program.model, {}
+    assert isinstance(model, enumeration.Summed)
+    key, other = jax.random.split(as_key(point[_WORDS]))
+    if model.names:
+        execute(lambda x, y: given.update(model.draw(x, y, key)), *_at(target, point))
+    shapes = dict(target.program.discrete)
+    given = {name: value.reshape(shapes[name]) for name, value in given.items()}
+    sites = execute(_unsummed(model), *_at(target, point), None, given | {DRAW_KEY: other})
+    return {name: sites[name]["value"] for name in shapes}
+
+
+@jit_once()
+def _one_term(target: Target, point: Values) -> jax.Array | None:
+    model = target.program.model
+    assert isinstance(model, enumeration.Summed)
+    sites = execute(_unsummed(model), *_at(target, point), None, {DRAW_KEY: jax.random.key(0)})
+    if not model.names or model.undrawn:
+        return None
+    drawn = {name: sites[name]["value"] for name, _ in target.program.discrete}
+    return enumeration.one_term(model, target.x, target.y, point | drawn)
+
+
+def _unsummed(model: enumeration.Summed) -> enumeration.Summed:
+    return dataclasses.replace(model, names=())
+
+
+def _at(target: Target, point: Values) -> tuple[jax.Array, jax.Array, Choose]:
+    return target.x, target.y, from_values(point)
