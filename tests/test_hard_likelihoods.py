@@ -162,8 +162,7 @@ def test_eight_schools_funnel(backend):
 
     result = fit(schools, errors, y, backend=backend)
     assert_evidence(result, np.log(integrate.quad(integrand, 0, np.inf)[0] / 1e14))
-    with pytest.raises(ValueError, match="'effect' has one value per training row"):
-        result.predict(errors)
+    assert result.predict(errors[:2]).std.min() > errors[:2].min()  # new schools, with new effects
 
 
 def test_a_prior_with_no_cube_transform_works_where_none_is_needed():

@@ -53,8 +53,8 @@ def require_gaps_observed(target: Target) -> None:
     )
     if wanted not in found:
         raise ValueError(
-            f"y has {wanted} missing values, but the model's observed sites get {found[0]}. Pass each "
-            "to one site's obs as it is, with no cast to integers, or drop those rows."
+            f"y has {wanted} missing values, but the model's observed sites get {found[0]}. "
+            "Pass each to one site's obs as it is, with no cast to integers, or drop those rows."
         )
 
 

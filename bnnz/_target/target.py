@@ -15,7 +15,6 @@ from bnnz._compile.cache import jit, jit_inner
 from bnnz._core.temperature import Temperature
 from bnnz._model import coordinates, quantiles, tempering, vague
 from bnnz._model.execution import (
-    DERIVED,
     Choose,
     Sites,
     as_key,
@@ -161,7 +160,8 @@ class Target:
     def derived(self, values: Values) -> Values:
         """The deterministic sites, given the latent ones."""
         sites = self.sites_at(values)
-        return {n: site["value"] for n, site in sites.items() if site["type"] in DERIVED}
+        known = (name for name in self.program.deterministic if name not in self.program.undrawn)
+        return {name: sites[name]["value"] for name in known}
 
     def split(self, position: jax.Array) -> Values:
         """A flat position's pieces, by site."""
