@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-end-to-end test-ecosystem test-slow lint package benchmarks
+.PHONY: demo test test-end-to-end test-ecosystem test-slow lint docs package benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/rank_networks.py
@@ -26,6 +26,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# ruff lays out the signatures, so it must be on the path.
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
 # Build a wheel from the source distribution, and read the data from it outside the checkout.
 package: $(VENV)/.dev

@@ -54,7 +54,7 @@ def offline(monkeypatch, tmp_path):
 )
 def test_examples_run(page, offline):
     names = {"__name__": "__main__"}
-    if page.name != "README.md":  # the other pages go on from its example
+    if page.name not in ("README.md", "index.md"):  # the other pages go on from their example
         train, test = bnnz.datasets.boston(split=7)
         net = bnnz.MLP((2,))
         names |= {"bnnz": bnnz, "np": np, "train": train, "test": test, "net": net}

@@ -33,7 +33,7 @@ class Likelihood(abc.ABC):
     it is discrete, and is standardised only if it covers the real line. A network with your
     likelihood counts as your own model, so `load` needs it as `model`.
 
-    Example:
+    Examples:
         >>> import bnnz, numpyro, numpyro.distributions as dist
         >>> class LaplaceNoise(bnnz.Likelihood):
         ...     def distribution(self, outputs):

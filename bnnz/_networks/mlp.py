@@ -42,7 +42,7 @@ class MLP(Network):
         ordered_biases: Keep each hidden layer's biases in ascending order. That labels the
             units, and leaves the evidence and the predictions unchanged. It needs normal biases.
 
-    Example:
+    Examples:
         >>> import bnnz
         >>> bnnz.MLP([4, 4], activation="relu", prior=bnnz.NormalPrior()).hidden
         (4, 4)

@@ -59,7 +59,7 @@ def fit(
     Warns:
         SamplingWarning: If the run fails a check. See `Result.diagnose`.
 
-    Example:
+    Examples:
         >>> import bnnz
         >>> train, test = bnnz.datasets.boston(split=7)
         >>> posterior = bnnz.fit(bnnz.MLP(()), *train, backend="smc", progress=False)

@@ -83,7 +83,7 @@ def bracket_evidence(
     Warns:
         SamplingWarning: If the two directions hardly overlap, or contradict the result.
 
-    Example:
+    Examples:
         >>> import bnnz
         >>> train, _ = bnnz.datasets.boston(split=7)
         >>> result = bnnz.fit(bnnz.MLP(()), *train, backend="smc", progress=False)

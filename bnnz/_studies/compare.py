@@ -111,7 +111,7 @@ def compare(
         SamplingWarning: If the errors or the bounds leave the first place open, or a run failed a
             check or failed.
 
-    Example:
+    Examples:
         >>> import bnnz
         >>> train, test = bnnz.datasets.boston(split=7)
         >>> nets = {"fixed noise": bnnz.MLP((), likelihood=bnnz.Regression(noise_scale=1.0))}

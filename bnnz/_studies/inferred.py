@@ -44,7 +44,7 @@ class InferredTemperature(BuiltIn):
         tempered_predictions: False predicts with the untempered likelihood, as `fit` would.
         observed: The name of the site that observes y.
 
-    Example:
+    Examples:
         >>> import bnnz
         >>> net = bnnz.MLP((4,), prior=bnnz.NormalPrior(), likelihood=bnnz.Classification())
         >>> model = bnnz.InferredTemperature(net, tempering="apart")

@@ -39,7 +39,7 @@ def prior_predictive(
         num_draws: The number of networks drawn from the prior.
         seed: The same seed gives the same networks.
 
-    Example:
+    Examples:
         >>> import bnnz
         >>> prediction = bnnz.prior_predictive(bnnz.MLP((4,)), [0.0, 1.0, 2.0])
         >>> prediction.sample(5).shape

@@ -27,7 +27,7 @@ def boston(split: int | None = None, *, raw: bool = False) -> Any:
         `(train, test)`, each a named tuple `(x, y)` of arrays, or of a DataFrame and a Series if
         `raw`. With `raw` and no split, the whole table as one such `(x, y)`.
 
-    Example:
+    Examples:
         >>> train, test = boston(split=7)
         >>> train.x.shape
         (253, 13)

@@ -38,7 +38,7 @@ def teacher(
     Returns:
         `(train, test)`, each a named tuple `(x, y)`. y counts from 0.
 
-    Example:
+    Examples:
         >>> train, test = teacher((10,), num_votes=4)
         >>> train.x.shape
         (100, 5)

@@ -1,10 +1,8 @@
-"""Write docs/api.md from the docstrings. A test fails while that page is out of date."""
+"""The public names, with their arguments."""
 
 import functools
 import inspect
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import bnnz
@@ -15,14 +13,8 @@ from bnnz._studies.bracket import Bracket
 from bnnz._studies.choice import TemperatureChoice
 from bnnz._studies.compare import Comparison
 
-PAGE = Path(__file__).with_name("api.md")
 _RETURNED = (Bracket, Comparison, Report, Results, TemperatureChoice, Weighted)
 _NEVER_MADE_BY_HAND = (*_RETURNED, bnnz.Result, bnnz.Prediction)
-_INTRODUCTION = """# API reference
-
-`python docs/make_api.py` writes this page from the docstrings. The names here keep working in every
-later release. Anything else is private.
-"""
 
 
 def sections() -> dict[str, dict[str, Any]]:
@@ -63,38 +55,3 @@ def signatures() -> Iterator[str]:
         for name, item in items.items():
             yield signature(name, item)
             yield from (signature(f"{name}.{part}", m) for part, m in members(item).items())
-
-
-def markdown(item: Any) -> str:
-    """A docstring, with its sections of named entries as lists, and its examples as code."""
-    text, *rest = re.split(r"^([A-Z]\w+):\n", inspect.getdoc(item) or "", flags=re.MULTILINE)
-    blocks = [text.strip()]
-    for title, body in zip(rest[::2], rest[1::2], strict=True):
-        body = re.sub(r"^    ", "", body, flags=re.MULTILINE).strip()
-        if title == "Example":
-            blocks.append(f"```pycon\n{body}\n```")
-        elif title in ("Args", "Attributes", "Raises", "Warns"):
-            entries = re.sub(r"^(\w[\w, ]*):", r"- `\1`:", re.sub(r"\n +", " ", body), flags=re.M)
-            blocks.append(entries if title == "Args" else f"{title}:\n\n{entries}")
-        else:
-            blocks.append(f"{title}: {body}")
-    return "\n\n".join(blocks)
-
-
-def page() -> str:
-    blocks = [_INTRODUCTION.strip()]
-    for title, items in sections().items():
-        blocks.append(f"## {title}")
-        for name, item in items.items():
-            blocks += [
-                f"### {name.rpartition('.')[2]}",
-                f"`{signature(name, item)}`",
-                markdown(item),
-            ]
-            for part, member in members(item).items():
-                blocks.append(f"**`{signature('.' + part, member)}`** {markdown(member)}".strip())
-    return "\n\n".join(blocks) + "\n"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
