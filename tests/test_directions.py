@@ -1,5 +1,7 @@
 """SMC's way back and its bounds, its diagonal metric, and the effort that it chooses."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -14,7 +16,7 @@ from bnnz._backends.evidence import pilot, plan
 from bnnz._backends.evidence.smc import budget, replicates, settings
 from bnnz._backends.kernels import diagonal
 from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._diagnostics import directions
+from bnnz._diagnostics import directions, mixing
 from bnnz._diagnostics.directions import Estimate
 from bnnz._running.driver import drive
 from bnnz._running.preparation import prepare
@@ -150,3 +152,26 @@ def test_a_hierarchical_regression_beyond_2000_dimensions():
     )
     result = fit(network, x, y, backend=bnnz.SMC(num_particles=128), standardize=False)
     assert_evidence(result, exact, most=0.2)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.4, 0.9])
+def test_the_frozen_share_is_the_variance_that_stays_with_a_particle(share):
+    rng = np.random.default_rng(0)
+    traces = share**0.5 * rng.normal(size=2000) + (1 - share) ** 0.5 * rng.normal(size=(9, 2000))
+    traces[:, 0] = -1e9  # one that is stuck far down counts for no more than any other
+    found = mixing.frozen_share(traces, np.full(2000, 1 / 2000))
+    assert found == pytest.approx(6 / np.pi * np.arcsin(share / 2), abs=4 / 2000**0.5)
+    assert mixing.frozen_share(np.ones((9, 7)), np.full(7, 1 / 7)) == 0
+
+
+@pytest.mark.parametrize("is_walled", [False, True])
+def test_particles_that_are_held_at_different_fits_are_flagged(is_walled):
+    def model(x, y=None):
+        a = numpyro.sample("a", dist.Normal().expand([40]))
+        # Ridges of different heights, with or without deep troughs between them.
+        troughs = 1e4 * is_walled * jnp.sin(4 * a[0]) ** 2
+        numpyro.sample("y", LogValue(-4 * a[0] - troughs), obs=y)
+
+    backend = bnnz.SMC(num_particles=256, target_ess=0.98)
+    with warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning):
+        assert ("frozen" in failed(fit(model, [0.0], [0.0], backend=backend))) == is_walled

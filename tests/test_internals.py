@@ -191,13 +191,14 @@ def test_numpyros_mask_is_a_wrapper_that_holds_it():
 
 def test_numpyros_reparam_has_its_site_on_the_stack():
     def replace(name, fn, value):
-        seen.append((reparameterised.source(), reparameterised.settings()))
+        seen.append((reparameterised.is_under_way(), reparameterised.settings()))
         return fn, value
 
     seen = []
     with numpyro.handlers.seed(rng_seed=0), numpyro.handlers.reparam(config={"a": replace}):
         numpyro.sample("a", dist.Normal(), infer={"tempered": False})
-    assert seen == [("The function of site 'a'", {"tempered": False})]
+    assert seen == [(True, {"tempered": False})]
+    assert not reparameterised.is_under_way()
 
 
 def test_jax_clamps_an_index_and_wraps_a_negative_one_in_the_known_way():

@@ -41,7 +41,8 @@ def test_bands_of_a_regression(regression):
     ax = drawn(bnnz.plot.bands, regression, X, Y, along="dose", limits=(-5, 5), prob=0.8)
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("dose", "response")
     grid, mean = ax.lines[0].get_data()
-    prediction = regression.predict(pd.DataFrame(dict(X.median()) | {"dose": grid}))
+    typical = X.loc[((X - X.median()).abs() / X.std()).sum(axis=1).idxmin()]
+    prediction = regression.predict(pd.DataFrame(dict(typical) | {"dose": grid}))
     np.testing.assert_allclose(mean, prediction.mean)
     outer, inner = (band.get_paths()[0].vertices[:, 1] for band in ax.collections)
     assert outer.max() == pytest.approx(prediction.interval(0.8)[1].max())

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.stats import rankdata
 
 from bnnz._diagnostics.report import Check
+
+# Up to this, a search looks for missed modes. Beyond it, a normal approximation holds next to none
+# of a mode's mass.
+MOST_SEARCHED_DIMENSIONS = 30
+# On Boston housing, networks with a known evidence read up to 0.5, and one that was 9 nats low 0.7.
+_MOST_FROZEN = 0.6
 
 
 class Drift(NamedTuple):
@@ -32,6 +39,27 @@ def check_drift(drift: Drift, remedy: str) -> Check:
         f"Further moves shift the mean log-likelihood by {drift.shift:+.2f} ± {drift.error:.2f}."
     )
     return Check("drift", abs(drift.shift) <= 3.5 * drift.error + 0.1, drift.shift, finding, remedy)
+
+
+def frozen_share(traces: np.ndarray, weights: np.ndarray) -> float:
+    """The rank correlation of `traces[move, point]`, at lags of half their length or more."""
+    ranks = rankdata(traces).reshape(traces.shape)
+    ranks -= ranks.mean(axis=0) @ weights
+    products = (ranks * weights) @ ranks.T
+    far = products[np.triu_indices(len(traces), len(traces) // 2)]
+    return float(far.mean() / variance) if (variance := products.diagonal().mean()) > 0.1 else 0.0
+
+
+def check_frozen(share: float, remedy: str) -> Check:
+    """Whether the particles still pass between better and worse fits at the posterior.
+
+    If they do not, the evidence rests on the best modes that some particle happened to enter, and
+    every replicate can have missed a better one.
+    """
+    finding = f"At the posterior, the particles' log-likelihoods keep a correlation of {share:.2f}."
+    if share > _MOST_FROZEN:
+        finding += " They are held in separate modes, so log Z may be far too low."
+    return Check("frozen", share <= _MOST_FROZEN, share, finding, remedy)
 
 
 def check_jump_distance(distance: float, least: float, remedy: str) -> Check:

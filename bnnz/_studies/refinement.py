@@ -16,7 +16,7 @@ from bnnz._running.many import Results, replacing
 
 _MOST_DOUBLINGS = 6  # of a model's effort. Equal models would otherwise never stop
 _DOUBT = 5  # errors, and nats besides, by which a run may be low if it fails one of these checks
-_MENDABLE = {"replicates", "directions", "weights", "drift", "travel", "insertion"}
+_MENDABLE = {"replicates", "directions", "weights", "drift", "frozen", "travel", "insertion"}
 
 Run = Callable[[Mapping[Any, Job]], Results]
 

@@ -25,10 +25,10 @@ from bnnz._compile.cache import jit_small
 from bnnz._core.errors import SamplingError
 from bnnz._diagnostics import directions
 from bnnz._diagnostics.directions import Estimate
+from bnnz._diagnostics.mixing import MOST_SEARCHED_DIMENSIONS
 from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target, map_points, positions_of
 
-_MOST_DIMENSIONS = 30  # beyond these, a normal approximation holds next to none of a mode's mass
 # Draws from the prior: as many as this many intermediate values allow, which is a few per cent of a
 # default run's work. The most would find a basin that holds a 15,000th of the prior.
 _WORK, _STARTS = 2**23, (128, 65536)
@@ -72,7 +72,7 @@ class _Weighed(NamedTuple):
 
 def checked(outcome: Outcome, target: Target, rng: np.random.Generator) -> Outcome:
     """The outcome with the check `modes`, if the model has few dimensions and a gradient."""
-    if target.dimension > _MOST_DIMENSIONS or not requirements.is_differentiable(target):
+    if target.dimension > MOST_SEARCHED_DIMENSIONS or not requirements.is_differentiable(target):
         return outcome
     draws = positions_of(target, take(outcome.points, outcome.some_rows(_NUM_DRAWS, rng)))
     evaluate, draws = partial(_evaluate, target), draws[np.isfinite(draws).all(axis=1)]

@@ -14,6 +14,9 @@ from bnnz._diagnostics.directions import Estimate
 from bnnz._target.target import Target, map_points
 
 _REMEDY = "Raise target_ess toward 1, raise num_particles, or set a target_error."
+_SLOWER = (
+    "Read it as a lower bound, or divide 1 - target_ess by ten, which takes three times as long."
+)
 
 
 def smc_outcome(
@@ -42,7 +45,10 @@ def smc_outcome(
     jump_distance = mixing.worst_tenth(np.mean([state.jump_distance for state in alive], axis=0))
     shares = softmax([state.log_evidence for state in alive])
     by_particle = np.concatenate([a * s.weights for a, s in zip(shares, alive, strict=True)])
-    drift = mixing.measure_drift(np.concatenate([s.settling for s in alive], axis=1), by_particle)
+    traces = np.concatenate([s.settling for s in alive], axis=1)
+    drift = mixing.measure_drift(traces, by_particle)
+    frozen = mixing.frozen_share(traces, np.concatenate([s.weights for s in alive]) / len(alive))
+    is_searched = target.dimension <= mixing.MOST_SEARCHED_DIMENSIONS
     return Outcome(
         points=map_points(Target.values, target, points.position),
         log_likelihood=log_likelihood,
@@ -69,6 +75,7 @@ def smc_outcome(
             directions.check_directions(there, back, _REMEDY),
             evidence.check_weights(variance**0.5, plan.target_ess, _REMEDY),
             mixing.check_drift(drift, _REMEDY),
+            *([] if is_searched else [mixing.check_frozen(frozen, _SLOWER)]),
             mixing.check_jump_distance(
                 jump_distance, 0.1, "Raise num_leapfrog, or leave it to bnnz."
             ),

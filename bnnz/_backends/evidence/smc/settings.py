@@ -101,7 +101,7 @@ class SMC(Backend):
 
 
 class _SMCSampler(Replicated):
-    mendable = ("replicates", "directions", "weights", "drift")
+    mendable = ("replicates", "directions", "weights", "drift", "frozen")
 
     def __init__(self, settings: SMC, target: Target, may_repeat: bool) -> None:
         self.settings, self.target, self.may_repeat = settings, target, may_repeat
