@@ -1,6 +1,7 @@
 """The path that an accelerator takes, on the CPU."""
 
 import dataclasses
+import time
 
 import jax
 import numpy as np
@@ -93,3 +94,12 @@ def test_a_block_of_a_wide_network_fits_in_memory(monkeypatch):
 def test_only_descent_leaves_the_precision_of_products_to_the_user(is_precise):
     target = TARGET if is_precise else TARGET.for_descent()
     assert ("HIGHEST" in str(jax.make_jaxpr(target.densities)(np.zeros(3)))) == is_precise
+
+
+def test_a_replicate_that_leaves_serves_the_others_in_their_precision():
+    add, answers = jit()(lambda target, a: a + 1e-10), []
+    with jax.enable_x64(True):
+        lockstep.together(
+            [lambda: answers.append(add(TARGET, np.ones(1))), lambda: time.sleep(0.2)]
+        )
+    assert np.asarray(answers[0]) > 1

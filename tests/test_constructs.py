@@ -327,3 +327,72 @@ def test_map_optimises_params_and_the_samplers_refuse_them(tmp_path):
     assert result.predict([2.0]).mean == pytest.approx(np.polyval(line, 2), abs=1e-2)
     with pytest.raises(ValueError, match=r"is a param.*backend='map'"):
         fit(likeliest, X, Y, backend="hmc")
+
+
+def test_a_prior_factor_stays_out_of_the_sum():
+    def model(x, y=None, of_z=False):
+        a = slope()
+        with numpyro.plate("rows", len(x)):
+            z = numpyro.sample("z", dist.Bernoulli(0.3))
+            numpyro.sample("y", dist.Normal(a * x + z), obs=y)
+        numpyro.factor("penalty", -5 * a**2 * (z.sum() if of_z else 1))
+
+    expected = stats.norm.logpdf(1) - 5, np.log(sum(mixture_terms(1.0))).sum()
+    np.testing.assert_allclose(densities(model, a=1.0), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="prior on the discrete latent 'z'"):
+        densities(partial(model, of_z=True), a=1.0)
+
+
+def test_masked_and_missing_rows_add_nothing_to_a_sum():
+    expected = np.log(sum(mixture_terms(1.0)))[SEEN].sum()
+
+    def model(x, y=None):
+        a = slope()
+        with numpyro.plate("rows", len(x)), handlers.mask(mask=SEEN):
+            z = numpyro.sample("z", dist.Bernoulli(0.3))
+            numpyro.sample("y", dist.Normal(a * x + z), obs=y)
+
+    assert densities(model, a=1.0)[1] == pytest.approx(expected, rel=1e-5)
+    target, _ = prepare(mixture, X, np.where(SEEN, Y, np.nan), None, True)
+    assert target.value_densities(jnp.ones(1))[1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_imputed_flag_is_summed_out_of_the_sites_that_use_it():
+    def model(x, y=None):
+        a = slope()
+        with numpyro.plate("rows", len(x)):
+            z = numpyro.sample("z", dist.Bernoulli(0.3), obs=jnp.ones(6, int), obs_mask=SEEN)
+            numpyro.sample("y", dist.Normal(a * x + z), obs=y)
+
+    zeros, ones = mixture_terms(1.0)
+    expected = np.log(ones + ~SEEN * zeros).sum()
+    assert densities(model, a=1.0)[1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_walk_beside_a_summed_chain_counts_its_prior_once():
+    def model(x, y=None, reverse=False):
+        def wander(last, _):
+            return (numpyro.sample("h", dist.Normal(last, 0.5)),) * 2
+
+        def step(last, row):
+            z = numpyro.sample("z", dist.Categorical(jnp.array([[0.7, 0.3]] * 2)[last]))
+            numpyro.sample("y", dist.Normal(row[0] + z), obs=row[1])
+            return z, None
+
+        scan(step, 0, (scan(wander, 0.0, x, reverse=reverse)[1], y))
+
+    found = densities(model, h_innovation=2 * np.diff(X, prepend=0))[1]
+    assert found == pytest.approx(np.log(sum(mixture_terms(1.0))).sum(), rel=1e-5)
+    with pytest.raises(ValueError, match="reverse=True"):
+        densities(partial(model, reverse=True), h_innovation=X)
+
+
+def test_observing_a_standardised_x_warns():
+    def model(x, y=None):
+        a = slope()
+        numpyro.sample("x", dist.Normal(a), obs=x)
+        numpyro.sample("y", dist.Normal(a * x), obs=y)
+
+    with pytest.warns(UserWarning, match="observes x"):
+        prepare(model, X, Y, True)
+    prepare(masked, X, Y, True)

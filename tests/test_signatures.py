@@ -191,3 +191,37 @@ def test_a_new_group_draws_from_the_population():
     np.testing.assert_allclose(np.cov(draws.T), expected, atol=0.55)  # four errors
     with pytest.raises(ValueError, match="latent sites are"):
         result.predict([0], fresh=["b"])
+
+
+def test_a_fresh_latent_comes_from_the_prior_as_it_was_tempered():
+    backend = bnnz.HMC(num_draws=200, num_warmup=200)
+    result = fit(effects, X, Y, backend=backend, temperature=0.25)
+    # z has the variance 4 T, and the noise 1.
+    np.testing.assert_allclose(result.predict([0.0]).std, 2**0.5, rtol=4 / 16000**0.5)
+
+
+def hurdle(x, y=None):
+    y = y or {"any": None, "size": None}
+    a = numpyro.sample("a", dist.Normal())
+    numpyro.sample("any", dist.Bernoulli(0.5 + 0 * x), obs=y["any"])
+    with numpyro.handlers.mask(mask=y["any"] != 0):
+        numpyro.sample("size", dist.Normal(a * x), obs=y["size"])
+
+
+def test_a_mask_that_rests_on_another_site_holds_in_scores():
+    y = {"any": CODES, "size": np.where(CODES, Y, -99)}
+    result, (a,) = fit(hurdle, X, y, backend=MAP), ridge(X[1::2], Y[1::2])
+    expected = stats.norm.logpdf(Y, a * X)[1:4:2].mean()
+    found = result.score(X[:4], {key: part[:4] for key, part in y.items()}, site="size")
+    assert found["log_density"] == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(ValueError, match="pass all of y"):
+        result.score(X, y["size"], site="size")
+
+
+def test_an_obs_mask_of_y_holds_for_new_rows():
+    def model(x, y=None):
+        mean, seen = x * numpyro.sample("a", dist.Normal()), None if y is None else y != -99
+        numpyro.sample("y", dist.Normal(mean), obs=y, obs_mask=seen)
+
+    result = fit(model, X, y := np.where(CODES, Y, -99), backend=MAP)
+    assert result.score(X[::-1], y[::-1]) == pytest.approx(result.score(X, y), rel=1e-5)

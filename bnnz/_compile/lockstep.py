@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from bnnz._core import jax_settings
+
 Arguments = tuple[Any, ...]
 Vectorised = Callable[[list[Arguments]], list[Any]]
 
@@ -62,14 +64,15 @@ class _Team:
 
 def together(tasks: Sequence[Callable[[], None]]) -> None:
     """Do the tasks, with their compiled calls joined."""
-    team = _Team(len(tasks))
+    team, settings = _Team(len(tasks)), jax_settings.current()
 
     def work(task: Callable[[], None]) -> None:
         _here.team = team
-        try:
-            task()
-        finally:
-            team.leave()
+        with jax_settings.applied(settings):  # one that leaves may make the others' calls
+            try:
+                task()
+            finally:
+                team.leave()
 
     with ThreadPoolExecutor(len(tasks), thread_name_prefix="bnnz") as pool:
         list(pool.map(work, tasks))

@@ -93,4 +93,5 @@ class _GapMask(Messenger):
                 "Drop such rows."
             )
         seen = ~jnp.isnan(msg["value"]) & observed.mask_of(fn, shape)
-        msg["fn"] = dist.MaskedDistribution(base.expand(shape), seen).to_event(fn.event_dim)
+        wide = base.expand(jnp.broadcast_shapes(base.batch_shape, shape))  # enumeration adds axes
+        msg["fn"] = dist.MaskedDistribution(wide, seen).to_event(fn.event_dim)

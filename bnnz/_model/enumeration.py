@@ -13,7 +13,7 @@ from numpyro import handlers
 from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
-from bnnz._model import observed
+from bnnz._model import factors, loops, observed
 from bnnz._model.adapters import Adapter, Model
 from bnnz._model.execution import (
     DERIVED,
@@ -24,9 +24,10 @@ from bnnz._model.execution import (
     from_values,
     log_density_of,
 )
-from bnnz._model.prior import is_imputed
 
 MARGINAL = "/marginal"  # the factor that is the whole likelihood
+_FORCED = "/forced"
+_FIRST_STEPS = "_PREV_"  # NumPyro's prefix for the sites of a scan's unrolled steps
 _IMPOSSIBLE = -1e30  # a log probability that sums with no NaN
 _RULES = (
     "To sum out a discrete latent, NumPyro needs a plate for each batch axis of it and of the "
@@ -40,11 +41,12 @@ class Summed(Adapter):
 
     No density rests on its other discrete latents. With `forced` values, the sum has one term.
     NumPyro cannot draw a latent that it summed in a loop. Then `undrawn` names the discrete sites,
-    and the deterministic ones that rest on them.
+    and the deterministic ones that rest on them. The prior's factors stay `apart` from the sum.
     """
 
     names: tuple[str, ...] = ()
     undrawn: tuple[str, ...] = ()
+    apart: tuple[str, ...] = ()
     forced: Mapping[str, jax.Array] | None = None
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
@@ -56,7 +58,8 @@ class Summed(Adapter):
 
         with self._given_the_rest(x, y) as (model, first_dim):
             total, _ = log_density(enum(model, first_dim), (x, y), {}, {})
-        numpyro.factor(MARGINAL, total)
+        with handlers.infer_config(config_fn=lambda site: {"likelihood": True}):
+            numpyro.factor(MARGINAL, total)
 
     def draw(self, x: jax.Array, y: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
         """The summed sites, from their posterior given the other latents."""
@@ -73,13 +76,23 @@ class Summed(Adapter):
     def _given_the_rest(self, x: jax.Array, y: jax.Array) -> Iterator[tuple[Model, int]]:
         from numpyro.contrib.funsor import config_enumerate
 
-        with _Survey(is_summed=True) as survey:
+        with _Survey(is_summed=True, apart=self.apart) as survey:
             self.model(x, y)
         held = {name: value for name, value in survey.latents.items() if name not in self.names}
-        model = handlers.block(handlers.substitute(self.model, held), hide=list(held))
+        if backward := survey.backward.intersection(held):
+            raise ValueError(
+                f"Site {min(backward)!r} is in a scan with reverse=True, which cannot stand beside "
+                "a discrete latent. Reverse its inputs and outputs instead."
+            )
+        hidden = {*held, *self.apart}
+        model = handlers.block(
+            handlers.substitute(self.model, held),
+            hide_fn=lambda site: site.get("name", "").replace(_FIRST_STEPS, "") in hidden,
+        )
+        weighing = _Weighing(model, self.names, self.forced or {})
         try:
             with handlers.block():
-                yield config_enumerate(_Weighing(model, self.forced or {})), -1 - survey.depth
+                yield config_enumerate(weighing), -1 - survey.depth
         except (ValueError, TypeError, IndexError, KeyError, AssertionError) as error:
             raise ValueError(f"The sum over {list(self.names)} failed. {_RULES}") from error
 
@@ -99,6 +112,7 @@ def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -
         }
 
     names, followers = set[str](), list(discrete)
+    apart = factors.of_prior(Summed(model), x, y, values, sites)
     for name, sources in eval_provenance(dependants, **values, **{"/x": x, "/y": y}).items():
         parents = set().union(*jax.tree.leaves(sources)).intersection(discrete) - {name}
         site = sites[name]
@@ -111,6 +125,11 @@ def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -
                 "Write it as a numpyro.distributions.MixtureSameFamily, or multiply a latent of "
                 "its own by what the discrete one selects."
             )
+        if parents and name in apart:
+            raise ValueError(
+                f"The factor {name!r} is a prior on the discrete latent {min(parents)!r}. Put it "
+                "into that site's probabilities."
+            )
         names |= parents
     for name in names:
         if not observed.base_of(sites[name]["fn"]).has_enumerate_support:
@@ -119,7 +138,7 @@ def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -
                 "to_event. Give it a Categorical over those that matter, in a plate."
             )
     undrawn = followers if any(IN_LOOP in sites[name] for name in names) else ()
-    return Summed(model, tuple(name for name in discrete if name in names), tuple(undrawn))
+    return Summed(model, tuple(name for name in discrete if name in names), tuple(undrawn), apart)
 
 
 def one_term(model: Summed, x: Any, y: Any, point: dict[str, jax.Array]) -> jax.Array:
@@ -128,23 +147,21 @@ def one_term(model: Summed, x: Any, y: Any, point: dict[str, jax.Array]) -> jax.
     sites = execute(forced, x, y, from_values(point), None, point)
     marginal = log_density_of(sites.pop(MARGINAL))
     terms = [
-        log_density_of(site | {"fn": _unmasked_if_imputed(site)}).sum()
+        log_density_of(site).sum()
         for name, site in sites.items()
-        if site.get("is_observed") or name in model.names
+        if site.get("is_observed") and name not in model.apart
     ]
+    terms += [observed.unmasked(sites[n]["fn"]).log_prob(point[n]).sum() for n in model.names]
     return jnp.stack([marginal, sum(terms)])
-
-
-def _unmasked_if_imputed(site: dict[str, Any]) -> Any:
-    return observed.unmasked(site["fn"]) if is_imputed(site) else site["fn"]
 
 
 class _Survey(Messenger):
     """Notes the latents' values and the plates' depth, and marks what the sum stands for."""
 
-    def __init__(self, is_summed: bool) -> None:
+    def __init__(self, is_summed: bool, apart: tuple[str, ...] = ()) -> None:
         super().__init__()
-        self.is_summed, self.depth = is_summed, 0
+        self.is_summed, self.apart, self.depth = is_summed, apart, 0
+        self.is_backward, self.backward = False, set[str]()
         self.latents: dict[str, Any] = {}
 
     def __enter__(self) -> "_Survey":
@@ -152,8 +169,11 @@ class _Survey(Messenger):
         return self
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "sample" and (self.is_summed or not msg["is_observed"]):
-            msg[SUMMED] = True
+        if msg["type"] == "control_flow":
+            self.is_backward = loops.is_reversed(msg)
+        elif msg["type"] == "sample" and (self.is_summed or not msg["is_observed"]):
+            msg[SUMMED] = msg["name"] not in self.apart
+            self.backward.update([msg["name"]] if self.is_backward and IN_LOOP in msg else [])
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] != "deterministic" and "name" in msg and msg["value"] is not None:
@@ -163,15 +183,17 @@ class _Survey(Messenger):
 
 
 class _Weighing(Messenger):
-    def __init__(self, model: Model, forced: Mapping[str, jax.Array]) -> None:
+    def __init__(
+        self, model: Model, names: tuple[str, ...], forced: Mapping[str, jax.Array]
+    ) -> None:
         super().__init__(model)
-        self.forced = forced
+        self.names, self.forced = names, forced
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "sample":  # under a mask, each of its values would count as 1
-            msg["fn"] = _unmasked_if_imputed(msg)
+        if msg["type"] == "sample" and msg["name"].removesuffix(_FORCED) in self.names:
+            msg["fn"] = observed.unmasked(msg["fn"])  # masked, each value would count as 1
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample" and msg["name"] in self.forced:
             is_chosen = msg["value"] == self.forced[msg["name"]]
-            numpyro.factor(f"{msg['name']}/forced", jnp.where(is_chosen, 0.0, _IMPOSSIBLE))
+            numpyro.factor(msg["name"] + _FORCED, jnp.where(is_chosen, 0.0, _IMPOSSIBLE))

@@ -79,7 +79,12 @@ def site_named(sites: Sites, name: str) -> dict[str, Any]:
     return sites[name if name in sites else name.removesuffix("_observed")]
 
 
-def for_prediction(values: dict[str, jax.Array], words: jax.Array | None, response: str) -> Choose:
+def for_prediction(
+    values: dict[str, jax.Array],
+    words: jax.Array | None,
+    response: str,
+    temper: Callable[[Prior], Prior] = lambda prior: prior,
+) -> Choose:
     """Choose these values, and draw any latent that only prediction has from its prior."""
     numbers = itertools.count()
 
@@ -87,7 +92,7 @@ def for_prediction(values: dict[str, jax.Array], words: jax.Array | None, respon
         if prior.name in values or prior.name == response or words is None:
             return from_values(values)(prior)
         # Reversed, the words make another stream than that of `numpyro.prng_key`.
-        return prior.sample(jax.random.fold_in(as_key(words[::-1]), next(numbers)))
+        return temper(prior).sample(jax.random.fold_in(as_key(words[::-1]), next(numbers)))
 
     return choose
 

@@ -54,6 +54,11 @@ def supply(
         msg["kwargs"]["rng_key"] = key
 
 
+def is_reversed(msg: dict[str, Any]) -> bool:
+    """Whether a `control_flow` message is that of a scan from the last row to the first."""
+    return bool(_steps(msg) and msg["args"][4])
+
+
 def _is_open(site: dict[str, Any]) -> bool:
     return site["type"] == "sample" and site["value"] is None
 
@@ -69,9 +74,9 @@ def _steps(msg: dict[str, Any]) -> tuple[int, ...]:
 def _now(msg: dict[str, Any], site: dict[str, Any], values: jax.Array) -> jax.Array:
     if not _steps(msg):
         return values
-    step, is_reversed = site["infer"][_STEP], msg["args"][4]
+    step = site["infer"][_STEP]
     return jax.lax.dynamic_index_in_dim(
-        values, len(values) - 1 - step if is_reversed else step, keepdims=False
+        values, len(values) - 1 - step if is_reversed(msg) else step, keepdims=False
     )
 
 

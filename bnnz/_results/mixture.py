@@ -15,10 +15,11 @@ import numpy as np
 
 from bnnz._compile.blocks import Blocks, take
 from bnnz._compile.cache import jit
-from bnnz._model import special_cdfs
+from bnnz._model import special_cdfs, tempering
 from bnnz._model.component import Component
 from bnnz._model.execution import execute, for_prediction, random_words, site_named
 from bnnz._model.inspection import require_unchanged
+from bnnz._model.prior import Prior
 from bnnz._model.program import Program, Response
 from bnnz._target.target import Target
 
@@ -26,6 +27,7 @@ _BLOCK_ELEMENTS, _MOST_POINTS = 2**21, 256  # in one compiled call
 _NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
 _RANDOM_DRAWS = 8000  # effective ones, of what a model draws anew to predict: an sd to 0.8%
 _WORDS = "/words"
+PRIOR_TEMPERATURE = "/temperature"  # in a point: that at which to draw the latents that it lacks
 
 Statistic = Callable[[Component, Any], Any]
 
@@ -43,8 +45,22 @@ def require_response(program: Program) -> Response:
 def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) -> Any:
     """The distribution of y at x, under one point and its running statistics."""
     name, words = require_response(program).name, point.get(_WORDS)
+    tempered = [s.name for s in program.latents if s.tempering != tempering.UNTOUCHED]
+
+    def temper(prior: Prior) -> Prior:
+        if PRIOR_TEMPERATURE not in point or prior.name not in tempered:
+            return prior
+        base, _ = tempering.closed_form(prior.base, point[PRIOR_TEMPERATURE])
+        if base is None:
+            raise ValueError(
+                f"Site {prior.name!r} cannot be drawn afresh from its tempered prior. Fit with "
+                "infer={'tempered': False} on it, or temper the likelihood alone."
+            )
+        return prior._replace(base=base)
+
+    choose = for_prediction(point, words, name, temper)
     try:
-        sites = execute(program.model, x, None, for_prediction(point, words, name), words, point)
+        sites = execute(program.model, x, None, choose, words, point)
     except (TypeError, AttributeError) as error:
         error.add_note(
             "To predict, bnnz calls model(x, None), with x as floats. Take sizes from x, not y, "

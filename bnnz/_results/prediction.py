@@ -104,7 +104,7 @@ class Prediction:
 
     def _seen(self, y: Any) -> np.ndarray | None:
         """Check y, and find the entries that no model's mask hides. None means all."""
-        targets = self._encoding.encode(y := self._rows.pick(y))
+        targets = self._encoding.encode(self._rows.pick(y))
         tables.require_equal_rows(self._mixture.shape[0], len(targets))
         masks = [mask for find in self._rows.masks if (mask := find(y)) is not None]
         masks += [~gaps] if (gaps := np.isnan(targets)).any() else []

@@ -8,6 +8,7 @@ import numpy as np
 from bnnz._core import tables
 from bnnz._results import new_rows, unknown_inputs
 from bnnz._results.blockwise import make_mixture
+from bnnz._results.mixture import PRIOR_TEMPERATURE
 from bnnz._results.prediction import Prediction, Rows
 from bnnz._results.sites import Site
 
@@ -25,6 +26,8 @@ def predict_site(
     new_rows.require_rows(target, inputs, bool(dropped))
     encoding.x.warn_if_far(inputs, target.x)
     points = {name: values for name, values in points.items() if name not in dropped}
+    if dropped and target.temperature.prior != 1:
+        points[PRIOR_TEMPERATURE] = np.full(len(weights), target.temperature.prior)
     rows = Rows(tables.index_of(x), (partial(_seen, site, inputs, not dropped),), site.own_targets)
     if encoding.x.unknown_in(inputs) is None:
         return Prediction(make_mixture(target, points, weights, inputs), encoding.y, rows)
@@ -33,7 +36,9 @@ def predict_site(
 
 
 def _seen(site: Site, x: np.ndarray, keeps_latents: bool, y: Any) -> np.ndarray | None:
-    targets = site.encoding.y.encode(y)
+    targets = site.encoding.y.encode(site.own_targets(y))
     if keeps_latents:
         new_rows.warn_of_other_targets(site.target, x, targets)
+    if site.masked_by_others:
+        return site.seen_in_whole(x, y)
     return new_rows.seen_entries(site.target, x, targets)

@@ -16,17 +16,21 @@ from bnnz._model import observed
 from bnnz._model.adapters import Adapter
 from bnnz._model.execution import SUMMED, execute, from_values
 from bnnz._model.inspection import inspect_model, require_unchanged
-from bnnz._target.data_checks import some_points, with_rows
+from bnnz._target.data_checks import probing, some_points, with_rows
 from bnnz._target.target import Target, Values
 
 
 class Site(NamedTuple):
-    """What predicts a site. `columns` are its places in a row of y, or None if it has them all."""
+    """What predicts a site. `columns` are its places in a row of y, or None if it has them all.
+
+    If its mask rests on other columns of y, `masked_by_others` is the whole model's target.
+    """
 
     target: Target
     encoding: Encoding
     whole: Numbers | Labels
     columns: np.ndarray | None = None
+    masked_by_others: Target | None = None
 
     def own_targets(self, y: Any) -> Any:
         """Its part of a whole y, with any index. Anything else is taken to be that part."""
@@ -43,6 +47,23 @@ class Site(NamedTuple):
         table = dataclasses.replace(self.whole, allow_nan=True).read(y)
         own = table.reshape(len(table), -1)[:, self.columns]
         return own.reshape(len(table), *self.encoding.y.row_shape)
+
+    def seen_in_whole(self, x: np.ndarray, y: Any) -> np.ndarray:
+        """Which of its entries count, by the mask that a whole y gives."""
+        assert isinstance(self.whole, Numbers)
+        assert self.masked_by_others
+        assert self.target.program.response
+        name = self.target.program.response.name
+        try:
+            table = dataclasses.replace(self.whole, allow_nan=True).encode(y)
+        except ValueError as error:
+            error.add_note(
+                f"The mask of site {name!r} rests on other parts of y, so pass all of y."
+            )
+            raise
+        point = some_points(self.masked_by_others, 1)[0]
+        mask = _mask(with_rows(self.masked_by_others, x, table), point, name)
+        return np.asarray(mask).reshape(len(x), *self.encoding.y.row_shape)
 
 
 def columns_by_site(target: Target) -> dict[str, np.ndarray]:
@@ -97,7 +118,12 @@ def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
     if program.response.num_classes:
         part = Labels(np.arange(program.response.num_classes), has_fillers=True, allow_nan=True)
     view = with_rows(dataclasses.replace(target, program=program), target.x, own)
-    return Site(view, Encoding(encoding.x, part), encoding.y, columns)
+    site = Site(view, Encoding(encoding.x, part), encoding.y, columns)
+    if program.response.is_weighted:
+        point = some_points(target, 1)[0]
+        if not np.array_equal(*(_mask(each, point, matches[0]) for each in (view, target))):
+            return site._replace(masked_by_others=target)
+    return site
 
 
 def _shown(name: str) -> str:
@@ -109,6 +135,12 @@ def _shown(name: str) -> str:
 def _observed(target: Target, point: Values) -> Values:
     sites = execute(target.program.model, target.x, target.y, from_values(point))
     return {name: site["value"] for name, site in sites.items() if site.get("is_observed")}
+
+
+@jit_once("name")
+def _mask(target: Target, point: Values, name: str) -> jax.Array:
+    site = execute(target.program.model, target.x, target.y, probing(target, point))[name]
+    return observed.weights_of(site, jnp.shape(site["value"])) != 0
 
 
 @dataclasses.dataclass(frozen=True)

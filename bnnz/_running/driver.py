@@ -117,7 +117,8 @@ def _run_round(
             work(team[0], end)
             return team
         while True:  # one advance each, so that they keep in step
-            lockstep.together([partial(work, replicate, -math.inf) for replicate in team])
+            with jax_settings.applied(settings):
+                lockstep.together([partial(work, replicate, -math.inf) for replicate in team])
             if is_done(team) or stopping.is_set() or time.monotonic() > end:
                 return team
 

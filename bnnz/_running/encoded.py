@@ -14,7 +14,7 @@ from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model
 from bnnz._model.program import Response
 from bnnz._networks.base import adapted, conventions_of
-from bnnz._target.data_checks import some_points, weights_in, with_rows
+from bnnz._target.data_checks import observes_inputs, some_points, weights_in, with_rows
 from bnnz._target.rows import SIZE_ERRORS
 from bnnz._target.target import Target
 
@@ -36,6 +36,11 @@ def encoded(
         response = trial.program.response
         if response and response.is_weighted:
             weights = weights_in(trial, some_points(trial, 1)[0])
+        if whiten and not trial.program.is_built_in and observes_inputs(trial):
+            warn(
+                "The model observes x, whose density then counts in standardised units. So its "
+                "evidence compares only with that of other models under standardize=True."
+            )
         # A factor of y has no known Jacobian.
         whitens_y = whiten and not trial.program.likelihood_factors
         y_encoding = _encode_targets(plain, response, y, weights, whitens_y)

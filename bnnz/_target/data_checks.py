@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.ops.provenance import eval_provenance
 
 from bnnz._compile import indices
 from bnnz._compile.cache import jit_once
@@ -26,7 +27,7 @@ def with_rows(target: Target, x: Any, y: Any = None) -> Target:
 
 def probing(target: Target, point: Values) -> Choose:
     """Choose the point's values, on any number of rows."""
-    return from_values(point, target.program.predicting.row_latents)
+    return from_values(point, tuple(point))
 
 
 def some_points(target: Target, count: int) -> list[Values]:
@@ -43,6 +44,17 @@ def _values(target: Target, position: jax.Array) -> Values:
 def weights_in(target: Target, point: Values, predicting: bool = False) -> np.ndarray:
     """The weight of each entry of y, from `handlers.mask` and `handlers.scale`."""
     return np.asarray(_weights(target, point, predicting), float)
+
+
+def observes_inputs(target: Target) -> bool:
+    """Whether a site observes a function of x alone, as one that imputes x does."""
+
+    def values(x: jax.Array, y: jax.Array, point: Values) -> list[jax.Array]:
+        sites = execute(target.program.model, x, y, from_values(point))
+        return [site["value"] for site in sites.values() if site.get("is_observed")]
+
+    point = jax.eval_shape(target.values, np.zeros(target.dimension))
+    return {"x"} in eval_provenance(values, x=target.x, y=target.y, point=point)
 
 
 def require_gaps_observed(target: Target) -> None:

@@ -31,7 +31,7 @@ def require_true_sum(target: Target) -> None:
     """
     found = _one_term(target, some_points(target, 1)[0])
     if found is not None and not np.isclose(
-        found[0], found[1], rtol=1e-3, atol=1e-2, equal_nan=True
+        found[0], found[1], rtol=2e-5, atol=1e-2, equal_nan=True
     ):
         raise ValueError(
             f"The sum over {[name for name, _ in target.program.discrete]} comes out wrong. Each "
