@@ -78,7 +78,9 @@ class _Estimator(BaseEstimator):
 
     def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
         tables.require_same_order(x, y)
-        y = validate_data(self, y=tables.as_pandas(y), **options)
+        if isinstance(y := tables.as_pandas(y), pd.Series):
+            tables.refuse_missing("y", y.to_numpy())
+        y = validate_data(self, y=y, **options)
         check_consistent_length(x := self._inputs(x, reset=True), y)
         return x, y
 

@@ -13,6 +13,7 @@ from scipy import stats
 
 import bnnz
 from tests.problems import Conjugate, fit, needs_polychord
+from tests.test_constructs import mixture
 
 with warnings.catch_warnings(action="ignore", category=FutureWarning):
     import arviz
@@ -143,6 +144,12 @@ def test_a_tempered_likelihood_warns_of_loo():
         values = result.to_arviz().log_likelihood["y"][0]
     expected = stats.norm.logpdf(PROBLEM.y, result.draws["w"] @ PROBLEM.x.T, PROBLEM.noise_sd)
     np.testing.assert_allclose(values, expected, atol=1e-4)
+
+
+def test_a_discrete_latent_for_each_row_warns_of_loo():
+    result = fit(mixture, np.arange(6.0), np.arange(6.0), backend=bnnz.MAP(num_steps=1000))
+    with pytest.warns(UserWarning, match="discrete latent for each row"):
+        result.to_arviz(predictive=False)
 
 
 @pytest.mark.parametrize("backend", ["hmc", "smc"])

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 import bnnz
+from bnnz._core.columns import Columns
+from bnnz._running.preparation import prepare
 from bnnz._running.reading import read_columns
 from bnnz.sklearn import AutoBNNRegressor, BNNRegressor
 from tests.problems import fit
@@ -57,6 +59,17 @@ def test_bands_hold_the_other_columns_at_a_real_row(result):
         bnnz.plot.bands(result, CODED, along="colour")
 
 
+def test_labels_that_differ_by_a_space_are_named():
+    with pytest.warns(UserWarning, match=r"y holds \['cat', 'cat '\]"):
+        prepare(bnnz.MLP((), likelihood=bnnz.Classification()), Y[:3], ["cat", "cat ", "dog"], None)
+
+
+def test_a_column_that_only_names_the_rows_warns():
+    names = pd.DataFrame({"bird": [f"N{n // 3}A{n % 3 % 2}" for n in range(150)]})
+    with pytest.warns(UserWarning, match="'bird' of x has 100 values"):
+        Columns.learn(names, True)
+
+
 def test_polars_and_the_estimators_fit_alike(result):
     frame = pl.DataFrame(TABLE.to_dict("list")).with_columns(pl.col("colour").cast(pl.Categorical))
     again = fit(LINEAR, frame, pl.Series(Y.to_numpy()), backend=MAP)
@@ -84,6 +97,8 @@ def test_numbers_as_categories_stay_numbers_and_warn():
         (["5%", "7%", None], "numbers as text"),
         (["?", "?", "?", "?", "1,5", "2,5"], "numbers as text"),
         (["01/02/2020", "03/02/2020"], "dates as text"),
+        ([f"{n}.5 kg" for n in range(12)], "with a unit: row 0 holds '0.5 kg'"),
+        (["2020-02-27", "2020-02-30"], "Row 1 holds '2020-02-30'"),
         ([1.0, np.inf], "infinite in row 1"),
     ],
 )
@@ -157,4 +172,6 @@ def test_an_automatic_fit_takes_a_messy_table(tmp_path):
         bnnz.load(tmp_path / "fit").predict(x).mean, model.predict(x), atol=1e-5
     )
     assert set(model.result_.importance().index) == set(x)
-    bnnz.plot.bands(model.result_, x, y, along="when", ax=Figure().subplots())
+    for given in (x, x.astype({"when": str})):
+        ax = bnnz.plot.bands(model.result_, given, y, along="when", ax=Figure().subplots())
+        assert ax.lines[0].get_xdata().dtype.kind == "M"

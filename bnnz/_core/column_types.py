@@ -1,6 +1,8 @@
 """What a column holds: numbers, categories or dates, however it was saved or typed."""
 
 import re
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +20,8 @@ _OTHER_DATE = re.compile(
 )
 # With a sign, a currency, separators or an exponent: "1,5", "$1 200", "(30)", "12%", "<0.1".
 _NUMERAL = re.compile(r"[-+\u2212<>(\s$€£¥]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[\s%$€£¥)]*")
+_QUANTITY = re.compile(_NUMERAL.pattern + r"(?:[^\W\d]|[°/²³ ]){1,6}")  # "3475 g", "12km/h"
+_FEW = 8  # no more distinct ones than this are categories, as "1st" and "2nd" are
 _MOSTLY = 0.5  # of a column's distinct texts, or of its rows
 
 
@@ -50,8 +54,13 @@ def kind_of(where: str, column: pd.Series) -> str:
                 f"{advice}. If they are codes, use .astype('category')."
             )
     distinct = texts.drop_duplicates()
-    if len(alike := distinct[distinct.str.casefold().duplicated(keep=False)]):
-        warn(f"{where} holds {sorted(alike, key=str.casefold)[:2]}, which count as different.")
+    if (fits := distinct.str.fullmatch(_QUANTITY)).sum() > max(_FEW, _MOSTLY * len(distinct)):
+        raise ValueError(
+            f"{where} holds numbers with a unit: row {fits.idxmax()} holds "
+            f"{distinct[fits.idxmax()]!r}. Remove the unit, and convert it with pandas.to_numeric. "
+            "If they are codes, use .astype('category')."
+        )
+    warn_of_twins(where, distinct)
     return CATEGORY
 
 
@@ -64,15 +73,34 @@ def values_of(where: str, column: pd.Series, kind: str) -> pd.Series:
     if kind == NUMBER:
         column = column if column.dtype.kind in "biuf" else _trimmed(column)
         return pd.Series(tables.numeric_column(where, column.to_numpy(), True), dtype=float)
+    return (dates_of(where, column) - pd.Timestamp("1970-01-01")) / _DAY
+
+
+def dates_of(where: str, column: pd.Series) -> pd.Series:
+    """Its dates, by the local clock. A gap is NaT."""
     if infer_dtype(column) == "period":
         column = pd.Series(pd.PeriodIndex(column).to_timestamp())
+    values = _trimmed(column)
+    problem = f"{where} must hold dates. Convert it with pandas.to_datetime."
     try:
-        dates = pd.to_datetime(_trimmed(column), format="ISO8601").dt.tz_localize(None)
+        dates = pd.to_datetime(values, format="ISO8601", errors="coerce").dt.tz_localize(None)
     except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{where} must hold dates, as in training. Convert it with pandas.to_datetime."
-        ) from error
-    return (dates - pd.Timestamp("1970-01-01")) / _DAY
+        raise ValueError(problem) from error
+    if (odd := dates.isna() & values.notna()).any():
+        raise ValueError(f"{problem} Row {odd.idxmax()} holds {values[odd.idxmax()]!r}.")
+    return dates
+
+
+def warn_of_twins(where: str, texts: Iterable[Any]) -> None:
+    """Name any distinct texts that differ only in case, or in the space around them."""
+    distinct = pd.Series([text for text in texts if isinstance(text, str)], dtype=object)
+    plain = distinct.map(lambda text: text.strip().casefold())
+    if (is_repeat := plain.duplicated()).any():
+        twins = distinct[plain == plain[is_repeat.idxmax()]].tolist()
+        warn(
+            f"{where} holds {twins}, which count as different. If they are one, mend them with "
+            ".str.strip() and .str.lower()."
+        )
 
 
 def _trimmed(column: pd.Series) -> pd.Series:

@@ -55,6 +55,8 @@ class Column:
             coding = cls(name, kind, levels, pooled)
             if pooled and not levels:
                 warn(f"{_where(name)} has another value in every row, and so tells nothing.")
+            elif pools and len(counts) > max(_MOST_LEVELS, len(present) / 2):
+                warn(f"{_where(name)} has {len(counts)} values. If they only name rows, drop it.")
         elif kind == DATE:
             coding = cls(name, kind, cycles=tuple(c for c in _PERIODS if _shows(present, c)))
         features = coding._features(present)

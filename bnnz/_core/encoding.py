@@ -9,6 +9,7 @@ import pandas as pd
 
 from bnnz._core import tables
 from bnnz._core.bundles import Absent, Bundle
+from bnnz._core.column_types import warn_of_twins
 from bnnz._core.columns import Columns
 from bnnz._core.errors import warn
 from bnnz._core.records import stored_as
@@ -237,6 +238,7 @@ class Labels:
         if (declared := tables.categories(table)) is not None:
             used = pd.Index(declared).isin(classes)
             classes = declared if num_classes == len(declared) else declared[used]
+        warn_of_twins("y", classes.tolist())
         if classes.dtype.kind == "f" and not (np.isfinite(classes) & (classes % 1 == 0)).all():
             raise ValueError(
                 "y holds fractional or infinite values, which are not class labels. "

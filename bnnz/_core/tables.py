@@ -203,7 +203,8 @@ def numeric_column(where: str, column: np.ndarray, allow_nan: bool) -> np.ndarra
                     f"{where} is not numeric: row {row} holds {value!r}. Convert it to numbers "
                     "(pandas.to_numeric for text, read_csv(decimal=',') for decimal commas, "
                     "pandas.get_dummies for categories), or drop it. MLP also takes a column of "
-                    "dtype 'category', and the automatic estimators take text and dates."
+                    "dtype 'category', and the automatic estimators one that has text or dates "
+                    "in training."
                 )
         column = np.array(column.tolist())
     infinite = np.flatnonzero(np.isinf(column))

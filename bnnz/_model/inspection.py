@@ -188,7 +188,8 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
     except (TypeError, IndexError, AttributeError, AssertionError) as error:
         error.add_note(
             f"The model gets x as an array of shape {x.shape}, with no column names, and y as one "
-            f"of shape {y.shape}."
+            f"of shape {y.shape}. To use names, pass a dict, such as dict(frame). Then len(x) "
+            "counts its keys, so size plates by one of its arrays."
         )
         raise
     jaxpr = traced.jaxpr.jaxpr

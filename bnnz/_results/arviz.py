@@ -92,6 +92,12 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
             "ArviZ's loo is wrong for draws from a tempered likelihood, or from one with dropout, "
             "augmentation or batch norm. Score held-out rows, and pass log_likelihood=False."
         )
+    if any(num_rows in shape for _, shape in program.discrete):
+        warn(
+            "ArviZ's loo is wrong for a model with a discrete latent for each row, since the "
+            "log-likelihoods are given its draws. Write the model with MixtureSameFamily, or pass "
+            "log_likelihood=False."
+        )
     response = program.response
     weights = np.ones(target.y.shape)
     if response and response.is_weighted:

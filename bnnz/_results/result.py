@@ -183,12 +183,12 @@ class Result:
     def importance(self, x: Any = None) -> pd.DataFrame:
         """A table of how much each input matters, the largest first, under any model and prior.
 
-        An input's `importance` is the sd of the predicted mean as that input alone varies over its
+        An input's `importance` is the sd of one network's mean as that input alone varies over its
         values: the root of its total Sobol effect (Jansen 1999), in y's units, or in probability.
         With several columns of y, it is the rms over them, each in units of its own sd.
         `lower` and `upper` hold 90% of the posterior, and `share` is its part of their squares.
         Shuffling one of two correlated inputs makes rows unlike any in the data, so read their
-        figures together.
+        figures together. An input whose effect is merely uncertain has some importance too.
 
         Args:
             x: The rows to average over. By default the training rows.

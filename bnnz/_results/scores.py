@@ -1,5 +1,7 @@
 """Scores of a prediction against held-out targets."""
 
+import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -47,10 +49,13 @@ def counted(prediction: Prediction, y: Any) -> np.ndarray:
     return np.ones(shape, bool) if seen is None else seen.reshape(shape)
 
 
-def covered(prediction: Prediction, y: np.ndarray, prob: float) -> np.ndarray:
-    """Which entries of y lie in their central interval."""
-    lower, upper = prediction.interval(prob)
-    return (lower <= y) & (y <= upper)
+def covered(prediction: Prediction, y: np.ndarray, probs: Iterable[float]) -> np.ndarray:
+    """For each probability, which entries of y lie in their central interval."""
+    if not prediction._mixture.discrete:  # one cdf serves, where each quantile takes ten
+        with contextlib.suppress(NotImplementedError):
+            levels = prediction._mixture.cdf(prediction._encoding.encode(y))
+            return np.array([abs(2 * levels - 1) <= prob for prob in probs])
+    return np.array([(low <= y) & (y <= high) for low, high in map(prediction.interval, probs)])
 
 
 def by_confidence(probabilities: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -79,7 +84,7 @@ def _regression_scores(prediction: Prediction, y: np.ndarray, seen: np.ndarray) 
         "mse_error": 2
         * np.linalg.norm(residuals * prediction.epistemic_std[seen])
         / len(residuals),
-        "coverage_90": covered(prediction, y, 0.9)[seen].mean(),
+        "coverage_90": covered(prediction, y, [0.9])[0, seen].mean(),
     }
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 from scipy import stats
 
 from bnnz._core import tables
+from bnnz._core.column_types import DATE, dates_of, kind_of
 from bnnz._core.errors import require_count
 from bnnz._results import scores
 from bnnz._results.ensemble import Ensemble
@@ -86,6 +87,10 @@ def bands(
     y_names = tables.column_names(y) or ()
     y_name = str(y_names[0]) if len(y_names) == 1 else "y"
     label_axes(ax, name, y_name if classes is None else "Probability")
+    if grid.dtype.kind == "M":
+        from matplotlib.dates import ConciseDateFormatter
+
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
     if np.size(inputs) > _GRID:
         points_too = "" if targets is None else "; the data's are not"
         ax.set_title(f"The other inputs are those of a typical row{points_too}", fontsize="medium")
@@ -106,9 +111,7 @@ def calibration(result: Result | Ensemble, x: Any, y: Any, *, ax: Axes | None = 
     targets, seen = scores.targets(prediction, y), scores.counted(prediction, y)
     if prediction.classes is None:
         claimed, counts = _LEVELS, np.full(len(_LEVELS), seen.sum())
-        hits = np.array(
-            [scores.covered(prediction, targets, level)[seen].sum() for level in _LEVELS]
-        )
+        hits = scores.covered(prediction, targets, _LEVELS)[:, seen].sum(axis=1)
         ax_labels = "Probability of the central interval", "Share of y inside it"
     else:
         counts, confidence, hits = scores.by_confidence(prediction.mean[seen], targets[seen])
@@ -163,7 +166,7 @@ def prior_predictive(
 
 def _slice(result: Any, x: Any, along: Any, limits: Any) -> tuple[str, np.ndarray, np.ndarray, Any]:
     """The chosen input's name and values, a grid of it, and whole rows for that grid."""
-    x = tables.as_pandas(x)
+    x = pd.DataFrame(x) if isinstance(x, dict) else tables.as_pandas(x)
     shape, names = tables.as_array("x", x).shape, list(tables.column_names(x) or ())
     if len(shape) > 2:
         raise ValueError(f"x must be a table, but has shape {shape}.")
@@ -182,8 +185,8 @@ def _slice(result: Any, x: Any, along: Any, limits: Any) -> tuple[str, np.ndarra
 def _grid(name: str, column: pd.Series, limits: Any) -> tuple[np.ndarray, np.ndarray]:
     if limits is not None and np.shape(limits) != (2,):
         raise ValueError(f"limits must be a pair of numbers, not {limits!r}.")
-    if column.dtype.kind == "M":
-        column = column.dt.tz_localize(None)
+    if kind_of(f"Column {name!r} of x", column) == DATE:
+        column = dates_of(f"Column {name!r} of x", column)
         margin = (column.max() - column.min()) / 4
         ends = (column.min() - margin, column.max() + margin) if limits is None else limits
         return column.to_numpy(), pd.date_range(*ends, periods=_GRID).to_numpy()

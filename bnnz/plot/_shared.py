@@ -70,7 +70,7 @@ def require_result(result: Any, *others: type) -> None:
         also = "".join(f", or an {kind.__name__}" for kind in others)
         raise TypeError(
             f"result must be what bnnz.fit returns{also}, not {type(result).__name__}. "
-            "An estimator keeps that in its result_."
+            "An estimator keeps that in its result_, and an ensemble in its results."
         )
 
 
