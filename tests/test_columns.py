@@ -172,6 +172,6 @@ def test_an_automatic_fit_takes_a_messy_table(tmp_path):
         bnnz.load(tmp_path / "fit").predict(x).mean, model.predict(x), atol=1e-5
     )
     assert set(model.result_.importance().index) == set(x)
-    for given in (x, x.astype({"when": str})):
-        ax = bnnz.plot.bands(model.result_, given, y, along="when", ax=Figure().subplots())
+    for table in (x, x.astype({"when": str})):
+        ax = bnnz.plot.bands(model.result_, table, y, along="when", ax=Figure().subplots())
         assert ax.lines[0].get_xdata().dtype.kind == "M"

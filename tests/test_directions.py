@@ -55,7 +55,7 @@ def test_a_loss_that_all_forward_replicates_share_is_flagged(monkeypatch):
         return state._replace(log_evidence=state.log_evidence - 1.5 * (state.stage == 5))
 
     monkeypatch.setattr(replicates.Replicates, "advance", leaking)
-    monkeypatch.setattr("bnnz._backends.audit.modes._MOST_DIMENSIONS", 0)  # it would mend the loss
+    monkeypatch.setattr("bnnz._backends.audit.modes.MOST_SEARCHED_DIMENSIONS", 0)  # which mends it
     with pytest.warns(bnnz.SamplingWarning, match="Annealing back"):
         result = PROBLEM.fit(backend)
     assert failed(result).keys() == {"directions"}

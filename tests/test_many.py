@@ -1,6 +1,5 @@
 """`fit_many` within one process. test_processes.py has real workers."""
 
-import datetime
 import os
 import pickle
 import shutil
@@ -203,7 +202,7 @@ def test_jaxs_settings_reach_the_worker():
         assert fit_many({0: JOBS[0]}, executor=pool)[0].draws["w"].dtype == np.float64
 
 
-DATES = [datetime.date(2000, 1, day) for day in (1, 2, 3)]
+SETS = [frozenset([number]) for number in range(3)]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +215,10 @@ DATES = [datetime.date(2000, 1, day) for day in (1, 2, 3)]
         ({"jobs": JOBS | {"a": PROBLEM.job("map", y=PROBLEM.y * np.nan)}}, "Job 'a': y"),
         ({"jobs": JOBS | {"a": PROBLEM.job(bnnz.MAP(batch_size=99))}}, "Job 'a': batch_size"),
         ({"jobs": JOBS | {object(): JOBS[0]}}, "name must be text"),
-        ({"jobs": {0: JOBS[0] | {"x": pd.DataFrame(PROBLEM.x, None, DATES)}}}, "cannot be saved"),
+        (
+            {"jobs": {0: JOBS[0] | {"x": pd.DataFrame(PROBLEM.x, None, SETS)}}},
+            "cannot be saved",
+        ),
         ({"jobs": {k: JOBS[k] | {"checkpoint": "same"} for k in JOBS}}, "also that of job 2"),
         ({"executor": 4}, "executor must be"),
         ({"executor": ThreadPoolExecutor}, "executor must be"),
