@@ -230,3 +230,15 @@ def test_a_start_is_where_a_run_begins():
     ]:
         with pytest.raises(ValueError, match=message):
             problem.fit(backend, start=wrong)
+
+
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_a_learned_scale_does_not_collapse_in_the_burn_in():
+    def model(x, y=None):
+        scale = numpyro.sample("scale", dist.LogNormal(0, 0.2))
+        weights = numpyro.sample("weights", dist.Normal(0, scale).expand([2000]))
+        numpyro.sample("y", dist.Normal(weights[0] * x), obs=y)
+
+    backend = bnnz.SGHMC(num_annealing=0, num_burn_in=5, num_cycles=4, cycle_length=300)
+    scales = fit(model, [0.0, 1.0], [0.0, 0.0], backend=backend).draws["scale"]
+    assert abs(np.log(scales)).max() < 4 * 0.2  # the data say next to nothing of it

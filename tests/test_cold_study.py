@@ -6,8 +6,10 @@ import pytest
 from matplotlib import pyplot
 
 import bnnz
+import cold_fashion
 import cold_posterior
 from bnnz._running.pool import worker
+from boston.tables import RESULTS
 from cold import runs as cold_runs
 from cold.experiments import EXPERIMENTS
 from cold.presets import PRESETS
@@ -55,6 +57,20 @@ def test_experiments_share_their_runs(study, runs):
     run("starts", study)  # of whose three runs, only that from a draw is new
     assert len(runs) == 4
     assert runs[-1].target.start
+
+
+@pytest.mark.end_to_end
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_the_fashion_study_has_the_columns_of_its_stored_table(study, monkeypatch):
+    shrink(monkeypatch.setattr)
+    monkeypatch.setattr(cold_fashion, "PRIORS", dict([*cold_fashion.PRIORS.items()][:1]))
+    data = np.random.default_rng(0).random((600, 4)), np.arange(600) % 3
+    table = cold_fashion.tabulate(study, data, data)
+    stored = pd.read_csv(RESULTS / "cold_fashion.csv")
+    assert [*table] == [*stored] == [*pd.read_csv(RESULTS / "cold_cifar10.csv"), "prior"]
+    assert list(table["backend"]) == ["SGHMC"] * 5 + ["MAP"] * 4 + ["MAP ensemble"]
+    assert np.isfinite(table["cross_entropy"]).all()
+    assert len(cold_fashion.draw(table).axes[0].lines) == 2
 
 
 def test_a_failed_fit_stops_no_later_experiment(study, monkeypatch):

@@ -40,7 +40,7 @@ class Cycles:
     """Annealing cycles, burn-in cycles, and sampling cycles that each end in a draw.
 
     Burn-in runs at the full step and at temperature 0, except that the temperature rises linearly
-    over its last cycle (Wenzel et al. 2020).
+    over its last cycle (Wenzel et al. 2020). One that `is_warm` keeps the target's throughout.
     """
 
     length: int
@@ -48,6 +48,7 @@ class Cycles:
     num_burn_in: int
     num_sampling: int
     schedule: str
+    is_warm: bool = False
 
     @property
     def first_burn_in_step(self) -> int:
@@ -78,7 +79,7 @@ class Cycles:
     def ramp(self, steps: np.ndarray) -> np.ndarray:
         """The share of the current target's temperature at these step numbers."""
         ramp = np.clip((steps + 1 - self.first_sampling_step) / self.length + 1, 0.0, 1.0)
-        return np.where(steps < self.first_burn_in_step, 1.0, ramp)
+        return np.where(self.is_warm | (steps < self.first_burn_in_step), 1.0, ramp)
 
     def target_at(self, target: Target, step: int) -> Target:
         """The target at this step number."""

@@ -13,6 +13,7 @@ from bnnz._backends.chains import checks
 from bnnz._backends.chains.chunks import gradients_per_call
 from bnnz._backends.chains.schedules import Cycles
 from bnnz._backends.chains.sghmc import tuning
+from bnnz._backends.kernels import hyperparameters
 from bnnz._backends.kernels.langevin import (
     Phase,
     Steps,
@@ -86,6 +87,8 @@ class SGHMCSampler(OneRound[_Chain]):
             settings.num_burn_in,
             settings.num_cycles,
             settings.schedule,
+            # At temperature 0 a learned scale shrinks with its weights, and is slow to recover.
+            is_warm=not settings.num_annealing and bool(hyperparameters.find(target)),
         )
         self.num_rows = len(target.x)
         per_call = gradients_per_call(target, settings.batch_size)

@@ -40,6 +40,7 @@ class SGHMC(Backend):
         num_cycles: The sampling cycles, and so the draws, of each chain.
         cycle_length: The steps in a cycle.
         num_burn_in: The cycles before those. They run at temperature 0, and the last warms up.
+            A hierarchical model that is not annealed keeps its own temperature in them.
         num_annealing: The cycles before the burn-in, in which the target cools from a hot
             likelihood so that chains find a good mode. They tune their own step. Wenzel et al.
             have none, nor by default has a model of over 10,000 dimensions.
