@@ -240,5 +240,6 @@ def test_a_learned_scale_does_not_collapse_in_the_burn_in():
         numpyro.sample("y", dist.Normal(weights[0] * x), obs=y)
 
     backend = bnnz.SGHMC(num_annealing=0, num_burn_in=5, num_cycles=4, cycle_length=300)
-    scales = fit(model, [0.0, 1.0], [0.0, 0.0], backend=backend).draws["scale"]
+    start = {"scale": 1.0, "weights": np.random.default_rng(0).normal(size=2000)}  # a typical one
+    scales = fit(model, [0.0, 1.0], [0.0, 0.0], backend=backend, start=start).draws["scale"]
     assert abs(np.log(scales)).max() < 4 * 0.2  # the data say next to nothing of it
