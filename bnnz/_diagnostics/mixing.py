@@ -12,7 +12,7 @@ from bnnz._diagnostics.report import Check
 # Up to this, a search looks for missed modes. Beyond it, a normal approximation holds next to none
 # of a mode's mass.
 MOST_SEARCHED_DIMENSIONS = 30
-# On Boston housing, networks with a known evidence read up to 0.5, and one that was 9 nats low 0.7.
+# On Boston housing, networks with a known evidence read up to 0.5, and one that is far too low 0.7.
 _MOST_FROZEN = 0.6
 
 
