@@ -18,6 +18,7 @@ from bnnz._model.prior import Prior, prior_of, unwrap
 # NumPyro keeps its handlers on one global stack, so two threads must not trace at once.
 _TRACING = threading.RLock()
 WORDS = jax.ShapeDtypeStruct((2,), np.uint32)  # the makings of a key, to trace with
+POINT_WORDS = "/words"  # their name among a point's values
 SUMMED = "is_summed"  # marks the message of a site that enumeration takes care of
 DRAW_KEY = "/key"  # among the given values: a key with which to draw the discrete sites not given
 DERIVED = ("deterministic", "innovated")  # the types of the sites that follow from the latents
@@ -59,19 +60,15 @@ def execute(
     return recorder.sites
 
 
-def from_values(values: dict[str, jax.Array], loose: tuple[str, ...] = ()) -> Choose:
-    """Choose these values, and zeros for any other site, such as that of y when it is None.
+def from_values(values: dict[str, jax.Array]) -> Choose:
+    """Choose these values, and zeros for any other site, such as that of y when it is None."""
+    return lambda prior: values[prior.name] if prior.name in values else prior.filler()
 
-    Those that are `loose` are repeated or cut to fit other rows, which serves to probe a model.
-    """
 
-    def choose(prior: Prior) -> jax.Array:
-        value = values.get(prior.name)
-        if value is None:
-            return prior.filler()
-        return jnp.resize(value, prior.shape) if prior.name in loose else value
-
-    return choose
+def probing(values: dict[str, jax.Array]) -> Choose:
+    """Likewise, but repeated or cut to fit any number of rows, which serves to probe a model."""
+    choose = from_values(values)
+    return lambda prior: jnp.resize(choose(prior), prior.shape)
 
 
 def site_named(sites: Sites, name: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from bnnz._compile.blocks import Blocks, take
 from bnnz._compile.cache import jit
 from bnnz._model import special_cdfs, tempering
 from bnnz._model.component import Component
-from bnnz._model.execution import execute, for_prediction, random_words, site_named
+from bnnz._model.execution import POINT_WORDS, execute, for_prediction, random_words, site_named
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.prior import Prior
 from bnnz._model.program import Program, Response
@@ -26,7 +26,6 @@ from bnnz._target.target import Target
 _BLOCK_ELEMENTS, _MOST_POINTS = 2**21, 256  # in one compiled call
 _NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
 _RANDOM_DRAWS = 8000  # effective ones, of what a model draws anew to predict: an sd to 0.8%
-_WORDS = "/words"
 PRIOR_TEMPERATURE = "/temperature"  # in a point: that at which to draw the latents that it lacks
 
 Statistic = Callable[[Component, Any], Any]
@@ -44,7 +43,7 @@ def require_response(program: Program) -> Response:
 
 def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) -> Any:
     """The distribution of y at x, under one point and its running statistics."""
-    name, words = require_response(program).name, point.get(_WORDS)
+    name, words = require_response(program).name, point.get(POINT_WORDS)
     tempered = [s.name for s in program.latents if s.tempering != tempering.UNTOUCHED]
 
     def temper(prior: Prior) -> Prior:
@@ -104,7 +103,7 @@ class Mixture:
         self._points = {name: values[kept] for name, values in points.items()}
         if is_random:
             rng = np.random.default_rng(0)
-            self._points[_WORDS] = random_words(rng, len(kept))
+            self._points[POINT_WORDS] = random_words(rng, len(kept))
         self._weights, self.num_points = weights[kept] / weights[kept].sum(), len(kept)
         self._block = int(
             np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, _MOST_POINTS)

@@ -11,12 +11,12 @@ import numpy as np
 from bnnz._compile.cache import jit_once
 from bnnz._core.errors import warn
 from bnnz._model.component import Component
-from bnnz._model.execution import execute, from_values, log_likelihood
+from bnnz._model.execution import execute, from_values, log_likelihood, probing
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
 from bnnz._networks.base import conventions_of
 from bnnz._results.mixture import require_response, statistic_at
-from bnnz._target.data_checks import probing, require_indices, some_points, weights_in, with_rows
+from bnnz._target.data_checks import require_indices, some_points, weights_in, with_rows
 from bnnz._target.rows import SIZE_ERRORS, predicted_terms, treats_rows_alone
 from bnnz._target.target import Target, Values
 
@@ -32,13 +32,13 @@ def fresh_sites(target: Target, x: np.ndarray, asked: Any) -> set[str]:
     asked = [asked] if isinstance(asked, str) else list(asked)
     if unknown := [name for name in asked if name not in names]:
         raise ValueError(f"fresh names {unknown[0]!r}, but the latent sites are {names}.")
-    return {*asked, *(() if are_training_rows(target, x) else program.predicting.row_latents)}
+    return {*asked, *(() if _are_training_rows(target, x) else program.predicting.row_latents)}
 
 
 def warn_of_other_targets(target: Target, x: np.ndarray, y: np.ndarray) -> None:
     """The training rows keep their own latents, which have nothing to do with another y."""
     names = target.program.predicting.row_latents
-    if names and are_training_rows(target, x) and not _are_same(y, target.y):
+    if names and _are_training_rows(target, x) and not _are_same(y, target.y):
         warn(
             f"x is the training x, so its rows keep their fitted {names[0]!r}, but y is another. "
             f"If these are new cases, pass fresh={list(names)}."
@@ -57,7 +57,7 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
             "does. Predictions are not conditioned on the training rows' y, and so tend to the "
             "prior's mean. Condition on them yourself, with Result.draws."
         )
-    if are_training_rows(target, x):
+    if _are_training_rows(target, x):
         return
     if not program.predicting.takes_any_rows:
         require_unchanged(program)
@@ -105,7 +105,7 @@ def seen_entries(target: Target, x: np.ndarray, y: np.ndarray) -> np.ndarray | N
         return None
     require_unchanged(target.program)
     rows, point = with_rows(target, x, y), some_points(target, 1)[0]
-    if not are_training_rows(target, x):
+    if not _are_training_rows(target, x):
         longer = with_rows(target, np.resize(x, (len(target.x) + 1, *x.shape[1:])))
         try:
             jax.eval_shape(partial(_run, longer), point)
@@ -114,8 +114,7 @@ def seen_entries(target: Target, x: np.ndarray, y: np.ndarray) -> np.ndarray | N
     return weights_in(rows, point) != 0
 
 
-def are_training_rows(target: Target, x: np.ndarray) -> bool:
-    """Whether x is the training x, whole and in order."""
+def _are_training_rows(target: Target, x: np.ndarray) -> bool:
     return _are_same(x, target.x)
 
 
@@ -150,7 +149,7 @@ def _mixes_rows(target: Target) -> bool:
 
 
 def _run(target: Target, point: Values) -> jax.Array:
-    return log_likelihood(execute(target.program.model, target.x, target.y, probing(target, point)))
+    return log_likelihood(execute(target.program.model, target.x, target.y, probing(point)))
 
 
 def _trace(target: Target, x: np.ndarray, y: np.ndarray | None) -> None:

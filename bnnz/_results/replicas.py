@@ -6,11 +6,18 @@ import numpy as np
 
 from bnnz._model import enumeration, observed
 from bnnz._model.component import Component
-from bnnz._model.execution import DERIVED, DRAW_KEY, Sites, as_key, log_density_of, random_words
+from bnnz._model.execution import (
+    DERIVED,
+    DRAW_KEY,
+    POINT_WORDS,
+    Sites,
+    as_key,
+    log_density_of,
+    random_words,
+)
 from bnnz._target.target import Target, Values, map_points
 
 Arrays = dict[str, np.ndarray]
-_WORDS = "/words"
 
 
 def observations(target: Target, values: Values) -> Values:
@@ -35,7 +42,7 @@ def log_prior(target: Target, values: Values) -> Values:
 def replicated(target: Target, draws: Arrays, seed: int) -> Arrays:
     """For each draw, new values of each observed site, given the data at the others."""
     words = random_words(np.random.default_rng([seed, 3]), len(next(iter(draws.values()))))
-    return map_points(_replicas, target, draws | {_WORDS: words})
+    return map_points(_replicas, target, draws | {POINT_WORDS: words})
 
 
 def prior_draws(target: Target, count: int, seed: int) -> Arrays:
@@ -50,7 +57,7 @@ def _data_sites(sites: Sites) -> Sites:
 
 def _replicas(target: Target, values: Values) -> Values:
     sites = _data_sites(target.sites_at(values))
-    keys = jax.random.split(as_key(values[_WORDS]), len(sites))
+    keys = jax.random.split(as_key(values[POINT_WORDS]), len(sites))
     return {
         name: Component(site["fn"], jnp.shape(site["value"]), None).sample(key)
         for key, (name, site) in zip(keys, sites.items(), strict=True)

@@ -14,9 +14,9 @@ from bnnz._core.bundles import Bundle
 from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._model import observed
 from bnnz._model.adapters import Adapter
-from bnnz._model.execution import SUMMED, execute, from_values
+from bnnz._model.execution import SUMMED, execute, from_values, probing
 from bnnz._model.inspection import inspect_model, require_unchanged
-from bnnz._target.data_checks import probing, some_points, with_rows
+from bnnz._target.data_checks import some_points, with_rows
 from bnnz._target.target import Target, Values
 
 
@@ -139,7 +139,7 @@ def _observed(target: Target, point: Values) -> Values:
 
 @jit_once("name")
 def _mask(target: Target, point: Values, name: str) -> jax.Array:
-    site = execute(target.program.model, target.x, target.y, probing(target, point))[name]
+    site = execute(target.program.model, target.x, target.y, probing(point))[name]
     return observed.weights_of(site, jnp.shape(site["value"])) != 0
 
 

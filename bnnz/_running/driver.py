@@ -94,31 +94,29 @@ def _run_round(
     """The last states of the replicates that finish by the round's deadline."""
     states = record.unfinished_round(len(keys))
     shares = [0.0 if state is None else current.progress(state) for state in states]
-    settings = jax_settings.current()  # as contexts, they do not reach other threads
     stopping = threading.Event()
 
     def work(replicate: int, end: float) -> None:
-        with jax_settings.applied(settings):
-            if states[replicate] is None:
-                states[replicate] = current.start(replicate, keys[replicate])
+        if states[replicate] is None:
+            states[replicate] = current.start(replicate, keys[replicate])
+        shares[replicate] = current.progress(states[replicate])
+        while shares[replicate] < 1 and not stopping.is_set():
+            states[replicate] = current.advance(states[replicate])
             shares[replicate] = current.progress(states[replicate])
-            while shares[replicate] < 1 and not stopping.is_set():
-                states[replicate] = current.advance(states[replicate])
-                shares[replicate] = current.progress(states[replicate])
-                if time.monotonic() > end:
-                    break
+            if time.monotonic() > end:
+                break
 
     def is_done(team: range) -> bool:
         return min(shares[replicate] for replicate in team) >= 1
 
+    @jax_settings.applied(jax_settings.current())  # as contexts, they do not reach other threads
     def take_turn(team: range, seconds: float) -> range:
         end = time.monotonic() + seconds
         if len(team) == 1:
             work(team[0], end)
             return team
         while True:  # one advance each, so that they keep in step
-            with jax_settings.applied(settings):
-                lockstep.together([partial(work, replicate, -math.inf) for replicate in team])
+            lockstep.together([partial(work, replicate, -math.inf) for replicate in team])
             if is_done(team) or stopping.is_set() or time.monotonic() > end:
                 return team
 

@@ -12,7 +12,7 @@ from bnnz._compile import indices
 from bnnz._compile.cache import jit_once
 from bnnz._core.errors import warn
 from bnnz._model import observed
-from bnnz._model.execution import Choose, execute, from_values, log_density_of, site_named
+from bnnz._model.execution import execute, from_values, log_density_of, probing, site_named
 from bnnz._target.rows import blocks_of, head, predicted_terms, treats_rows_alone
 from bnnz._target.target import Target, Values
 
@@ -23,11 +23,6 @@ def with_rows(target: Target, x: Any, y: Any = None) -> Target:
     """The target on other rows. Any y serves to compare densities, so they may borrow its."""
     y = np.resize(target.y, (len(x), *target.y.shape[1:])) if y is None else y
     return dataclasses.replace(target, x=x, y=y)
-
-
-def probing(target: Target, point: Values) -> Choose:
-    """Choose the point's values, on any number of rows."""
-    return from_values(point, tuple(point))
 
 
 def some_points(target: Target, count: int) -> list[Values]:
@@ -113,7 +108,7 @@ def require_indices(target: Target, x: np.ndarray | None = None) -> None:
 def _weights(target: Target, point: Values, predicting: bool) -> jax.Array:
     assert target.program.response is not None
     y = None if predicting else target.y
-    sites = execute(target.program.model, target.x, y, probing(target, point), None, point)
+    sites = execute(target.program.model, target.x, y, probing(point), None, point)
     site = site_named(sites, target.program.response.name)
     is_whole = np.prod(site["fn"].shape()) == target.y.size
     shape = (
@@ -128,7 +123,7 @@ def _changes(target: Target, rows: jax.Array, point: Values, predicting: bool) -
 
     def densities(x: jax.Array, y: jax.Array) -> list[jax.Array]:
         if predicting:
-            return [predicted_terms(with_rows(target, x, y), probing(target, point), point)]
+            return [predicted_terms(with_rows(target, x, y), probing(point), point)]
         sites = execute(target.program.model, x, y, from_values(point))
         return [log_density_of(site) for site in sites.values() if site["type"] == "sample"]
 

@@ -7,11 +7,17 @@ import numpy as np
 
 from bnnz._compile.cache import jit_once
 from bnnz._model import enumeration
-from bnnz._model.execution import DRAW_KEY, Choose, as_key, execute, from_values, random_words
+from bnnz._model.execution import (
+    DRAW_KEY,
+    POINT_WORDS,
+    Choose,
+    as_key,
+    execute,
+    from_values,
+    random_words,
+)
 from bnnz._target.data_checks import some_points
 from bnnz._target.target import Target, Values, map_points
-
-_WORDS = "/words"
 
 
 def with_discrete(
@@ -21,7 +27,7 @@ def with_discrete(
     if not target.program.discrete or target.program.undrawn:
         return points
     words = random_words(np.random.default_rng([seed, 2]), len(next(iter(points.values()))))
-    return points | map_points(_draw, target, points | {_WORDS: words})
+    return points | map_points(_draw, target, points | {POINT_WORDS: words})
 
 
 def require_true_sum(target: Target) -> None:
@@ -44,7 +50,7 @@ def require_true_sum(target: Target) -> None:
 def _draw(target: Target, point: Values) -> Values:
     model, given = target.program.model, {}
     assert isinstance(model, enumeration.Summed)
-    key, other = jax.random.split(as_key(point[_WORDS]))
+    key, other = jax.random.split(as_key(point[POINT_WORDS]))
     if model.names:
         execute(lambda x, y: given.update(model.draw(x, y, key)), *_at(target, point))
     shapes = dict(target.program.discrete)

@@ -47,8 +47,10 @@ def smc_outcome(
     by_particle = np.concatenate([a * s.weights for a, s in zip(shares, alive, strict=True)])
     traces = np.concatenate([s.settling for s in alive], axis=1)
     drift = mixing.measure_drift(traces, by_particle)
-    frozen = mixing.frozen_share(traces, np.concatenate([s.weights for s in alive]) / len(alive))
-    is_searched = target.dimension <= mixing.MOST_SEARCHED_DIMENSIONS
+    frozen = []
+    if target.dimension > mixing.MOST_SEARCHED_DIMENSIONS:
+        evenly = np.concatenate([s.weights for s in alive]) / len(alive)
+        frozen.append(mixing.check_frozen(mixing.frozen_share(traces, evenly), _SLOWER))
     return Outcome(
         points=map_points(Target.values, target, points.position),
         log_likelihood=log_likelihood,
@@ -75,7 +77,7 @@ def smc_outcome(
             directions.check_directions(there, back, _REMEDY),
             evidence.check_weights(variance**0.5, plan.target_ess, _REMEDY),
             mixing.check_drift(drift, _REMEDY),
-            *([] if is_searched else [mixing.check_frozen(frozen, _SLOWER)]),
+            *frozen,
             mixing.check_jump_distance(
                 jump_distance, 0.1, "Raise num_leapfrog, or leave it to bnnz."
             ),
