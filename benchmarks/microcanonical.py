@@ -116,7 +116,7 @@ def rows(num_rows: int) -> list[Row]:
 
     def work() -> Row:
         result = AutoBNNRegressor().fit(*train).result_
-        return {"log_density": result.score(*test)["log_density"], "passed": result.diagnose().ok}
+        return result.score(*test) | {"passed": result.diagnose().predictions_settled}
 
     return [timed(work) | {"gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}]
 

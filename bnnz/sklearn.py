@@ -214,9 +214,10 @@ class BNNClassifier(_Classifier, _Chosen):
 class AutoBNNRegressor(_Regressor, _Automatic):
     """Bayesian networks for a table, with nothing to choose. It whitens X and y itself.
 
-    X may hold numbers, categories, text, dates and gaps. It samples two networks with `MCLMC`, each
-    with Student-t noise that depends on X, and stacks them by how well they predict training rows
-    left out. A y with many ties gets constant, normal noise. The table's size fixes the effort.
+    X may hold numbers, categories, text, dates and gaps. It samples two networks, each with
+    Student-t noise that depends on X. Training rows, left out in turn, give their weights and
+    calibrate the intervals. A y with many ties gets constant, normal noise. The table's size fixes
+    the sampler and its effort.
     Save it with `pickle`, or for any later release with `result_.save`.
 
     Args:

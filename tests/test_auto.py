@@ -11,6 +11,7 @@ from scipy import stats
 from sklearn.utils import estimator_checks
 
 import bnnz
+from bnnz._results.left_out import leave_out
 from bnnz._results.stacking import stacking_weights
 from bnnz._studies import auto
 from bnnz.sklearn import AutoBNNClassifier, AutoBNNRegressor
@@ -46,7 +47,8 @@ def test_it_is_pickled_and_its_result_is_saved(regressor, tmp_path):
     x = table(2000, 1)[0]
     np.testing.assert_equal(pickle.loads(pickle.dumps(regressor)).predict(x), regressor.predict(x))
     regressor.result_.save(tmp_path / "saved")
-    np.testing.assert_allclose(bnnz.load(tmp_path / "saved").predict(x).mean, regressor.predict(x))
+    loaded = bnnz.load(tmp_path / "saved").predict(x)
+    np.testing.assert_allclose((loaded.mean, loaded.std), regressor.predict(x, return_std=True))
 
 
 def test_too_little_effort_is_flagged_with_its_own_setting():
@@ -69,20 +71,30 @@ def test_stacking_prefers_the_model_that_made_the_data():
     problem, backend = Conjugate(), bnnz.MCLMC(num_chains=2)
     priors = [bnnz.NormalPrior(), bnnz.NormalPrior(weight_scale=0.01)]
     results = [fit(bnnz.MLP((), prior=p), problem.x, problem.y, backend=backend) for p in priors]
-    weights = stacking_weights(results)
+    weights = stacking_weights(left_out := [leave_out(result) for result in results])
     assert weights[0] > 0.9
     assert weights.sum() == pytest.approx(1)
-    np.testing.assert_allclose(stacking_weights(results[:1] * 2), 0.5)
+    np.testing.assert_allclose(stacking_weights(left_out[:1] * 2), 0.5)
 
 
 @given(st.integers(2, 10**6), st.integers(1, 1000))
 def test_the_work_is_at_most_linear_in_the_rows_once_they_are_many(num_rows, num_inputs):
-    def steps(rows, effort=1):
+    def work(rows, effort=1):
         found = auto.backend(auto.networks(auto.NOISE)["tanh"], rows, num_inputs, effort)
-        return found.num_chains * found.num_draws * found.thinning
+        if isinstance(found, bnnz.SGHMC):
+            return found.num_chains * found.num_cycles * found.cycle_length * found.batch_size
+        return found.num_chains * found.num_draws * found.thinning * rows
 
-    assert steps(num_rows, 4) == pytest.approx(4 * steps(num_rows), rel=0.1)
-    assert num_rows < 2001 or steps(2 * num_rows) <= steps(num_rows)
+    assert work(num_rows, 4) == pytest.approx(4 * work(num_rows), rel=0.1)
+    assert num_rows < 2001 or work(2 * num_rows) <= 2 * work(num_rows)
+
+
+def test_minibatches_take_over_for_many_rows(monkeypatch):
+    monkeypatch.setattr(auto, "_MOST_WHOLE", 2000)
+    result = AutoBNNRegressor(effort=0.1).fit(*table(3000, 0)[:2]).result_
+    assert all(isinstance(member.backend, bnnz.SGHMC) for member in result.results.values())
+    x, y, truth = table(2000, 1)
+    assert result.score(x, y)["log_density"] > truth.logpdf(y).mean() - 0.05
 
 
 def test_a_constant_y_is_predicted():

@@ -70,7 +70,7 @@ def bnnz(data: Split) -> Row:
             "log_density": scores["log_density"],
             "rmse": scores["mse"] ** 0.5,
             "coverage_90": scores["coverage_90"],
-            "passed": result.diagnose().ok,
+            "passed": result.diagnose().predictions_settled,
         }
 
     return timed(work) | {"gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}

@@ -1,6 +1,6 @@
 """A weighted mixture of several models' predictions, which may each have their own units."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +82,11 @@ class Blend:
                 if share
             ]
         )
+
+    def weighted_moments(self) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]]:
+        for share, (mixture, shift, scale) in zip(self._weights, self._members, strict=True):
+            for weights, (means, variances) in mixture.weighted_moments():
+                yield share * weights, (shift + scale * means, scale**2 * variances)
 
 
 def _units(encoding: Numbers | Labels) -> tuple[np.ndarray, np.ndarray]:

@@ -16,6 +16,7 @@ from bnnz._diagnostics import settling
 from bnnz._diagnostics.report import Report, combined
 from bnnz._results import importance, scores, storage
 from bnnz._results.blend import Blend
+from bnnz._results.calibrated import Calibration
 from bnnz._results.comparable import require_comparable
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result
@@ -40,6 +41,8 @@ class Ensemble:
     Warns:
         SamplingWarning: If the weights rest on the evidence of a run that failed a check.
     """
+
+    _calibration: Calibration | None = None  # an automatic estimator's
 
     def __init__(
         self,
@@ -98,12 +101,18 @@ class Ensemble:
 
     def predict(self, x: Any, *, site: str | None = None) -> Prediction:
         """The weighted mixture of the members' predictions at x, as from `Result.predict`."""
+        return self._predict(x, site, self._calibration)
+
+    def _predict(
+        self, x: Any, site: str | None = None, calibration: Calibration | None = None
+    ) -> Prediction:
         kept = self._shares > _NEGLIGIBLE
         parts = [r.predict(x, site=site) for r in itertools.compress(self._results.values(), kept)]
         encodings = [part._encoding for part in parts]
         blend = Blend([part._mixture for part in parts], encodings, self._shares[kept])
         masks = tuple(mask for part in parts for mask in part._rows.masks)
-        return Prediction(blend, encodings[0], parts[0]._rows._replace(masks=masks))
+        mixture = calibration(blend) if calibration else blend
+        return Prediction(mixture, encodings[0], parts[0]._rows._replace(masks=masks))
 
     def score(self, x: Any, y: Any, *, site: str | None = None) -> dict[str, float]:
         """The scores of `Result.score`, for the mixture."""
@@ -112,7 +121,7 @@ class Ensemble:
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """The table of `Result.importance`, for the mixture."""
-        return importance.importance(self.predict, next(iter(self._results.values()))._parts, x)
+        return importance.importance(self._predict, next(iter(self._results.values()))._parts, x)
 
     def diagnose(self) -> Report:
         """The checks of the members that have any weight, and for chains, one of the mixture."""
@@ -127,16 +136,22 @@ class Ensemble:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the members and their weights to one file that `load` reads."""
         parts = {name: result._parts for name, result in self._results.items()}
-        storage.write_members(
-            archive.as_path(path), storage.Members(parts, self._shares, self._prior)
-        )
+        members = storage.Members(parts, self._shares, self._prior, self._calibration)
+        storage.write_members(archive.as_path(path), members)
 
     def __repr__(self) -> str:
         head = f"Ensemble of {len(self._results)} results"
         if self.log_evidence is not None:
             head += f", log evidence {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}"
+        head += f", {self._calibration}" if self._calibration else ""
         rows = [f"  {weight:.3f}  {name}" for name, weight in self.weights.nlargest(10).items()]
         return "\n".join([head, *rows])
+
+
+def calibrated(ensemble: Ensemble, calibration: Calibration | None) -> Ensemble:
+    """The ensemble, which from now on corrects its predictions."""
+    ensemble._calibration = calibration
+    return ensemble
 
 
 def _by_name(results: Any) -> dict[Any, Result]:

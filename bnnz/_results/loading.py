@@ -6,7 +6,7 @@ from typing import Any
 
 from bnnz._core import archive
 from bnnz._results import storage
-from bnnz._results.ensemble import Ensemble
+from bnnz._results.ensemble import Ensemble, calibrated
 from bnnz._results.result import Result
 
 Model = Callable[..., Any]
@@ -27,4 +27,6 @@ def load(path: str | os.PathLike[str], *, model: Model | Mapping[Any, Model] | N
     if not isinstance(found, storage.Members):
         return Result(*found)
     results = {name: Result(*parts) for name, parts in found.parts.items()}
-    return Ensemble(results, weights=found.weights, prior=found.prior)
+    return calibrated(
+        Ensemble(results, weights=found.weights, prior=found.prior), found.calibration
+    )

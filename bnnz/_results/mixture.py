@@ -112,7 +112,7 @@ class Mixture:
     def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mean, the variance of the draws' means, and the mean of their variances."""
         origin, sums = None, np.zeros(())
-        for weights, (means, variances) in self._weighted(Component.moments, None):
+        for weights, (means, variances) in self.weighted_moments():
             if origin is None:  # sums about a nearby value do not cancel
                 origin = means[0].astype(np.float64)
             offsets = means - origin
@@ -153,6 +153,10 @@ class Mixture:
         """Each row's log density under each point, in their order if they weigh alike."""
         blocks = self._weighted(Component.log_prob, (y, seen))
         return np.concatenate([values for _, values in blocks])[:: self._copies]
+
+    def weighted_moments(self) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]]:
+        """Block by block, the points' weights, and the mean and variance of y under each."""
+        return self._weighted(Component.moments, None)
 
     def _means(self, chosen: np.ndarray) -> np.ndarray:
         blocks = self._blocks(Component.moments, chosen, None, False)

@@ -13,6 +13,7 @@ from bnnz._core.encoding import Labels, Numbers
 from bnnz._core.errors import require_count, require_flag, require_fraction, require_seed
 from bnnz._core.memory import require_memory
 from bnnz._results.blend import Blend
+from bnnz._results.calibrated import Sharpened, Stretched
 from bnnz._results.mixture import Mixture
 
 _FALLBACK_DRAWS = 4000
@@ -36,7 +37,12 @@ class Prediction:
     `mean`, `std`, `epistemic_std` and `interval` have one column for each of `classes`.
     """
 
-    def __init__(self, mixture: Mixture | Blend, encoding: Numbers | Labels, rows: Rows) -> None:
+    def __init__(
+        self,
+        mixture: Mixture | Blend | Stretched | Sharpened,
+        encoding: Numbers | Labels,
+        rows: Rows,
+    ) -> None:
         self._mixture, self._encoding, self._rows = mixture, encoding, rows
 
     @property

@@ -23,6 +23,7 @@ from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model, require_model, require_unchanged
 from bnnz._networks.base import BuiltIn, adapted, conventions_of, unadapted
 from bnnz._results import shared_data
+from bnnz._results.calibrated import Calibration
 from bnnz._results.parts import Parts
 from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.identity import Identity, identify
@@ -49,6 +50,7 @@ class Members(NamedTuple):
     parts: dict[Any, Parts]
     weights: np.ndarray
     prior: np.ndarray
+    calibration: Calibration | None
 
 
 def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
@@ -69,6 +71,7 @@ def write_members(path: Path, members: Members) -> None:
         "members": tuple(map(_content, members.parts.values())),
         "weights": members.weights,
         "prior": members.prior,
+        "calibration": flatten(members.calibration),
     }
     archive.write(path, KIND, VERSION, content)
 
@@ -123,11 +126,12 @@ def read(path: Path, model: Any) -> Parts | Members:
         members = dict(zip(content["names"], content["members"], strict=True))
         is_own = {name: member["network"] is None for name, member in members.items()}
         weights, prior = (typed(key, content[key], np.ndarray) for key in ("weights", "prior"))
+        calibration = typed("calibration", rebuild(content.get("calibration")), Calibration | None)
     except archive.DAMAGE as error:
         raise archive.damaged(path, KIND, error) from error
     models = model if isinstance(model, Mapping) else {n: model for n in members if is_own[n]}
     parts = {name: _parts(path, member, models.get(name)) for name, member in members.items()}
-    return Members(parts, weights, prior)
+    return Members(parts, weights, prior, calibration)
 
 
 def _parts(path: Path, content: Any, model: Any) -> Parts:

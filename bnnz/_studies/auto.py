@@ -1,6 +1,6 @@
 """The networks, and the effort, with which a table is fitted when the user chooses nothing.
 
-These figures were tuned on splits 15 to 17 of the UCI tables. docs/tables.md reports the others.
+docs/tables.md says on which tables these figures were tuned, and reports on others.
 """
 
 import math
@@ -11,15 +11,19 @@ import numpy as np
 import pandas as pd
 
 from bnnz._backends.chains.mclmc import MCLMC
+from bnnz._backends.chains.sghmc.settings import SGHMC
 from bnnz._core.errors import SamplingWarning, require_flag, require_positive, warn
 from bnnz._networks.likelihoods import Classification, Likelihood, Regression
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior
-from bnnz._results.ensemble import Ensemble
+from bnnz._results.ensemble import Ensemble, calibrated
+from bnnz._results.left_out import leave_out
+from bnnz._results.result import Result
 from bnnz._results.stacking import stacking_weights
 from bnnz._running.fit import run
 from bnnz._running.job import make_job
 from bnnz._running.reading import read_columns
+from bnnz._studies import calibration
 
 # Heavy tails cost little on clean rows, and one surprise costs normal noise many nats.
 NOISE = Regression(heteroscedastic=True, df=5, noise_rate=1e-4)
@@ -31,6 +35,9 @@ _LARGE = 2000  # rows, beyond which there are half as many chains, to leave each
 # many on, up to this factor.
 _WORK, _GROWS_FROM, _MOST_GROWTH = 4.5e10, 1200, 6
 _STEPS, _STEPS_PER_ROW = (2000, 16_000), 60  # of one chain. A few rows are soon fitted
+# Beyond so many rows, steps on all of them would take many minutes, and minibatches take over.
+_MOST_WHOLE, _BATCH_SIZE = 30_000, 512
+_LEAST_STEPS, _LEAST_EPOCHS, _NUM_BURN_IN, _NUM_CYCLES = 40_000, 100, 20, 32  # of one such chain
 _NUM_DRAWS = 400  # of one network
 # If one value makes up this share of y, as of a rating, noise that depends on x would shrink to
 # nothing on it, and say little of the mean. Such a y gets constant, normal noise.
@@ -49,16 +56,27 @@ def networks(likelihood: Likelihood) -> dict[str, MLP]:
     return found
 
 
-def backend(network: MLP, num_rows: int, num_inputs: int, effort: float) -> MCLMC:
+def backend(network: MLP, num_rows: int, num_inputs: int, effort: float) -> MCLMC | SGHMC:
     """More effort goes in equal parts to more chains, and to longer ones."""
     num_chains = 4 if num_rows > _LARGE else 8
+    more_chains = 2 * max(1, round(num_chains * effort**0.5 / 2))
+    longer = effort * num_chains / more_chains
+    if network.hidden and num_rows > _MOST_WHOLE:
+        length = max(_LEAST_STEPS, _LEAST_EPOCHS * num_rows / _BATCH_SIZE) * longer
+        return SGHMC(
+            num_chains=more_chains,
+            batch_size=_BATCH_SIZE,
+            cycle_length=math.ceil(length / (_NUM_BURN_IN + _NUM_CYCLES)),
+            num_annealing=0,
+            num_burn_in=_NUM_BURN_IN,
+            num_cycles=_NUM_CYCLES,
+        )
     work = _WORK * np.clip(num_rows / _GROWS_FROM, 1, _MOST_GROWTH)
     size = sum(a * b for a, b in pairwise((num_inputs, *network.hidden, 2)))
     steps = min(work / (num_chains * size * num_rows), _STEPS_PER_ROW * num_rows)
     steps = np.clip(steps, *_STEPS) if network.hidden else _STEPS[0]
-    more_chains = 2 * max(1, round(num_chains * effort**0.5 / 2))
     num_draws = math.ceil(_NUM_DRAWS / num_chains)
-    thinning = math.ceil(steps * effort * num_chains / more_chains / 2 / num_draws)
+    thinning = math.ceil(steps * longer / 2 / num_draws)
     return MCLMC(
         num_chains=more_chains,
         num_draws=num_draws,
@@ -70,7 +88,7 @@ def backend(network: MLP, num_rows: int, num_inputs: int, effort: float) -> MCLM
 def fit_table(
     x: Any, y: Any, likelihood: Likelihood, effort: float, seed: int, progress: bool
 ) -> Ensemble:
-    """Fit the networks, and stack them."""
+    """Fit the networks, and combine them."""
     require_positive("effort", effort)
     require_flag("progress", progress)
     members, inputs = _members(likelihood, y), read_columns(x, takes_all=True)
@@ -82,15 +100,28 @@ def fit_table(
         for name, network in members.items()
     }
     results = {name: run(job, progress) for name, job in jobs.items()}
-    ensemble = Ensemble(results, weights=stacking_weights(results.values()))
-    if not (report := ensemble.diagnose()).ok:
-        findings = " ".join(report.table.query("not ok")["finding"])
+    ensemble = combine(results, next(iter(members.values())).likelihood)
+    if not (report := ensemble.diagnose()).predictions_settled:
+        failed = [check for check in report._checks if not (check.ok or check.spares_predictions)]
+        findings = " ".join(check.finding for check in failed)
         warn(
             f"The predictions have not settled. {findings} Set effort={4 * effort:g}, which takes "
             "4 times as long.",
             SamplingWarning,
         )
     return ensemble
+
+
+def combine(results: dict[str, Result], likelihood: Likelihood) -> Ensemble:
+    """Stack chains' fits to one table under this likelihood, and correct the mixture's doubt."""
+    left_out = [leave_out(result) for result in results.values()]
+    weights = stacking_weights(left_out)
+    ensemble = Ensemble(results, weights=weights)
+    if isinstance(likelihood, Classification):
+        return calibrated(ensemble, calibration.sharpness(left_out, weights))
+    if isinstance(likelihood, Regression) and likelihood.df:
+        return calibrated(ensemble, calibration.spread(left_out, weights, likelihood.df))
+    return ensemble  # under normal noise, importance sampling cannot reach a row's absence
 
 
 def _members(likelihood: Likelihood, y: Any) -> dict[str, MLP]:

@@ -1,0 +1,140 @@
+"""A mixture's predictions, with their spread or their class probabilities corrected."""
+
+import dataclasses
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from bnnz._core.records import stored_as
+from bnnz._results.blend import Blend
+
+LEAST_PROBABILITY = float(np.finfo(np.float32).tiny)
+
+Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@stored_as("Spread")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spread:
+    """Each output is stretched about its predictive mean.
+
+    Attributes:
+        factor: The stretch, for each output.
+        reach: The predictive variance up to which the training rows vouch for it, in the first
+            member's units. Any more is doubt about a new kind of row, and is left as it is.
+    """
+
+    factor: np.ndarray
+    reach: np.ndarray
+
+    def __call__(self, blend: Blend) -> "Stretched":
+        return Stretched(blend, self)
+
+    def __str__(self) -> str:
+        ends = dict.fromkeys(f"{end:.2f}" for end in (self.factor.min(), self.factor.max()))
+        return f"spread times {' to '.join(ends)}"
+
+
+@stored_as("Sharpness")
+@dataclasses.dataclass(frozen=True)
+class Sharpness:
+    """Each draw's odds are multiplied by the mixture's, raised to `power - 1`.
+
+    Where the draws agree, that raises the odds to `power`. Draws that are sure of different
+    classes go on disagreeing, which a power of their mean would hide.
+    """
+
+    power: float
+
+    def __call__(self, blend: Blend) -> "Sharpened":
+        return Sharpened(blend, self.power)
+
+    def __str__(self) -> str:
+        return f"odds to the power {self.power:.2f}"
+
+
+Calibration = Spread | Sharpness
+
+
+class _Corrected:
+    def __init__(self, blend: Blend) -> None:
+        self._blend = blend
+        self.shape, self.discrete, self.num_points = blend.shape, blend.discrete, blend.num_points
+
+
+class Stretched(_Corrected):
+    """The averages of a `Blend`, under a `Spread`."""
+
+    def __init__(self, blend: Blend, spread: Spread) -> None:
+        super().__init__(blend)
+        self._mean, self._between, self._within = blend.moments()
+        total = self._between + self._within
+        vouched = spread.reach / np.maximum(total, spread.reach)
+        self._factor = np.sqrt(1 + (spread.factor**2 - 1) * np.nan_to_num(vouched))
+
+    def moments(self) -> Moments:
+        return self._mean, self._factor**2 * self._between, self._factor**2 * self._within
+
+    def log_prob(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
+        gains = -np.log(self._factor) * (1 if seen is None else seen)
+        plain = self._blend.log_prob(self._plain(y), seen)
+        return plain + gains.reshape(len(y), -1).sum(axis=1)
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        return self._blend.cdf(self._plain(y))
+
+    def sample(self, count: int, seed: int, noise: bool = True) -> np.ndarray:
+        return self._stretch(self._blend.sample(count, seed, noise))
+
+    def some_means(self, count: int) -> np.ndarray:
+        return self._stretch(self._blend.some_means(count))
+
+    def _stretch(self, y: np.ndarray) -> np.ndarray:
+        return self._mean + self._factor * (y - self._mean)
+
+    def _plain(self, y: np.ndarray) -> np.ndarray:
+        return self._mean + (y - self._mean) / self._factor
+
+
+class Sharpened(_Corrected):
+    """The averages of a `Blend` of class probabilities, under a `Sharpness`."""
+
+    def __init__(self, blend: Blend, power: float) -> None:
+        super().__init__(blend)
+        self._odds = np.maximum(blend.moments()[0], LEAST_PROBABILITY) ** (power - 1)
+
+    def moments(self) -> Moments:
+        mean, square = self._powers
+        return mean, np.maximum(square - mean**2, 0), np.maximum(mean - square, 0)
+
+    def log_prob(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
+        seen = np.ones(len(y), bool) if seen is None else seen.ravel()
+        labels = np.where(seen, y.ravel(), 0).astype(int)
+        return seen * np.log(self._powers[0][np.arange(len(y)), labels])
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        return sum((np.tensordot(w, draws <= y, 1) for w, draws in self._draws()), np.zeros(()))
+
+    def sample(self, count: int, seed: int, noise: bool = True) -> np.ndarray:
+        draws = self._moved(self._blend.sample(count, seed, noise=False))
+        if not noise:
+            return draws
+        levels = np.random.default_rng([seed, 1]).random((*draws.shape[:2], 1))
+        return np.sum(draws.cumsum(axis=2)[..., :-1] < levels, axis=2).reshape(count, *self.shape)
+
+    def some_means(self, count: int) -> np.ndarray:
+        return self._moved(self._blend.some_means(count))
+
+    @cached_property
+    def _powers(self) -> np.ndarray:
+        """The mean of the probabilities, and of their squares."""
+        sums = ([np.tensordot(w, draws**n, 1) for n in (1, 2)] for w, draws in self._draws())
+        return sum(sums, np.zeros(()))
+
+    def _draws(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return ((w, self._moved(draws)) for w, (draws, _) in self._blend.weighted_moments())
+
+    def _moved(self, draws: np.ndarray) -> np.ndarray:
+        odds = np.maximum(draws, LEAST_PROBABILITY) * self._odds
+        return odds / odds.sum(axis=-1, keepdims=True)
