@@ -129,7 +129,7 @@ class Sharpened(_Corrected):
     @cached_property
     def _powers(self) -> np.ndarray:
         """The mean of the probabilities, and of their squares."""
-        sums = ([np.tensordot(w, draws**n, 1) for n in (1, 2)] for w, draws in self._draws())
+        sums = (np.tensordot(w, np.stack([p, p**2], axis=1), 1) for w, p in self._draws())
         return sum(sums, np.zeros(()))
 
     def _draws(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:

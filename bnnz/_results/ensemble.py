@@ -109,7 +109,8 @@ class Ensemble:
         kept = self._shares > _NEGLIGIBLE
         parts = [r.predict(x, site=site) for r in itertools.compress(self._results.values(), kept)]
         encodings = [part._encoding for part in parts]
-        blend = Blend([part._mixture for part in parts], encodings, self._shares[kept])
+        mixtures: list[Any] = [part._mixture for part in parts]
+        blend = Blend(mixtures, encodings, self._shares[kept])
         masks = tuple(mask for part in parts for mask in part._rows.masks)
         mixture = calibration(blend) if calibration else blend
         return Prediction(mixture, encodings[0], parts[0]._rows._replace(masks=masks))
