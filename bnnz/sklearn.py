@@ -217,8 +217,7 @@ class AutoBNNRegressor(_Regressor, _Automatic):
     X may hold numbers, categories, text, dates and gaps. It samples two networks, each with
     Student-t noise that depends on X. Training rows, left out in turn, give their weights and
     calibrate the intervals. A y with many ties gets constant, normal noise. The table's size fixes
-    the sampler and its effort.
-    Save it with `pickle`, or for any later release with `result_.save`.
+    the sampler and its effort. Save it with `pickle`, or for any later release with `result_.save`.
 
     Args:
         effort: A factor on the sampling, and so on its time.
