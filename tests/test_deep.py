@@ -16,6 +16,7 @@ from bnnz._networks import layers
 from bnnz._results import blockwise
 from bnnz._results.mixture import Mixture, distribution
 from bnnz._running.preparation import prepare
+from bnnz._target.origin import near_centre
 from tests.problems import assert_identical, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")  # the runs are short
@@ -257,7 +258,7 @@ def test_bad_networks_and_inputs(make, x, message):
 
 def first_values(network, x, y):
     target = prepare(network, x, y, None)[0].centred()
-    return jax.device_get(target.split(jax.jit(target.origin)(jnp.zeros(target.dimension))))
+    return jax.device_get(target.split(jax.jit(near_centre)(target, jnp.zeros(target.dimension))))
 
 
 def test_initial_values_are_those_of_wenzel_et_al():

@@ -11,6 +11,7 @@ import bnnz
 from bnnz._model.prior import Prior
 from bnnz._model.quantiles import from_scores
 from bnnz._running.preparation import prepare
+from bnnz._target.origin import prior_position
 from tests.problems import fit
 
 X, Y = np.linspace(-1, 1, 6), np.linspace(0, 2, 6)
@@ -85,7 +86,7 @@ def test_vague_priors_are_drawn_from_their_own_normalised_densities(prior, exact
 
     @jax.jit
     def measure(grid, keys):
-        draws = jax.vmap(target.draw)(jnp.zeros((2000, 1)), keys)
+        draws = jax.vmap(prior_position, (None, 0, 0))(target, jnp.zeros((2000, 1)), keys)
         values = jax.vmap(target.values)(grid[:, None])["a"]
         return jnp.exp(jax.vmap(target.densities)(grid[:, None])[0]), values, draws[:, 0]
 
@@ -107,7 +108,9 @@ def test_prior_draws_follow_the_prior():
     target, _ = prepare(hierarchical, X, Y, None)
     scores = np.random.default_rng(0).normal(size=(3000, 7)).astype(np.float32)
     keys = jax.random.split(jax.random.key(0), 3000)
-    values = jax.jit(jax.vmap(lambda s, k: target.values(target.draw(s, k))))(scores, keys)
+    values = jax.jit(jax.vmap(lambda s, k: target.values(prior_position(target, s, k))))(
+        scores, keys
+    )
     standard = (values["effects"] - values["centre"][:, None]) / values["scale"][:, None]
     assert stats.kstest(values["scale"], stats.halfcauchy.cdf).pvalue > 1e-3
     assert stats.kstest(standard.ravel(), stats.t(4).cdf).pvalue > 1e-3

@@ -15,6 +15,7 @@ from bnnz._model.execution import (
     log_density_of,
     random_words,
 )
+from bnnz._target.origin import values_from_prior
 from bnnz._target.target import Target, Values, map_points
 
 Arrays = dict[str, np.ndarray]
@@ -65,7 +66,7 @@ def _replicas(target: Target, values: Values) -> Values:
 
 
 def _from_prior(target: Target, words: jax.Array) -> Values:
-    sites = target.sites_at(target.values_from_prior(words) | {DRAW_KEY: as_key(words[::-1])})
+    sites = target.sites_at(values_from_prior(target, words) | {DRAW_KEY: as_key(words[::-1])})
     kinds = ("sample", "discrete", *DERIVED)
     return {
         n: s["value"] for n, s in sites.items() if s["type"] in kinds and not s.get("is_observed")

@@ -13,9 +13,10 @@ from bnnz._networks.base import conventions_of
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.prediction import Prediction, Rows
 from bnnz._running.preparation import prepare
+from bnnz._target.origin import values_from_prior
 from bnnz._target.rows import blocks_of
 from bnnz._target.statistics import with_statistics
-from bnnz._target.target import Target, map_points
+from bnnz._target.target import map_points
 
 
 def prior_predictive(
@@ -59,9 +60,7 @@ def prior_predictive(
     require_memory({"num_draws": num_draws * (3 * target.point_bytes + 32)})
     words = random_words(np.random.default_rng(seed), num_draws)
     blocks = blocks_of(len(target.x), target.program.block_size)
-    points = with_statistics(
-        target, map_points(Target.values_from_prior, target.centred(), words), blocks
-    )
+    points = with_statistics(target, map_points(values_from_prior, target.centred(), words), blocks)
     weights = np.full(num_draws, 1 / num_draws)
     mixture = make_mixture(target, points, weights, target.x)
     return Prediction(mixture, encoding.y, Rows(tables.index_of(x)))

@@ -1,7 +1,6 @@
 """The distribution that every backend samples."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,11 +12,10 @@ import numpy as np
 from bnnz._compile.blocks import in_blocks
 from bnnz._compile.cache import jit, jit_inner
 from bnnz._core.temperature import Temperature
-from bnnz._model import coordinates, quantiles, tempering, vague
+from bnnz._model import coordinates, quantiles, tempering
 from bnnz._model.execution import (
     Choose,
     Sites,
-    as_key,
     execute,
     log_density_of,
     log_likelihood,
@@ -188,57 +186,25 @@ class Target:
         self._execute(choose)
         return moved, scales
 
-    def draw(self, scores: jax.Array, key: jax.Array) -> jax.Array:
-        """A position from the prior, given standard normal scores, and a key for harder sites."""
-
-        exact: Values = {}
-
-        def value(prior: Prior) -> jax.Array:
-            latent = self.program.latent(prior.name)
-            if not latent.proper:
-                return _initial_value(prior)
-            if quantiles.has_quick_quantile(prior):
-                return quantiles.from_scores(prior, latent.read(scores))
-            own = jax.random.fold_in(key, latent.start)
-            if not vague.is_known(prior.base):
-                return prior.sample(own)
-            exact[prior.name] = vague.draw(prior.base, prior.shape, own)
-            return vague.value_at(prior.base, exact[prior.name])[0]
-
-        return self._position_of(value, exact)
-
-    def values_from_prior(self, words: jax.Array) -> Values:
-        """One draw of the latent sites."""
-        scores_key, key = jax.random.split(as_key(words))
-        scores = jax.random.normal(scores_key, (self.dimension,), jnp.result_type(float))
-        return self.values(self.draw(scores, key))
-
     def position_at(self, values: Values) -> jax.Array:
         """The inverse of `values`."""
-        return self._position_of(lambda prior: values[prior.name])
+        return self.position_of(lambda prior: values[prior.name])
 
-    def origin(self, scores: jax.Array) -> jax.Array:
-        """Where a chain or an optimiser starts, given standard normal scores.
+    def position_of(self, value: Choose, exact: Values | None = None) -> jax.Array:
+        """The position at which each site has the value that `value` gives for its prior.
 
-        A draw from a wide prior would saturate a network. So a tensor starts near its prior's
-        centre, with a spread of at most size^(-1/4), which for a square matrix is 1/sqrt(fan-in).
-        A Flax network starts near its own initial values, which `words` decide.
+        `value` may leave in `exact` the coordinates that its own result would round.
         """
+        pieces = []
 
-        def value(prior: Prior) -> jax.Array:
-            own = self.program.latent(prior.name).read(scores)
-            if self.start and prior.name in self.start:
-                return self.start[prior.name][0]
-            if prior.is_param and not coordinates.is_unbounded(prior):
-                return _initial_value(prior)
-            if prior.initial is not None and coordinates.is_unbounded(prior):
-                return prior.initial + 0.1 * jnp.std(prior.initial) * own
-            if coordinates.has_location_and_scale(prior):
-                spread = jnp.minimum(prior.base.scale, math.prod(prior.shape) ** -0.25)
-                return prior.base.loc + spread * own
-            return coordinates.constrain(prior, own / 2, coordinates.CENTRED)[0]
+        def choose(prior: Prior) -> jax.Array:
+            chosen = value(prior)
+            free = coordinates.unconstrain(prior, chosen, self.centring)
+            pieces.append((exact or {}).get(prior.name, free).ravel())
+            return chosen
 
-        return self._position_of(value)
+        self._execute(choose)
+        return jnp.concatenate(pieces)
 
     def from_scores(self, scores: jax.Array) -> tuple[Values, jax.Array]:
         """The latent values and the log-likelihood at the point ndtr(scores) of the unit cube."""
@@ -265,19 +231,6 @@ class Target:
         for name in self.program.prior_factors:
             log_priors[name] = jnp.sum(log_density_of(sites[name])) / self.prior_temperature
         return sites, log_priors, sum(log_jacobians, start=jnp.zeros(()))
-
-    def _position_of(self, value: Choose, exact: Values | None = None) -> jax.Array:
-        """`value` may leave in `exact` the coordinates that its own result would round."""
-        pieces = []
-
-        def choose(prior: Prior) -> jax.Array:
-            chosen = value(prior)
-            free = coordinates.unconstrain(prior, chosen, self.centring)
-            pieces.append((exact or {}).get(prior.name, free).ravel())
-            return chosen
-
-        self._execute(choose)
-        return jnp.concatenate(pieces)
 
     def _execute(self, choose: Choose, given: Values | None = None) -> Sites:
         def choose_tempered(prior: Prior) -> jax.Array:
@@ -320,14 +273,6 @@ def _position(target: Target, values: Values) -> Values:
 @jit("method")
 def _map_block(target: Target, method: Callable[..., Values], points: jax.Array) -> Values:
     return jax.vmap(partial(method, target))(points)
-
-
-def _initial_value(prior: Prior) -> jax.Array:
-    if prior.initial is None:
-        raise ValueError(
-            f"Site {prior.name!r} has an improper prior, which has no draws. Give it a proper one."
-        )
-    return prior.initial
 
 
 def _require_temperable(target: Target) -> None:

@@ -16,6 +16,7 @@ from bnnz._compile.layout import rearranged
 from bnnz._compile.options import on_accelerator
 from bnnz._core.errors import SamplingError
 from bnnz._model.execution import as_key, random_words
+from bnnz._target.origin import prior_position
 from bnnz._target.target import Target
 
 IMPLAUSIBLE = 30  # nats of the prior, below a trajectory's start
@@ -116,6 +117,6 @@ def nothing_found(count: int, num_nans: int) -> SamplingError:
 
 @jit_once()
 def _draw_prior(target: Target, scores: jax.Array, words: jax.Array) -> Points:
-    position = jax.vmap(target.draw)(scores, as_key(words))
+    position = jax.vmap(prior_position, (None, 0, 0))(target, scores, as_key(words))
     # Without the barrier XLA would copy the draw into every use of its result.
     return evaluate(target, jax.lax.optimization_barrier(position))
