@@ -1,8 +1,8 @@
 """The fully connected network."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, pairwise
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 import numpyro
 
 from bnnz._core.errors import require_choice, require_count, require_flag
+from bnnz._core.mirrors import Mirrored, Mirrors
 from bnnz._core.records import stored_as
 from bnnz._networks.base import Conventions, Network
 from bnnz._networks.likelihoods import Likelihood, Regression
@@ -28,7 +29,7 @@ _LEARNED_NOISE = Regression()
 
 @stored_as("MLP")
 @dataclasses.dataclass(frozen=True)
-class MLP(Network):
+class MLP(Network, Mirrored):
     """A multilayer perceptron, as a NumPyro model `model(x, y=None)`.
 
     Layer i, counted from 1, has the sites `weight_i`, of shape (outputs, inputs), and `bias_i`.
@@ -79,6 +80,10 @@ class MLP(Network):
         The likelihood plays no part. For two networks in one model, use `numpyro.handlers.scope`.
         """
         require_count("num_outputs", num_outputs)
+        *_, last = self._layers(x, num_outputs)
+        return last.T
+
+    def _layers(self, x: jax.Array, num_outputs: int) -> Iterator[jax.Array]:
         # Rows go on the last axis, where they fill the processor's vector registers.
         units = jnp.asarray(x).reshape(len(x), -1).T
         fan_ins = (len(units), *self.hidden)
@@ -96,7 +101,15 @@ class MLP(Network):
             units = weight @ units + bias[:, None]
             if is_hidden:
                 units = _ACTIVATIONS[self.activation](units)
-        return units.T
+            yield units
+
+    def _mirrors(self) -> Mirrors | None:
+        def units(values: dict[str, jax.Array], x: jax.Array) -> list[jax.Array]:
+            with numpyro.handlers.substitute(data=values):
+                return list(islice(self._layers(x, 1), len(self.hidden)))
+
+        # An order on the biases cuts through a basin, whose parts no chain then connects.
+        return None if self.ordered_biases else Mirrors(units, self.activation == "tanh")
 
     def _conventions(self) -> Conventions:
         conventions = super()._conventions()

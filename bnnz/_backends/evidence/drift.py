@@ -14,6 +14,7 @@ import numpy as np
 
 from bnnz._backends import requirements
 from bnnz._backends.base import Outcome, Round, Rounds, host_seed
+from bnnz._backends.evidence.basins.account import Effort, with_basins
 from bnnz._backends.kernels import isokinetic, population
 from bnnz._backends.kernels.isokinetic import Tuning
 from bnnz._backends.kernels.metric import initial_whitener, updated_whitener
@@ -38,7 +39,7 @@ class _Walkers(NamedTuple):
 def with_drift(
     target: Target, outcome: Outcome, position: np.ndarray, num_live: int, remedy: str
 ) -> Rounds[Outcome]:
-    """A nested run's outcome with the `drift` check, if the model has a gradient."""
+    """A nested run's outcome with the checks `drift` and `modes`, if the model has a gradient."""
     assert outcome.weights is not None and outcome.contours is not None
     if not requirements.is_differentiable(target):
         return outcome
@@ -46,7 +47,8 @@ def with_drift(
     traces = np.concatenate([state.log_likelihood for state in states], axis=1)
     weights = np.full(traces.shape[1], 1 / traces.shape[1])
     drift = mixing.measure_drift(traces, weights, outcome.contours.mean_error())
-    return outcome.adding([mixing.check_drift(drift, remedy)], drift=drift.shift)
+    outcome = outcome.adding([mixing.check_drift(drift, remedy)], drift=drift.shift)
+    return (yield from with_basins(target, outcome, position, Effort(_HALF_SIZE)))
 
 
 class _Walk(Round[_Walkers]):

@@ -49,7 +49,7 @@ _DENSE = _Habits((4, 32), 0.2, 2.0, 16.0, JITTER)
 # steps now and then.
 _DIAGONAL = _Habits((2, 16), 0.1, 1.2, 8.0, 0.5)
 # Up to the first dimension a dense metric costs little, and beyond the second too much memory.
-_ALWAYS_DENSE, _NEVER_DENSE = 200, 2000
+ALWAYS_DENSE, _NEVER_DENSE = 200, 2000
 _LEAST_GAIN = 2  # from a dense metric, since its pilot has four times the particles
 # Most weights of a wide layer are left to their prior, and its precision moves faster with them in
 # tow. All the way, at 1, particles with large weights stick.
@@ -64,7 +64,9 @@ _LEAST_RISE = 1e-6  # of beta, so that the run ends even if one particle takes a
 _FADE = 0.97
 # A time above this is the start of a longer one, which the pilot is too brief to see.
 _LONG_AUTOCORRELATION = 4
-# It also misses the slow modes of a rough target, which make the time up to so much longer.
+# A time above this is that of particles held in separate basins, which finer stages do not free.
+_FROZEN_AUTOCORRELATION = 16
+# The pilot also misses the slow modes of a rough target, which make the time up to so much longer.
 _MOST_HIDDEN = 3
 _DIMENSIONS_PER_STAGE = (
     400  # a dense metric is large, so one is kept for every D / this many stages
@@ -73,13 +75,13 @@ _DIMENSIONS_PER_STAGE = (
 
 def for_tempering(target: Target) -> Target:
     """The target in the coordinates that serve best between its prior and its posterior."""
-    is_wide = target.dimension > _ALWAYS_DENSE
+    is_wide = target.dimension > ALWAYS_DENSE
     return dataclasses.replace(target, centring=_WIDE_CENTRING) if is_wide else target
 
 
 def piloted(target: Target, num_leapfrog: int | None, num_draws: int) -> Rounds[tuple[Knot, ...]]:
     """A pilot's stages. In many dimensions its metric is diagonal, unless a dense one would pay."""
-    is_dense = target.dimension <= _ALWAYS_DENSE
+    is_dense = target.dimension <= ALWAYS_DENSE
     (state,) = yield Pilot(target, num_leapfrog, num_draws, is_dense)
     if _dense_would_pay(target, state.metric):
         (state,) = yield Pilot(target, num_leapfrog, num_draws, is_dense=True)
@@ -137,7 +139,7 @@ class Pilot(Round[_State]):
         log_likelihood = state.points.log_likelihood.astype(np.float64)
         flat = state.weights.ravel() / num_islands
         centred = log_likelihood - flat @ log_likelihood
-        if self.is_dense and self.target.dimension > _ALWAYS_DENSE:
+        if self.is_dense and self.target.dimension > ALWAYS_DENSE:
             # The islands that shape the metric then sit well above the one that does not, which
             # would pass for autocorrelation.
             means = np.sum(state.weights * log_likelihood.reshape(self.islands), axis=1)
@@ -145,10 +147,11 @@ class Pilot(Round[_State]):
         scores = centred / (math.sqrt(flat @ centred**2) or 1.0)
         latest, before = 1 + 2 * flat @ (state.history * scores), last.autocorrelation_time
         time = max(1.0, before + self.habits.smoothing * (latest - before))
-        spread = SPREAD / (time * max(1.0, time / _LONG_AUTOCORRELATION) ** 0.5)
+        heeded = min(time, _FROZEN_AUTOCORRELATION)
+        spread = SPREAD / (heeded * max(1.0, heeded / _LONG_AUTOCORRELATION) ** 0.5)
         if isinstance(metric, Diagonal):
             spread /= min(metric.roughness, _MOST_HIDDEN)
-        rise = _increment(log_likelihood, flat, spread, last.beta or 1.0)
+        rise = increment(log_likelihood, flat, spread, last.beta or 1.0)
         beta = min(1.0, last.beta + max(rise, _LEAST_RISE * last.beta))
 
         by_island = log_likelihood.reshape(self.islands)
@@ -207,7 +210,7 @@ def _dense_would_pay(target: Target, metric: np.ndarray | Diagonal) -> bool:
     return metric.shared**0.5 > _LEAST_GAIN * (1 + target.dimension / len(target.x))
 
 
-def _increment(
+def increment(
     log_likelihood: np.ndarray, weights: np.ndarray, spread: float, guess: float
 ) -> float:
     """The rise of beta whose conditional effective sample size is exp(-spread).

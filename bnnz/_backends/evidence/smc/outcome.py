@@ -13,6 +13,7 @@ from bnnz._diagnostics import directions, evidence, mixing
 from bnnz._diagnostics.directions import Estimate
 from bnnz._target.target import Target, map_points
 
+MIXING_CHECKS = ("replicates", "directions", "weights", "drift", "frozen")
 _REMEDY = "Raise target_ess toward 1, raise num_particles, or set a target_error."
 _SLOWER = (
     "Read it as a lower bound, or divide 1 - target_ess by ten, which takes three times as long."

@@ -62,13 +62,17 @@ class Replicates(Round[Replicate]):
 
     def start(self, replicate: int, key: jax.Array) -> Replicate:
         rng, count = np.random.default_rng(seed := host_seed(key)), self.counts[replicate]
-        points, num_nans = population.draw_prior(self.target, rng, count)
+        points, num_nans = self.drawn(rng, count)
         found = np.flatnonzero(np.isfinite(points.log_likelihood))
         weights = np.full(count, 1 / count)
         if not len(found):
             return Replicate(points, weights, -math.inf, num_nans, seed)
         points, share = take(points, np.resize(rng.permutation(found), count)), len(found) / count
         return Replicate(points, weights, math.log(share), num_nans, seed, (1 / share - 1) / count)
+
+    def drawn(self, rng: np.random.Generator, count: int) -> tuple[Points, int]:
+        """Points at beta = 0, and the number whose likelihood is NaN."""
+        return population.draw_prior(self.target, rng, count)
 
     def advance(self, state: Replicate) -> Replicate:
         stage, last = state.stage + 1, self.plan.num_stages

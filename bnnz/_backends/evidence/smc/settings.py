@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
+from bnnz._backends.evidence.basins.account import Effort, with_basins
 from bnnz._backends.evidence.effort import Replicated, require_precision
 from bnnz._backends.evidence.pilot import for_tempering, piloted
 from bnnz._backends.evidence.plan import Knot, Plan
@@ -16,8 +17,14 @@ from bnnz._backends.evidence.smc.budget import (
     NUM_REPLICATES,
     budget,
 )
-from bnnz._backends.evidence.smc.outcome import smc_outcome
-from bnnz._backends.evidence.smc.replicates import KEPT_STAGES, Replicate, Replicates, Reversed
+from bnnz._backends.evidence.smc.outcome import MIXING_CHECKS, smc_outcome
+from bnnz._backends.evidence.smc.replicates import (
+    KEPT_STAGES,
+    Replicate,
+    Replicates,
+    Reversed,
+    pooled,
+)
 from bnnz._backends.kernels import population
 from bnnz._compile.blocks import even_size
 from bnnz._core.errors import require_count, require_fraction
@@ -28,6 +35,7 @@ _MOST_DIMENSIONS = 10_000  # the most that has been checked against a known answ
 # A default run that fails to mix, or whose error is above this, is made again with so many times
 # the stages.
 _ROUGH, _SLOWER = 0.5, 3.0
+_PILOT_BLOCK = 64  # points, for which the pilot has compiled its moves
 
 
 @stored_as("SMC")
@@ -101,7 +109,7 @@ class SMC(Backend):
 
 
 class _SMCSampler(Replicated):
-    mendable = ("replicates", "directions", "weights", "drift", "frozen")
+    mendable = MIXING_CHECKS
 
     def __init__(self, settings: SMC, target: Target, may_repeat: bool) -> None:
         self.settings, self.target, self.may_repeat = settings, target, may_repeat
@@ -140,7 +148,8 @@ class _SMCSampler(Replicated):
     def judge(self, plan: Any, states: list[Any], mixing: float) -> Rounds[Outcome]:
         outcome = yield from self._with_reverse(plan, states, mixing)
         is_rough = (outcome.log_evidence_error or 0.0) > _ROUGH and self.needs_mixing(outcome)
-        if self.may_repeat and (is_rough or self._fails_to_mix(outcome)):
+        missed_basins = "annealed_log_evidence" in outcome.diagnostics  # as a slower run would
+        if self.may_repeat and not missed_basins and (is_rough or self._fails_to_mix(outcome)):
             states = yield self.replicates(plan, 0, len(states), _SLOWER)
             outcome = yield from self._with_reverse(plan, states, _SLOWER)
         return outcome
@@ -163,7 +172,9 @@ class _SMCSampler(Replicated):
             "target_ess": _slowed(self.settings.target_ess, mixing),
             "num_leapfrog": round(np.mean([knot.tuning.num_steps for knot in knots])),
         }
-        return dataclasses.replace(smc_outcome(self.target, plan, states, reverse), tuned=tuned)
+        outcome = dataclasses.replace(smc_outcome(self.target, plan, states, reverse), tuned=tuned)
+        effort = Effort(_PILOT_BLOCK, len(states), mixing)
+        return (yield from with_basins(self.target, outcome, pooled(states)[0].position, effort))
 
 
 def _slowed(target_ess: float, factor: float) -> float:

@@ -1,0 +1,163 @@
+"""Set the basins' own masses against those that a run gave them."""
+
+import dataclasses
+import math
+from functools import partial
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from bnnz._backends.base import Outcome, Rounds
+from bnnz._backends.evidence.basins.census import Census, Weighed
+from bnnz._backends.evidence.basins.search import measured
+from bnnz._backends.evidence.smc.outcome import MIXING_CHECKS
+from bnnz._compile.blocks import in_blocks, join, take
+from bnnz._diagnostics import evidence
+from bnnz._diagnostics.report import Check
+
+_OF_MOVES = (*MIXING_CHECKS, "travel", "acceptance")
+_ERRORS, _LEAST_GAIN = 2, 0.3  # by which the basins must raise log Z to refute it; and in nats
+_MINOR = 0.1  # a share of Z that need not be vouched for
+_FEWEST_VISITORS = 16  # where mass lies in basins that fewer climbers found, more are unfound
+_PRECISE = 0.2  # the error of a major basin's log mass, above which it is weighed again
+
+
+class Ledger:
+    """The mass of each cell, by the run and by its own bridge.
+
+    Attributes:
+        given: Each cell's share of the run's draws.
+        visitors: The number of climbers that settled in each basin.
+    """
+
+    def __init__(
+        self, outcome: Outcome, found: Census, cells: np.ndarray, visitors: np.ndarray
+    ) -> None:
+        self.outcome, self.found, self.visitors = outcome, found, visitors
+        self.given = np.bincount(cells, minlength=len(found.centres)) / len(cells)
+        self.masses: dict[int, Weighed] = {}
+
+    def weigh(self, numbers: list[int], count: int, slowness: float) -> Rounds[None]:
+        for number in numbers:
+            self.masses.pop(number, None)
+            if weighed := (yield from self.found.weighed(number, count, slowness)):
+                self.masses[number] = weighed
+
+    def total(self, numbers: list[int]) -> tuple[float, float, np.ndarray]:
+        """Log Z with these cells' own masses; its error; and the shares, the run's rest last."""
+        rest = np.delete(self.given, numbers).sum()
+        parts = [self.masses[number].log_mass for number in numbers]
+        parts.append(value_of(self.outcome) + math.log(rest) if rest else -math.inf)
+        errors = [*(self.masses[number].error for number in numbers), error_of(self.outcome)]
+        shares = softmax(parts)
+        return float(logsumexp(parts)), float(np.linalg.norm(shares * errors)), shares
+
+    def missed(self) -> list[int]:
+        """The cells that hold more than the run gave them. A bridge, like a run, errs low."""
+        with np.errstate(divide="ignore"):
+            given = value_of(self.outcome) + np.log(self.given)
+        return [n for n, m in self.masses.items() if m.log_mass - _ERRORS * m.error > given[n]]
+
+    def refutes(self) -> bool:
+        """Whether the missed cells raise log Z by more than the errors explain."""
+        value, error, _ = self.total(self.missed())
+        noise = math.hypot(error, error_of(self.outcome))
+        return value - value_of(self.outcome) > max(_LEAST_GAIN, _ERRORS * noise)
+
+    def is_complete(self) -> bool:
+        """Whether the cells, with any rest of a sound run, can be taken for the whole."""
+        if not self.masses or self.found.space.mirrors is None:
+            return False
+        numbers = list(self.masses)
+        value, error, shares = self.total(numbers)
+        lag = max(self.masses[n].log_mass - self.found.basins[n].rough_log_mass for n in numbers)
+        unseen = math.exp(min(0, self.found.log_others + max(0, lag) - value))
+        unseen += shares[:-1] @ (self.visitors[numbers] < _FEWEST_VISITORS)
+        noise = math.hypot(error, error_of(self.outcome))
+        is_below = value + _ERRORS * noise < value_of(self.outcome)
+        has_sound_rest = self._is_alone() or not fails_to_mix(self.outcome)
+        return unseen < _MINOR and not is_below and has_sound_rest
+
+    def _major(self) -> list[int]:
+        shares = self.total(list(self.masses))[2]
+        return [n for n, share in zip(self.masses, shares, strict=False) if share > _MINOR]
+
+    def rough(self) -> list[int]:
+        """The cells that are worth weighing again, more slowly."""
+        return [
+            number
+            for number in self._major()
+            if self.masses[number].error > _PRECISE or fails_to_mix(self.masses[number].outcome)
+        ]
+
+    def is_sound(self) -> bool:
+        """Whether the bridges that matter pass their checks."""
+        return not any(fails_to_mix(self.masses[number].outcome) for number in self._major())
+
+    def mended(self, position: np.ndarray, size: int, *, is_final: bool) -> Outcome:
+        """The outcome with the bridges' masses and points: of all cells, or else of the missed."""
+        numbers, run = list(self.masses) if is_final else self.missed(), self.outcome
+        value, error, shares = self.total(numbers)
+        masses = [self.masses[number] for number in numbers]
+        assert run.weights is not None
+        rest = run.weights * ~np.isin(self.found.cells(position), numbers)
+        parts = [s * mass.weights for s, mass in zip(shares, masses, strict=False)]
+        weights = np.concatenate([*parts, shares[-1] * rest / (rest.sum() or 1)])
+        target = self.found.space.target
+        own = np.concatenate([mass.position for mass in masses])
+        own = in_blocks(partial(measured, target), own, size)[0].log_likelihood
+        outcomes, kept = [*(mass.outcome for mass in masses), run], weights > 0
+        log_likelihood = np.concatenate([own, run.log_likelihood])[kept]
+        weights = weights[kept] / weights.sum()
+        leads = [o.diagnostics["upper_log_evidence"] - value_of(o) for o in outcomes]
+        sizes = np.array([o.diagnostics["effective_sample_size"] for o in outcomes])
+        checks = [self._check(value, float(1 - shares[-1]), is_final)]
+        if is_final and self._is_alone():  # the run's own mixing then has no bearing
+            heaviest = masses[int(np.argmax(shares[:-1]))].outcome
+            checks += [check for check in heaviest.checks if check.name in _OF_MOVES]
+        return dataclasses.replace(
+            run,
+            points=take(join([o.points for o in outcomes]), kept),
+            log_likelihood=log_likelihood,
+            weights=weights,
+            log_evidence=value,
+            log_evidence_error=error,
+        ).adding(
+            checks,
+            annealed_log_evidence=value_of(run),
+            kl_divergence=evidence.kl_divergence(log_likelihood, weights, value),
+            effective_sample_size=float(1 / np.sum(shares**2 / sizes)),
+            lower_log_evidence=value - _ERRORS * error,
+            upper_log_evidence=value + max(_ERRORS * error, float(logsumexp(leads, b=shares))),
+        )
+
+    def _check(self, value: float, share: float, is_final: bool) -> Check:
+        finding = (
+            f"Annealing from the prior gave a log Z of {value_of(self.outcome):.2f}. Basins "
+            f"weighed apart hold {share:.0%} of the posterior, and make it {value:.2f}."
+        )
+        if is_final:
+            return Check("modes", True, share, finding, "")
+        reason = "There are probably more such basins"
+        if self.found.space.mirrors is None:
+            reason = "The model may have mirror images of them, which are not counted"
+        remedy = "Read log Z as a lower bound. A network with wider layers has fewer such basins."
+        return Check("modes", False, share, f"{finding} {reason}.", remedy)
+
+    def _is_alone(self) -> bool:
+        """Whether the rest of the run would be minor, within its error."""
+        lead = _ERRORS * error_of(self.outcome)
+        return self.total(list(self.masses))[2][-1] < _MINOR * math.exp(-lead)
+
+
+def fails_to_mix(outcome: Outcome) -> bool:
+    return any(not check.ok and check.name in MIXING_CHECKS for check in outcome.checks)
+
+
+def value_of(outcome: Outcome) -> float:
+    assert outcome.log_evidence is not None
+    return outcome.log_evidence
+
+
+def error_of(outcome: Outcome) -> float:
+    return outcome.log_evidence_error or 0.0

@@ -1,0 +1,126 @@
+"""Basins that annealing misses, in more dimensions than the search for peaks can serve."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import special, stats
+
+import bnnz
+from bnnz._backends.evidence.basins import account, bridge
+from bnnz._backends.evidence.basins.cells import Space
+from bnnz._backends.kernels import population
+from bnnz._compile.blocks import take
+from bnnz._running.preparation import prepare
+from bnnz._target.target import Target, map_points, positions_of
+from tests.problems import assert_evidence, assert_identical, failed, fit, fit_function, reference
+
+pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+NET = bnnz.MLP((2,))
+QUICK = bnnz.SMC(num_particles=64, num_replicates=4, target_ess=0.98)
+HARD, EASY = (bnnz.datasets.boston(split=split)[0] for split in (4, 7))
+
+
+def images(values, layer, has_signs):
+    """Every order of a hidden layer's units, with every choice of their signs."""
+    width = values[f"bias_{layer}"].shape[1]
+    for order in map(list, itertools.permutations(range(width))):
+        for signs in map(np.array, itertools.product([1, -1][: 1 + has_signs], repeat=width)):
+            moved = {
+                f"weight_{layer}": values[f"weight_{layer}"][:, order] * signs[:, None],
+                f"bias_{layer}": values[f"bias_{layer}"][:, order] * signs,
+                f"weight_{layer + 1}": values[f"weight_{layer + 1}"][..., order] * signs,
+            }
+            if np.ndim(values.get(scales := f"weight_precision_{layer + 1}")) == 2:
+                moved[scales] = values[scales][:, order]
+            yield values | moved
+
+
+@pytest.mark.parametrize(
+    ("activation", "prior"),
+    [("tanh", bnnz.HierarchicalPrior("input")), ("relu", bnnz.LaplacePrior())],
+)
+def test_mirror_images_share_a_density_and_a_cell_and_just_one_faces_its_centre(activation, prior):
+    net = bnnz.MLP((3, 2), activation=activation, prior=prior)
+    target, _ = prepare(net, HARD.x[:60], HARD.y[:60], None)
+    space, rng = Space(target), np.random.default_rng(0)
+    position = rng.normal(0, 0.5, (6, target.dimension)).astype(np.float32)
+    is_bias = np.repeat(["bias" in s.name for s in target.program.latents], target.site_sizes)
+    position += is_bias  # two dead ReLU units would tie
+    values = map_points(Target.values, target, position)
+    every = [
+        positions_of(target, both)
+        for first in images(values, 1, activation == "tanh")
+        for both in images(first, 2, activation == "tanh")
+    ]
+    centre, points = take(space.described(position), 0), space.described(np.concatenate(every))
+    assert space.log_copies(centre) == pytest.approx(np.log(len(every)))
+    assert (space.faces(points, centre).reshape(-1, 6).sum(axis=0) == 1).all()
+    densities = jax.jit(population.evaluate)(target, np.concatenate(every))[1:]
+    for figure in (space.distance(points, centre), *densities):
+        assert np.allclose(np.reshape(figure, (-1, 6)), figure[:6], rtol=1e-4, atol=1e-3)
+
+
+def test_a_lone_basin_weighed_apart_gives_the_whole_evidence(monkeypatch):
+    monkeypatch.setattr(account, "_ROUGH", 0.0)
+    result, known = fit(NET, *EASY, backend=QUICK), reference("network_evidence").iloc[1]
+    assert (known["hidden"], known["prior"], known["split"]) == ("2", "layer", 7)
+    assert result.diagnostics["annealed_log_evidence"] != result.log_evidence
+    assert_evidence(result, known["log_evidence"], known["error"], most=0.25)
+
+
+@pytest.fixture(scope="module")
+def mended():
+    return fit(NET, *HARD, backend=QUICK)
+
+
+def test_smc_counts_in_a_basin_that_all_its_replicates_missed(mended):
+    assert mended.diagnose().ok
+    assert mended.log_evidence > mended.diagnostics["annealed_log_evidence"] + 8
+    lower, upper = mended.log_evidence_bounds
+    assert lower < mended.log_evidence < upper < lower + 2
+    # The broad basin fits with a log-likelihood near -130. The draws must be of the other.
+    points, weights, log_likelihood = mended.weighted
+    assert weights @ log_likelihood > -100
+    residuals = (mended.predict(HARD.x).mean - HARD.y).ravel()
+    assert residuals.std() == pytest.approx(weights @ points["noise_precision"] ** -0.5, rel=0.1)
+
+
+def test_a_mended_run_is_saved_and_resumed_as_any_other(mended, tmp_path, monkeypatch):
+    mended.save(tmp_path / "net.bnnz")
+    assert_identical(bnnz.load(tmp_path / "net.bnnz"), mended)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(bridge._Forward, "drawn", interrupt)
+        fit(NET, *HARD, backend=QUICK, checkpoint=tmp_path / "run")
+    assert_identical(fit(NET, *HARD, backend=QUICK, checkpoint=tmp_path / "run"), mended)
+
+
+def test_a_nested_run_that_missed_it_is_flagged_and_keeps_its_figure(mended):
+    result = fit(NET, *HARD, backend=bnnz.Nested(num_live=100))
+    assert "backend='smc'" in failed(result)["modes"]
+    assert result.log_evidence == pytest.approx(result.retemper(1.0).log_evidence)
+    assert result.log_evidence < mended.log_evidence - 5
+
+
+def test_a_users_model_gets_the_mass_but_no_pass():
+    """A spike on a slab, with 91% of the mass. Its mirror images, were there any, are unknown."""
+
+    def spike_and_slab(theta, x):
+        spike, slab = (dist.Normal(0, sd).log_prob(theta).sum() for sd in x)
+        return jnp.logaddexp(np.log(0.5) + spike, np.log(0.5) + slab)
+
+    sds = np.array([0.05, 0.4])
+    parts = 32 * stats.norm.logpdf(0, 0, np.hypot(1, sds)) + np.log(0.5)
+    result = fit_function(spike_and_slab, "smc", 32, x=tuple(sds))
+    assert result.diagnostics["annealed_log_evidence"] == pytest.approx(parts[1], abs=0.2)
+    assert_evidence(result, special.logsumexp(parts), most=0.2)
+    assert "lower bound" in failed(result)["modes"]
+    in_spike = np.mean(result.draws["theta"].std(axis=1) < 0.15)
+    assert in_spike == pytest.approx(special.softmax(parts)[0], abs=0.04)
