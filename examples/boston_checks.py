@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 
 import bnnz
 from boston import tables
-from boston.command import make_parser
+from boston.command import add_priors, make_parser
 from boston.fits import DATA, Fits, heaviest, job, run_fits
 from boston.measurements import failed_checks
 from boston.networks import SPLITS
@@ -29,7 +29,14 @@ BRACKETED = [
     "ih sv (4)",
     "lh sv (8)",
 ]
-POLYCHORD_RUNS = {"sh sv (2)": 1, "ih sv (2)": 2}  # benchmarks/evidence.py has eight of lh sv (2)
+# The network, the live points and the seed. The paper had 1,000 live points, which take an hour.
+# benchmarks/evidence.py has eight runs of lh sv (2).
+POLYCHORD_RUNS = [
+    ("sh sv (2)", 100, 0),
+    ("ih sv (2)", 100, 0),
+    ("ih sv (2)", 100, 1),
+    ("ih sv (2)", 1000, 0),
+]
 POLYCHORD_SPLIT = 7
 
 
@@ -49,22 +56,23 @@ def brackets(fits: Fits, name: str) -> list[dict[str, Any]]:
 
 
 def polychord(fits: Fits, directory: str) -> list[dict[str, Any]]:
-    """The paper's sampler, with a tenth of its live points."""
-    backend, split = bnnz.PolyChord(num_live=100), POLYCHORD_SPLIT
+    """The paper's sampler."""
+    split = POLYCHORD_SPLIT
     jobs = {
-        ("polychord", name, seed): job(name, split, backend, seed)
-        for name, count in POLYCHORD_RUNS.items()
-        for seed in range(count)
+        ("polychord", name, live, seed): job(name, split, bnnz.PolyChord(num_live=live), seed)
+        for name, live, seed in POLYCHORD_RUNS
+        if name in fits.names
     }
     return [
         {
             **_ours(fits, name, split),
+            "num_live": live,
             "seed": seed,
             "polychord": result.log_evidence,
             "error": result.log_evidence_error,
             "failed_checks": failed_checks(result),
         }
-        for (_, name, seed), result in bnnz.fit_many(jobs, directory=directory).items()
+        for (_, name, live, seed), result in bnnz.fit_many(jobs, directory=directory).items()
     ]
 
 
@@ -80,15 +88,18 @@ def _ours(fits: Fits, name: str, split: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = make_parser(__doc__)
+    add_priors(parser)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", bnnz.SamplingWarning)  # the tables name the failed checks
 
     def show(name: str, rows: list[dict[str, Any]]) -> None:
-        tables.write(table := pd.DataFrame(rows).round(2), name, arguments.output)
-        print(table.to_string(index=False), flush=True)
+        if rows:
+            tables.update(table := pd.DataFrame(rows).round(2), name, arguments.output)
+            print(table.to_string(index=False), flush=True)
 
-    fits = run_fits(directory=arguments.directory)
-    show("boston_brackets", [row for name in BRACKETED for row in brackets(fits, name)])
+    fits = run_fits(arguments.priors, directory=arguments.directory)
+    names = [name for name in BRACKETED if name in fits.names]
+    show("boston_brackets", [row for name in names for row in brackets(fits, name)])
     if importlib.util.find_spec("pypolychord"):
         show("boston_polychord", polychord(fits, arguments.directory))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import bnnz
 from boston import figures, tables
 from boston.claims import claims
-from boston.command import make_parser
+from boston.command import add_priors, make_parser
 from boston.fits import run_fits
 from boston.measurements import measure
 
@@ -18,6 +18,7 @@ TABLES = (tables.networks, tables.scales, tables.ensembles, tables.baselines)
 
 def main() -> None:
     parser = make_parser(__doc__)
+    add_priors(parser)
     parser.add_argument("--scheduler", help="the address of a Dask cluster to run the fits on")
     arguments = parser.parse_args()
     executor = None
@@ -27,11 +28,12 @@ def main() -> None:
         executor = Client(arguments.scheduler)
     warnings.simplefilter("ignore", bnnz.SamplingWarning)  # the tables count the flagged runs
 
-    fits = run_fits(directory=arguments.directory, executor=executor)
+    fits = run_fits(arguments.priors, directory=arguments.directory, executor=executor)
     print("Scoring the networks and ensembles, for a few minutes.", flush=True)
-    tables.write(measure(fits), "boston_runs", arguments.output)
+    tables.update(measure(fits), "boston_runs", arguments.output)
     report(arguments.output)
-    figures.draw_posterior(fits.best("sh sv (2)", 7), arguments.output)
+    if "single" in arguments.priors:
+        figures.draw_posterior(fits.best("sh sv (2)", 7), arguments.output)
 
 
 def report(folder: Path) -> None:

@@ -25,12 +25,13 @@ def test_names_and_members_are_the_papers():
 @pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
 def test_the_study_in_miniature(runs, tmp_path, monkeypatch):
     chosen = {name: networks.NETWORKS[name] for name in ("br", "lh sv", "(2)")}
+    monkeypatch.setattr(fits, "NETWORKS", chosen | {"sh sv": networks.NETWORKS["sh sv"]})
     for module in (fits, measurements):
-        monkeypatch.setattr(module, "NETWORKS", chosen)
         monkeypatch.setattr(module, "SPLITS", (1, 7))
-    monkeypatch.setattr(measurements, "ENSEMBLES", {"both": ["br", "lh sv"]})
-    monkeypatch.setattr(fits, "careful", lambda network: fits.SURVEY)
-    done = fits.run_fits(directory=tmp_path, progress=False)
+    monkeypatch.setattr(measurements, "ENSEMBLES", {"both": ["br", "lh sv"], "out": ["sh sv"]})
+    quick = fits.effort(chosen["br"]).survey
+    monkeypatch.setattr(fits, "effort", lambda network: fits.Effort(quick, quick))
+    done = fits.run_fits(["fixed", "layer"], directory=tmp_path, progress=False)
     assert list(done.refit) == [("refit", name, 7) for name in chosen]
     assert len(runs) == 6 + 3 + 2
 
@@ -47,6 +48,15 @@ def test_the_study_in_miniature(runs, tmp_path, monkeypatch):
     assert row["scale"] == pytest.approx(np.mean(scales))
     assert table.loc[("ensemble", "both", 7), "test_mse"] == pytest.approx(row["test_mse"])
     assert table.loc["adam", "test_mse"].between(0, 1).all()
+
+
+def test_part_of_the_study_replaces_only_its_own_rows(tmp_path):
+    before = tables.read("boston_runs")
+    for name in ("lh sv (2)", "ih sv (8)"):
+        fresh = before[before["name"] == name].assign(test_mse=9.0).dropna(axis=1, how="all")
+        tables.update(fresh, "boston_runs", tmp_path)
+    before.loc[before["name"].isin(["lh sv (2)", "ih sv (8)"]), "test_mse"] = 9.0
+    pd.testing.assert_frame_equal(tables.read("boston_runs", tmp_path), before)
 
 
 def test_the_committed_tables_follow_from_the_committed_runs(tmp_path):

@@ -7,7 +7,7 @@ import bnnz
 from studies.records import Row, collect, timed
 
 SEEDS = range(2)
-CASES = [((2,), split) for split in range(1, 11)] + [((2, 2), 7), ((2, 2, 2, 2), 7)]
+CASES = [((2,), split) for split in range(1, 11)] + [((2, 2), 7)]
 
 
 def basins(folder: Path) -> None:

@@ -8,7 +8,7 @@ import pandas as pd
 
 import bnnz
 from boston.fits import DATA, Fits
-from boston.networks import ENSEMBLES, NETWORKS, SPLITS
+from boston.networks import ENSEMBLES, SPLITS
 
 
 def measure(fits: Fits) -> pd.DataFrame:
@@ -23,7 +23,7 @@ def failed_checks(run: Any) -> str:
 
 def _rows(fits: Fits, split: int) -> Iterator[dict[str, Any]]:
     train, test = DATA[split]
-    results = {name: fits.best(name, split) for name in NETWORKS}
+    results = {name: fits.best(name, split) for name in fits.names}
     for name, result in results.items():
         survey, refit = ("survey", name, split), ("refit", name, split)
         scales = _prior_scales(result)
@@ -45,6 +45,8 @@ def _rows(fits: Fits, split: int) -> Iterator[dict[str, Any]]:
             loss, seconds = _mse(fits.adam[adam], test), fits.adam.seconds[adam]
             yield {"kind": "adam", "name": name, "test_mse": loss, "seconds": seconds}
     for name, members in ENSEMBLES.items():
+        if not results.keys() >= set(members):
+            continue
         chosen = [results[member] for member in members]
         yield {
             "kind": "ensemble",

@@ -13,6 +13,7 @@ FAMILIES = {
     "lh sv": ("tanh", "layer"),
     "ih sv": ("tanh", "input"),
 }
+PRIORS = ("fixed", "single", "layer", "input")
 
 
 class Network(NamedTuple):

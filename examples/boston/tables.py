@@ -22,6 +22,15 @@ def write(table: pd.DataFrame, name: str, folder: Path) -> None:
     table.round(digits | {"log_evidence_error": 3}).to_csv(folder / f"{name}.csv", index=False)
 
 
+def update(fresh: pd.DataFrame, name: str, folder: Path) -> None:
+    """Replace some networks' rows. The others come from `folder`, or else from `RESULTS`."""
+    old = read(name, folder if (folder / f"{name}.csv").exists() else RESULTS)
+    rows = pd.concat([old[~old["name"].isin(fresh["name"])], fresh])
+    places = {network: place for place, network in enumerate([*NETWORKS, *ENSEMBLES])}
+    rows = rows.assign(place=rows["name"].map(places)).sort_values(["split", "place"])
+    write(rows[list(old)], name, folder)
+
+
 def by_split(runs: pd.DataFrame, kind: str, column: str) -> pd.DataFrame:
     """One measurement, with a row for each split and a column for each name."""
     return runs[runs["kind"] == kind].pivot(index="split", columns="name", values=column)

@@ -23,11 +23,18 @@ _FEWEST_REPLICATES, _SLOWER = 8, 4.0
 
 
 class Effort(NamedTuple):
-    """The block for which a run's moves are compiled, its replicates, and its factor on stages."""
+    """That of a run.
+
+    Attributes:
+        size: The block for which its moves are compiled.
+        slowness: Its factor on the stages.
+        is_ample: Whether a failure to mix would be the posterior's doing, and not its settings'.
+    """
 
     size: int
     num_replicates: int = _FEWEST_REPLICATES
     slowness: float = 1.0
+    is_ample: bool = False
 
 
 def with_basins(
@@ -40,9 +47,11 @@ def with_basins(
     is_in_range = MOST_SEARCHED_DIMENSIONS < target.dimension <= ALWAYS_DENSE
     if not (is_in_range and requirements.is_differentiable(target)):
         return outcome
+    if not effort.is_ample and not all(check.ok for check in outcome.checks):
+        return outcome
     rows = outcome.some_rows(_NUM_DRAWS, np.random.default_rng(0))
     draws, levels = position[rows], outcome.log_likelihood[rows]
-    is_rough = outcome.contours is None and (fails_to_mix(outcome) or error_of(outcome) > _ROUGH)
+    is_rough = effort.is_ample and (fails_to_mix(outcome) or error_of(outcome) > _ROUGH)
     nothing = Check("modes", True, 0.0, "A search found no basin with mass that the run lacks.", "")
     if (settled := (yield from searched(target, draws, effort.size, is_rough))) is None:
         return outcome.adding([nothing])

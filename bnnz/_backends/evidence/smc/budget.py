@@ -12,7 +12,7 @@ from bnnz._target.target import Target
 
 FEWEST_PARTICLES, MOST_PARTICLES = 8, 128  # in one replicate: fewer would not vectorise
 NUM_REPLICATES = 8
-_USUAL_ESS = 0.98
+USUAL_ESS = 0.98
 # Time plus a multiple of the variance is least if the error goes as the fourth root of the work
 # that an error of 1 takes. This is the error to plan for at this work, and the most at any. The
 # pilot misses the slowest moves between modes, so a network's real error is up to twice as large.
@@ -33,7 +33,7 @@ class Budget(NamedTuple):
 
 def budget(target: Target, knots: tuple[Knot, ...]) -> Budget:
     """It rests on counts and never on the clock, so that the seed fixes the result."""
-    variance, usual = SPREAD * len(knots), division(_USUAL_ESS)
+    variance, usual = SPREAD * len(knots), division(USUAL_ESS)
     num_gradients = sum(knot.tuning.num_steps for knot in knots)
     work = variance * num_gradients * (target.dimension * len(target.x) + _OVERHEAD)
     error = min(_ERROR * (work / _WORK) ** 0.25, _MOST_ERROR)
@@ -44,7 +44,7 @@ def budget(target: Target, knots: tuple[Knot, ...]) -> Budget:
     fewest = FEWEST_PARTICLES * knots[0].tuning.whitener.ndim  # a matrix product needs more
     count = max(count, _enough_to_start(target, fewest))
     ess = 1 - float(f"{1 - ess_for(effort / count):.2g}")
-    return Budget(count * (_ACCELERATOR_FACTOR if on_accelerator() else 1), max(_USUAL_ESS, ess))
+    return Budget(count * (_ACCELERATOR_FACTOR if on_accelerator() else 1), max(USUAL_ESS, ess))
 
 
 def _enough_to_start(target: Target, wanted: int) -> int:

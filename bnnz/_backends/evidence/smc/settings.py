@@ -15,6 +15,7 @@ from bnnz._backends.evidence.smc.budget import (
     FEWEST_PARTICLES,
     MOST_PARTICLES,
     NUM_REPLICATES,
+    USUAL_ESS,
     budget,
 )
 from bnnz._backends.evidence.smc.outcome import MIXING_CHECKS, smc_outcome
@@ -173,7 +174,12 @@ class _SMCSampler(Replicated):
             "num_leapfrog": round(np.mean([knot.tuning.num_steps for knot in knots])),
         }
         outcome = dataclasses.replace(smc_outcome(self.target, plan, states, reverse), tuned=tuned)
-        effort = Effort(_PILOT_BLOCK, len(states), mixing)
+        is_ample = (
+            self.settings.num_leapfrog is None
+            and plan.target_ess >= USUAL_ESS
+            and sum(counts) >= FEWEST_PARTICLES * NUM_REPLICATES
+        )
+        effort = Effort(_PILOT_BLOCK, len(states), mixing, is_ample)
         return (yield from with_basins(self.target, outcome, pooled(states)[0].position, effort))
 
 
