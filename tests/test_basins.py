@@ -16,7 +16,15 @@ from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
 from bnnz._running.preparation import prepare
 from bnnz._target.target import Target, map_points, positions_of
-from tests.problems import assert_evidence, assert_identical, failed, fit, fit_function, reference
+from tests.problems import (
+    Conjugate,
+    assert_evidence,
+    assert_identical,
+    failed,
+    fit,
+    fit_function,
+    reference,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
 NET = bnnz.MLP((2,))
@@ -49,7 +57,7 @@ def test_mirror_images_share_a_density_and_a_cell_and_just_one_faces_its_centre(
     space, rng = Space(target), np.random.default_rng(0)
     position = rng.normal(0, 0.5, (6, target.dimension)).astype(np.float32)
     is_bias = np.repeat(["bias" in s.name for s in target.program.latents], target.site_sizes)
-    position += is_bias  # two dead ReLU units would tie
+    position[-1] -= 20 * is_bias * (activation == "relu")  # all its units are dead
     values = map_points(Target.values, target, position)
     every = [
         positions_of(target, both)
@@ -79,6 +87,8 @@ def mended():
 
 def test_smc_counts_in_a_basin_that_all_its_replicates_missed(mended):
     assert mended.diagnose().ok
+    # By bridge sampling, from long HMC chains with the precisions integrated out.
+    assert_evidence(mended, -175.25, 0.05, most=0.3)
     assert mended.log_evidence > mended.diagnostics["annealed_log_evidence"] + 8
     lower, upper = mended.log_evidence_bounds
     assert lower < mended.log_evidence < upper < lower + 2
@@ -109,6 +119,17 @@ def test_a_nested_run_that_missed_it_is_flagged_and_keeps_its_figure(mended):
     assert result.log_evidence < mended.log_evidence - 5
 
 
+def test_a_linear_model_has_no_mirror_images(monkeypatch):
+    monkeypatch.setattr(account, "_ROUGH", 0.0)
+    problem = Conjugate(num_weights=32)
+    prior, noise = bnnz.NormalPrior(), bnnz.Regression(noise_scale=problem.noise_sd)
+    net = bnnz.MLP((), prior=prior, likelihood=noise)
+    result = fit(net, problem.x, problem.y, backend=QUICK, standardize=False)
+    covariance = problem.x @ problem.x.T + 1 + problem.noise_sd**2 * np.eye(len(problem.y))
+    assert "annealed_log_evidence" in result.diagnostics
+    assert_evidence(result, stats.multivariate_normal(cov=covariance).logpdf(problem.y), most=0.1)
+
+
 def test_a_users_model_gets_the_mass_but_no_pass():
     """A spike on a slab, with 91% of the mass. Its mirror images, were there any, are unknown."""
 
@@ -124,3 +145,17 @@ def test_a_users_model_gets_the_mass_but_no_pass():
     assert "lower bound" in failed(result)["modes"]
     in_spike = np.mean(result.draws["theta"].std(axis=1) < 0.15)
     assert in_spike == pytest.approx(special.softmax(parts)[0], abs=0.04)
+
+
+def test_a_light_basin_that_was_never_met_may_have_many_images():
+    """Sixteen spikes, which differ in four signs, hold twice the slab's mass between them."""
+
+    def spikes_and_slab(theta, x):
+        left, right = (dist.Normal(centre, 0.05).log_prob(theta[:4]) for centre in (-x[1], x[1]))
+        spikes = jnp.logaddexp(left, right).sum() + dist.Normal(0, 0.05).log_prob(theta[4:]).sum()
+        return jnp.logaddexp(x[0] + spikes, dist.Normal(0, 0.4).log_prob(theta).sum())
+
+    spike = stats.norm.logpdf([0.26] * 4 + [0] * 28, 0, np.hypot(1, 0.05)).sum()
+    slab = 32 * stats.norm.logpdf(0, 0, np.hypot(1, 0.4))
+    result = fit_function(spikes_and_slab, "smc", 32, x=(slab - spike + np.log(2 / 16), 0.26))
+    assert "lower bound" in failed(result)["modes"]

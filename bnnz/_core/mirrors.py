@@ -11,7 +11,8 @@ class Mirrors(NamedTuple):
     """Any order of a hidden layer's units has the same prior and the same likelihood.
 
     Attributes:
-        units: From the latent sites' values and x, each hidden layer's outputs, as (units, rows).
+        units: From the latent sites' values and x, values that tell each hidden layer's units
+            apart, as (units, rows). They change order and sign with the units.
         has_signs: Whether a unit may change its sign too.
     """
 

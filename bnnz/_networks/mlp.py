@@ -84,6 +84,7 @@ class MLP(Network, Mirrored):
         return last.T
 
     def _layers(self, x: jax.Array, num_outputs: int) -> Iterator[jax.Array]:
+        """Each layer's values before the activation."""
         # Rows go on the last axis, where they fill the processor's vector registers.
         units = jnp.asarray(x).reshape(len(x), -1).T
         fan_ins = (len(units), *self.hidden)
@@ -99,17 +100,21 @@ class MLP(Network, Mirrored):
             weight = numpyro.sample(f"weight_{layer}", weight_prior)
             bias = numpyro.sample(f"bias_{layer}", bias_prior)
             units = weight @ units + bias[:, None]
+            yield units
             if is_hidden:
                 units = _ACTIVATIONS[self.activation](units)
-            yield units
 
     def _mirrors(self) -> Mirrors | None:
+        has_signs = self.activation == "tanh" and bool(self.hidden)
+
         def units(values: dict[str, jax.Array], x: jax.Array) -> list[jax.Array]:
             with numpyro.handlers.substitute(data=values):
-                return list(islice(self._layers(x, 1), len(self.hidden)))
+                hidden = islice(self._layers(x, 1), len(self.hidden))
+                # After the activation, dead ReLUs would be alike.
+                return [jnp.tanh(layer) if has_signs else layer for layer in hidden]
 
         # An order on the biases cuts through a basin, whose parts no chain then connects.
-        return None if self.ordered_biases else Mirrors(units, self.activation == "tanh")
+        return None if self.ordered_biases else Mirrors(units, has_signs)
 
     def _conventions(self) -> Conventions:
         conventions = super()._conventions()

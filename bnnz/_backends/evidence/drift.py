@@ -14,7 +14,7 @@ import numpy as np
 
 from bnnz._backends import requirements
 from bnnz._backends.base import Outcome, Round, Rounds, host_seed
-from bnnz._backends.evidence.basins.account import Effort, with_basins
+from bnnz._backends.evidence.basins.account import Basins, Effort
 from bnnz._backends.kernels import isokinetic, population
 from bnnz._backends.kernels.isokinetic import Tuning
 from bnnz._backends.kernels.metric import initial_whitener, updated_whitener
@@ -48,7 +48,7 @@ def with_drift(
     weights = np.full(traces.shape[1], 1 / traces.shape[1])
     drift = mixing.measure_drift(traces, weights, outcome.contours.mean_error())
     outcome = outcome.adding([mixing.check_drift(drift, remedy)], drift=drift.shift)
-    return (yield from with_basins(target, outcome, position, Effort(_HALF_SIZE)))
+    return (yield from Basins(target).checked(outcome, position, Effort(_HALF_SIZE)))
 
 
 class _Walk(Round[_Walkers]):

@@ -8,7 +8,7 @@ from bnnz._backends import requirements
 from bnnz._backends.base import Outcome, Rounds
 from bnnz._backends.evidence.basins.bridge import peaks_near
 from bnnz._backends.evidence.basins.cells import Space
-from bnnz._backends.evidence.basins.census import census
+from bnnz._backends.evidence.basins.census import Census, census
 from bnnz._backends.evidence.basins.ledger import Ledger, error_of, fails_to_mix, value_of
 from bnnz._backends.evidence.basins.search import searched
 from bnnz._backends.evidence.pilot import ALWAYS_DENSE
@@ -20,6 +20,7 @@ _NUM_DRAWS, _NUM_OWN_PEAKS = 1024, 16  # of the run's
 _SDS = 2  # of the run's log-likelihood, above its mean. Annealing does not miss a poorer fit
 _ROUGH = 0.5  # an error that the basins' own masses may improve on
 _FEWEST_REPLICATES, _SLOWER = 8, 4.0
+_NOTHING = Check("modes", True, 0.0, "A search found no basin with mass that the run lacks.", "")
 
 
 class Effort(NamedTuple):
@@ -37,42 +38,66 @@ class Effort(NamedTuple):
     is_ample: bool = False
 
 
-def with_basins(
-    target: Target, outcome: Outcome, position: np.ndarray, effort: Effort
+class Basins:
+    """The check for one run. Basins that have once refuted it are kept for its later outcomes."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._known: tuple[Census, np.ndarray] | None = None
+
+    def checked(self, outcome: Outcome, position: np.ndarray, effort: Effort) -> Rounds[Outcome]:
+        """The outcome with the check `modes`, and unless it is a nested run's, with what it missed.
+
+        Fewer dimensions are left to the audit's search, and more would need a diagonal metric.
+        """
+        is_in_range = MOST_SEARCHED_DIMENSIONS < self.target.dimension <= ALWAYS_DENSE
+        is_due = effort.is_ample or all(check.ok for check in outcome.checks)
+        if not (is_in_range and is_due and requirements.is_differentiable(self.target)):
+            return outcome
+        rows = outcome.some_rows(_NUM_DRAWS, np.random.default_rng(0))
+        is_rough = effort.is_ample and (fails_to_mix(outcome) or error_of(outcome) > _ROUGH)
+        known = self._known or (yield from self._found(outcome, position, rows, effort, is_rough))
+        if known is None:
+            return outcome.adding([_NOTHING])
+        ledger = Ledger(outcome, known[0], known[0].cells(position[rows]), known[1])
+        judged = yield from _judged(ledger, position, effort, is_rough)
+        self._known = self._known or (known if ledger.refutes() else None)
+        return judged
+
+    def _found(
+        self,
+        outcome: Outcome,
+        position: np.ndarray,
+        rows: np.ndarray,
+        effort: Effort,
+        is_rough: bool,
+    ) -> Rounds[tuple[Census, np.ndarray] | None]:
+        """The basins that could matter, and the number of climbers in each."""
+        draws, levels = position[rows], outcome.log_likelihood[rows]
+        if (settled := (yield from searched(self.target, draws, effort.size, is_rough))) is None:
+            return None
+        least = levels.mean() + (-_SDS if is_rough else _SDS) * levels.std()
+        starts = settled.position[settled.log_likelihood > least]
+        starts = np.concatenate([starts, draws[: is_rough * _NUM_OWN_PEAKS]])
+        if not (len(starts) and (peaks := peaks_near(self.target, settled, starts, effort.size))):
+            return None
+        found = yield from census(Space(self.target), peaks, draws, value_of(outcome))
+        return found and (found, found.visitors(settled.position))
+
+
+def _judged(
+    ledger: Ledger, position: np.ndarray, effort: Effort, is_rough: bool
 ) -> Rounds[Outcome]:
-    """The outcome with the check `modes`, and unless it is a nested run's, with what it missed.
-
-    Fewer dimensions are left to the audit's search, and more would need a diagonal metric.
-    """
-    is_in_range = MOST_SEARCHED_DIMENSIONS < target.dimension <= ALWAYS_DENSE
-    if not (is_in_range and requirements.is_differentiable(target)):
-        return outcome
-    if not effort.is_ample and not all(check.ok for check in outcome.checks):
-        return outcome
-    rows = outcome.some_rows(_NUM_DRAWS, np.random.default_rng(0))
-    draws, levels = position[rows], outcome.log_likelihood[rows]
-    is_rough = effort.is_ample and (fails_to_mix(outcome) or error_of(outcome) > _ROUGH)
-    nothing = Check("modes", True, 0.0, "A search found no basin with mass that the run lacks.", "")
-    if (settled := (yield from searched(target, draws, effort.size, is_rough))) is None:
-        return outcome.adding([nothing])
-    least = levels.mean() + (-_SDS if is_rough else _SDS) * levels.std()
-    starts = settled.position[settled.log_likelihood > least]
-    starts = np.concatenate([starts, draws[: is_rough * _NUM_OWN_PEAKS]])
-    peaks = peaks_near(target, settled, starts, effort.size) if len(starts) else []
-    found = (yield from census(Space(target), peaks, draws, value_of(outcome))) if peaks else None
-    if found is None:
-        return outcome.adding([nothing])
-
-    ledger = Ledger(outcome, found, found.cells(draws), found.visitors(settled.position))
+    outcome, found = ledger.outcome, ledger.found
     count = max(_FEWEST_REPLICATES, effort.num_replicates)
     yield from ledger.weigh(list(range(len(found.basins))), count, effort.slowness)
     is_wanted = outcome.contours is None and (is_rough or ledger.refutes())
     if is_wanted and ledger.is_complete():
-        yield from ledger.weigh(ledger.rough(), count, _SLOWER * effort.slowness)
+        yield from ledger.weigh(ledger.major(), count, _SLOWER * effort.slowness)
     if is_wanted and ledger.is_complete() and ledger.is_sound():
         return ledger.mended(position, effort.size, is_final=True)
     if not ledger.refutes():
-        return outcome.adding([nothing])
+        return outcome.adding([_NOTHING])
     if outcome.contours is None:
         return ledger.mended(position, effort.size, is_final=False)
     total, _, shares = ledger.total(ledger.missed())

@@ -1,4 +1,4 @@
-"""Anneal from a normal distribution at a peak to the posterior.
+"""Anneal from a Student-t distribution at a peak to the posterior.
 
 In theory that gives all of Z. In practice the particles stay in the basin, and give its mass.
 """
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 from scipy.special import logsumexp, softmax
 
 from bnnz._backends.base import Round, Rounds, host_seed
@@ -28,8 +29,10 @@ from bnnz._target.target import Target, Values
 
 _SIZE = 16  # of every population here, so that one move is compiled
 _NUM_CLIMBS, _CLIMB_RATE, _DIFFERENCE = 100, 0.3, 0.1  # the last two in a basin's widths
-_LENGTH, _AUTOCORRELATION = 5.0, 2.0
-_LEAST_RISE = 1e-3  # of beta, so that a scout ends
+# A basin's long, curved ridges need long trajectories, and a start with heavy tails.
+_LENGTH, _FREEDOM = 12.0, 30
+_AUTOCORRELATION = 2.0
+_LEAST_RISE = 5e-4  # of beta, so that a scout ends
 # Of what is left of the way. A basin's far reaches open only near the end, unseen by few particles.
 _MOST_SHARE = 0.25
 _STAGES_PER_METRIC = 3  # a plan holds every one
@@ -57,7 +60,7 @@ class Peak(NamedTuple):
 )
 @dataclasses.dataclass(frozen=True)
 class Bridge(Target):
-    """A target in a peak's scores z. Their normal is its prior, and the rest its likelihood."""
+    """A target in a peak's scores z. Their Student-t is its prior, and the rest its likelihood."""
 
     centre: Any = None
     root: Any = None
@@ -70,8 +73,11 @@ class Bridge(Target):
         return cls(*inherited, *jax.device_put(own))
 
     def densities(self, position: Any) -> tuple[jax.Array, jax.Array]:
-        log_normal = -(jnp.sum(position**2) + self.dimension * math.log(2 * math.pi)) / 2
-        return log_normal, sum(super().densities(position)) + self.log_volume - log_normal
+        power, half = (_FREEDOM + self.dimension) / 2, _FREEDOM / 2
+        log_scale = math.lgamma(power) - math.lgamma(half)
+        log_scale -= self.dimension / 2 * math.log(_FREEDOM * math.pi)
+        log_start = log_scale - power * jnp.log1p(jnp.sum(position**2) / _FREEDOM)
+        return log_start, sum(super().densities(position)) + self.log_volume - log_start
 
     def _visit(self, position: Any) -> tuple[Sites, Values, jax.Array]:
         return super()._visit(self.centre + times(position, self.root))
@@ -179,7 +185,8 @@ class _Forward(Replicates):
 
 
 def _drawn(bridge: Target, rng: np.random.Generator, count: int) -> Points:
-    scores = rng.normal(size=(count, bridge.dimension)).astype(jnp.result_type(float))
+    start = stats.multivariate_t(np.zeros(bridge.dimension), df=_FREEDOM)
+    scores = start.rvs(count, random_state=rng).astype(jnp.result_type(float))
     return isokinetic.stand(bridge, scores, _unit(scores))[0]
 
 

@@ -1,6 +1,6 @@
 """Divide the space among basins, so that no mass is counted twice.
 
-A point is described by its hidden units' outputs, or where those are unknown by its rows'
+A point is described by its hidden units, or where those are unknown by its rows'
 log-likelihoods. It belongs, with all its mirror images, to the nearest centre.
 """
 
@@ -18,7 +18,8 @@ from bnnz._model.execution import likelihood_sites, log_density_of
 from bnnz._target.target import Target, Values, map_points
 
 _MOST_ROWS = 256  # that describe a point
-_REACH = 1.5  # of a basin, over the greatest squared distance among the points that outline it
+# A basin's reach, over this quantile of its points' squared distances. A few may have left it.
+_REACH, _QUANTILE = 3.5, 0.75
 
 Layers = list[np.ndarray]  # each of shape (points, units, rows), or for a centre (units, rows)
 
@@ -49,8 +50,9 @@ class Space:
         """That of points which set out from a peak."""
         points = self.described(np.concatenate([peak[None], position]))
         alike = take(points, self.faces(points, take(points, 0)))
-        centre = [layer.mean(axis=0) for layer in alike]
-        return Outline(centre, _REACH * float(self.distance(points, centre).max()))
+        centre = [np.median(layer, axis=0) for layer in alike]
+        usual = np.quantile(self.distance(points, centre), _QUANTILE)
+        return Outline(centre, _REACH * float(usual))
 
     def distance(self, points: Layers, centre: Layers) -> np.ndarray:
         """The square of it, from each unit to its nearest counterpart. Mirror images share it."""

@@ -19,7 +19,7 @@ from bnnz._diagnostics.directions import log_mean
 _BATCH, _MOST_BATCHES = 4, 5  # of scouts. Peaks inside a basin already found need none
 _MOST_WEIGHED, _NEGLIGIBLE = 6, 4.0  # basins, and nats below the heaviest
 _NUM_OUTSIDERS = 16  # the run's draws that stand as centres for all the rest of the space
-_DIVISION = 3.0  # stages for each of a scout's
+_DIVISION = 2.0  # stages for each of a scout's
 
 
 class Basin(NamedTuple):
@@ -44,6 +44,7 @@ class Weighed(NamedTuple):
     outcome: Outcome
     position: np.ndarray
     weights: np.ndarray
+    effective_size: float
 
 
 class Census:
@@ -97,12 +98,16 @@ class Census:
         ends = np.cumsum([len(state.kept) * len(state.weights) for state in forward])[:-1]
         with np.errstate(divide="ignore"):
             replicates = np.log([count * part.sum() for part in np.split(weights, ends)])
+        # A bridge errs low on the way out and high on the way back, so the truth is between.
+        lead = max(0.0, outcome.diagnostics["reverse_log_evidence"].mean() - outcome.log_evidence)
+        error = max(outcome.log_evidence_error, evidence.scatter(replicates))
         return Weighed(
             outcome.log_evidence + log_mean(replicates) + self.space.log_copies(centre),
-            max(outcome.log_evidence_error, evidence.scatter(replicates)),
+            math.hypot(error, lead / 2),
             outcome,
             position,
             weights / weights.sum(),
+            outcome.diagnostics["effective_sample_size"] * weights.sum(),
         )
 
 

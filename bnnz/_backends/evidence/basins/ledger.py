@@ -17,9 +17,10 @@ from bnnz._diagnostics.report import Check
 
 _OF_MOVES = (*MIXING_CHECKS, "travel", "acceptance")
 _ERRORS, _LEAST_GAIN = 2, 0.3  # by which the basins must raise log Z to refute it; and in nats
+_MOST_MARGIN = 2.0
+_UNMET = 0.03  # a share of Z that the run's draws could hardly have missed by chance
 _MINOR = 0.1  # a share of Z that need not be vouched for
 _FEWEST_VISITORS = 16  # where mass lies in basins that fewer climbers found, more are unfound
-_PRECISE = 0.2  # the error of a major basin's log mass, above which it is weighed again
 
 
 class Ledger:
@@ -39,7 +40,6 @@ class Ledger:
 
     def weigh(self, numbers: list[int], count: int, slowness: float) -> Rounds[None]:
         for number in numbers:
-            self.masses.pop(number, None)
             if weighed := (yield from self.found.weighed(number, count, slowness)):
                 self.masses[number] = weighed
 
@@ -56,13 +56,19 @@ class Ledger:
         """The cells that hold more than the run gave them. A bridge, like a run, errs low."""
         with np.errstate(divide="ignore"):
             given = value_of(self.outcome) + np.log(self.given)
-        return [n for n, m in self.masses.items() if m.log_mass - _ERRORS * m.error > given[n]]
+        return [n for n, m in self.masses.items() if m.log_mass - _margin(m.error) > given[n]]
 
     def refutes(self) -> bool:
-        """Whether the missed cells raise log Z by more than the errors explain."""
-        value, error, _ = self.total(self.missed())
-        noise = math.hypot(error, error_of(self.outcome))
-        return value - value_of(self.outcome) > max(_LEAST_GAIN, _ERRORS * noise)
+        """Whether the missed cells raise log Z by more than the errors explain.
+
+        One that the run never met may have any number of unknown images, and so needs less mass.
+        """
+        value, error, shares = self.total(missed := self.missed())
+        is_unmet = (shares[:-1] > _UNMET) & (self.given[missed] == 0)
+        if self.found.space.mirrors is None and is_unmet.any():
+            return True
+        noise = math.hypot(_margin(error), _ERRORS * error_of(self.outcome))
+        return value - value_of(self.outcome) > max(_LEAST_GAIN, noise)
 
     def is_complete(self) -> bool:
         """Whether the cells, with any rest of a sound run, can be taken for the whole."""
@@ -78,21 +84,14 @@ class Ledger:
         has_sound_rest = self._is_alone() or not fails_to_mix(self.outcome)
         return unseen < _MINOR and not is_below and has_sound_rest
 
-    def _major(self) -> list[int]:
+    def major(self) -> list[int]:
+        """The cells that hold enough of Z to be vouched for."""
         shares = self.total(list(self.masses))[2]
         return [n for n, share in zip(self.masses, shares, strict=False) if share > _MINOR]
 
-    def rough(self) -> list[int]:
-        """The cells that are worth weighing again, more slowly."""
-        return [
-            number
-            for number in self._major()
-            if self.masses[number].error > _PRECISE or fails_to_mix(self.masses[number].outcome)
-        ]
-
     def is_sound(self) -> bool:
         """Whether the bridges that matter pass their checks."""
-        return not any(fails_to_mix(self.masses[number].outcome) for number in self._major())
+        return not any(fails_to_mix(self.masses[number].outcome) for number in self.major())
 
     def mended(self, position: np.ndarray, size: int, *, is_final: bool) -> Outcome:
         """The outcome with the bridges' masses and points: of all cells, or else of the missed."""
@@ -110,7 +109,7 @@ class Ledger:
         log_likelihood = np.concatenate([own, run.log_likelihood])[kept]
         weights = weights[kept] / weights.sum()
         leads = [o.diagnostics["upper_log_evidence"] - value_of(o) for o in outcomes]
-        sizes = np.array([o.diagnostics["effective_sample_size"] for o in outcomes])
+        sizes = [*(m.effective_size for m in masses), run.diagnostics["effective_sample_size"]]
         checks = [self._check(value, float(1 - shares[-1]), is_final)]
         if is_final and self._is_alone():  # the run's own mixing then has no bearing
             heaviest = masses[int(np.argmax(shares[:-1]))].outcome
@@ -148,6 +147,11 @@ class Ledger:
         """Whether the rest of the run would be minor, within its error."""
         lead = _ERRORS * error_of(self.outcome)
         return self.total(list(self.masses))[2][-1] < _MINOR * math.exp(-lead)
+
+
+def _margin(error: float) -> float:
+    """An unbiased mass is k nats high with a probability below exp(-k), whatever its error."""
+    return min(_ERRORS * error, _MOST_MARGIN)
 
 
 def fails_to_mix(outcome: Outcome) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
-from bnnz._backends.evidence.basins.account import Effort, with_basins
+from bnnz._backends.evidence.basins.account import Basins, Effort
 from bnnz._backends.evidence.effort import Replicated, require_precision
 from bnnz._backends.evidence.pilot import for_tempering, piloted
 from bnnz._backends.evidence.plan import Knot, Plan
@@ -115,6 +115,7 @@ class _SMCSampler(Replicated):
     def __init__(self, settings: SMC, target: Target, may_repeat: bool) -> None:
         self.settings, self.target, self.may_repeat = settings, target, may_repeat
         self._reverse: dict[float, list[Replicate]] = {}  # by the factor on the stages
+        self._basins = Basins(target)
 
     def plan(self) -> Rounds[tuple[Knot, ...]]:
         asked = self.settings
@@ -180,7 +181,7 @@ class _SMCSampler(Replicated):
             and sum(counts) >= FEWEST_PARTICLES * NUM_REPLICATES
         )
         effort = Effort(_PILOT_BLOCK, len(states), mixing, is_ample)
-        return (yield from with_basins(self.target, outcome, pooled(states)[0].position, effort))
+        return (yield from self._basins.checked(outcome, pooled(states)[0].position, effort))
 
 
 def _slowed(target_ess: float, factor: float) -> float:
