@@ -1,5 +1,6 @@
 """Basins that annealing misses, in more dimensions than the search for peaks can serve."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -12,6 +13,7 @@ from scipy import special, stats
 import bnnz
 from bnnz._backends.evidence.basins import account, bridge
 from bnnz._backends.evidence.basins.cells import Space
+from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
 from bnnz._running.preparation import prepare
@@ -97,6 +99,14 @@ def test_smc_counts_in_a_basin_that_all_its_replicates_missed(mended):
     assert weights @ log_likelihood > -100
     residuals = (mended.predict(HARD.x).mean - HARD.y).ravel()
     assert residuals.std() == pytest.approx(weights @ points["noise_precision"] ** -0.5, rel=0.1)
+
+
+def test_a_huge_error_of_the_run_does_not_hide_the_basin(monkeypatch):
+    def with_huge_error(*arguments):
+        return dataclasses.replace(smc_outcome(*arguments), log_evidence_error=20.0)
+
+    monkeypatch.setattr("bnnz._backends.evidence.smc.settings.smc_outcome", with_huge_error)
+    assert_evidence(fit(NET, *HARD, backend=QUICK), -175.25, 0.05, most=0.3)
 
 
 def test_a_mended_run_is_saved_and_resumed_as_any_other(mended, tmp_path, monkeypatch):

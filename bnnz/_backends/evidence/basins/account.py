@@ -59,7 +59,7 @@ class Basins:
         known = self._known or (yield from self._found(outcome, position, rows, effort, is_rough))
         if known is None:
             return outcome.adding([_NOTHING])
-        ledger = Ledger(outcome, known[0], known[0].cells(position[rows]), known[1])
+        ledger = Ledger(outcome, known[0], position[rows], known[1])
         judged = yield from _judged(ledger, position, effort, is_rough)
         self._known = self._known or (known if ledger.refutes() else None)
         return judged

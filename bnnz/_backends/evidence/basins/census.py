@@ -19,6 +19,7 @@ from bnnz._diagnostics.directions import log_mean
 _BATCH, _MOST_BATCHES = 4, 5  # of scouts. Peaks inside a basin already found need none
 _MOST_WEIGHED, _NEGLIGIBLE = 6, 4.0  # basins, and nats below the heaviest
 _NUM_OUTSIDERS = 16  # the run's draws that stand as centres for all the rest of the space
+_WITHIN = 0.99  # of a basin's points, which lie within it
 _DIVISION = 2.0  # stages for each of a scout's
 
 
@@ -77,6 +78,19 @@ class Census:
                 for number, basin in enumerate(self.basins)
             ]
         )
+
+    def widen(self, number: int, position: np.ndarray) -> None:
+        """Give a basin the cells of the run's draws that lie among these points of its own.
+
+        A scout is too quick to reach the ends of its ridges.
+        """
+        centre, count = self.centres[number], len(self.basins)
+        reach = np.quantile(self.space.distance(self.space.described(position), centre), _WITHIN)
+        self.centres[count:] = [
+            other
+            for other in self.centres[count:]
+            if self.space.distance(take(other, None), centre)[0] > reach
+        ]
 
     def weighed(self, number: int, count: int, slowness: float) -> Rounds[Weighed | None]:
         """By `count` replicates. None if no particle ends in the cell."""

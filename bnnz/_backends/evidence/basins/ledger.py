@@ -32,16 +32,19 @@ class Ledger:
     """
 
     def __init__(
-        self, outcome: Outcome, found: Census, cells: np.ndarray, visitors: np.ndarray
+        self, outcome: Outcome, found: Census, draws: np.ndarray, visitors: np.ndarray
     ) -> None:
         self.outcome, self.found, self.visitors = outcome, found, visitors
-        self.given = np.bincount(cells, minlength=len(found.centres)) / len(cells)
+        self.draws, self.given = draws, np.ones(0)
         self.masses: dict[int, Weighed] = {}
 
     def weigh(self, numbers: list[int], count: int, slowness: float) -> Rounds[None]:
         for number in numbers:
             if weighed := (yield from self.found.weighed(number, count, slowness)):
                 self.masses[number] = weighed
+                self.found.widen(number, weighed.position)
+        cells = self.found.cells(self.draws)
+        self.given = np.bincount(cells, minlength=len(self.found.centres)) / len(cells)
 
     def total(self, numbers: list[int]) -> tuple[float, float, np.ndarray]:
         """Log Z with these cells' own masses; its error; and the shares, the run's rest last."""
@@ -67,7 +70,7 @@ class Ledger:
         is_unmet = (shares[:-1] > _UNMET) & (self.given[missed] == 0)
         if self.found.space.mirrors is None and is_unmet.any():
             return True
-        noise = math.hypot(_margin(error), _ERRORS * error_of(self.outcome))
+        noise = math.hypot(_margin(error), _margin(error_of(self.outcome)))
         return value - value_of(self.outcome) > max(_LEAST_GAIN, noise)
 
     def is_complete(self) -> bool:
@@ -113,6 +116,7 @@ class Ledger:
         checks = [self._check(value, float(1 - shares[-1]), is_final)]
         if is_final and self._is_alone():  # the run's own mixing then has no bearing
             heaviest = masses[int(np.argmax(shares[:-1]))].outcome
+            leads[-1] = min(leads[-1], _MOST_MARGIN)
             checks += [check for check in heaviest.checks if check.name in _OF_MOVES]
         return dataclasses.replace(
             run,
@@ -145,12 +149,16 @@ class Ledger:
 
     def _is_alone(self) -> bool:
         """Whether the rest of the run would be minor, within its error."""
-        lead = _ERRORS * error_of(self.outcome)
+        lead = _margin(error_of(self.outcome))
         return self.total(list(self.masses))[2][-1] < _MINOR * math.exp(-lead)
 
 
 def _margin(error: float) -> float:
-    """An unbiased mass is k nats high with a probability below exp(-k), whatever its error."""
+    """Two errors, up to a limit.
+
+    An unbiased mass is k nats high with a probability below exp(-k), whatever its error. A run's
+    error is huge just when some of its replicates have met the basins.
+    """
     return min(_ERRORS * error, _MOST_MARGIN)
 
 
