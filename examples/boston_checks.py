@@ -29,7 +29,7 @@ BRACKETED = [
     "ih sv (4)",
     "lh sv (8)",
 ]
-# The network, the live points and the seed. The paper had 1,000 live points, which take an hour.
+# The network, the live points and the seed. The paper had 1,000 live points, which take 2 hours.
 # benchmarks/evidence.py has eight runs of lh sv (2).
 POLYCHORD_RUNS = [
     ("sh sv (2)", 100, 0),

@@ -7,30 +7,9 @@ import bnnz
 from boston.networks import NETWORKS, PRIORS, SPLITS, Network
 
 DATA = {split: bnnz.datasets.boston(split=split) for split in SPLITS}
+SURVEY = bnnz.SMC(num_particles=96, num_replicates=3, target_ess=0.98)
 # 1,000 epochs. The paper gives no batch size or learning rate, so these are Keras's defaults.
 ADAM = bnnz.MAP(use_prior=False, learning_rate=1e-3, batch_size=32, num_steps=8000)
-
-
-class Effort(NamedTuple):
-    """A network's settings on every split, and those of a second fit on its heaviest ones."""
-
-    survey: bnnz.SMC
-    refit: bnnz.SMC | None
-
-
-def effort(network: Network) -> Effort:
-    """Fixed priors are easy. Deep hierarchies need slow annealing, which costs too much for all."""
-    if network.prior == "fixed":
-        return Effort(
-            bnnz.SMC(num_particles=96, num_replicates=3, target_ess=0.98),
-            bnnz.SMC(num_particles=512, target_ess=0.98),
-        )
-    if len(network.hidden) > 1:
-        return Effort(
-            bnnz.SMC(num_particles=64, num_replicates=4, target_ess=0.993),
-            bnnz.SMC(num_particles=128, num_replicates=4, target_ess=0.9975),
-        )
-    return Effort(bnnz.SMC(), None)
 
 
 class Fits(NamedTuple):
@@ -61,13 +40,13 @@ def run_fits(priors: Collection[str] = PRIORS, **where: Any) -> Fits:
             raise SystemExit(f"Run again, to retry the fits that failed: {results.failures}")
         return results
 
-    efforts = {name: effort(net) for name, net in NETWORKS.items() if net.prior in priors}
-    everything = {(name, split): own.survey for name, own in efforts.items() for split in SPLITS}
-    survey = run("survey", everything, 0)
+    chosen = {name: network for name, network in NETWORKS.items() if network.prior in priors}
+    everything = [(name, split) for name in chosen for split in SPLITS]
+    survey = run("survey", dict.fromkeys(everything, SURVEY), 0)
     heavy = {
-        (name, split): own.refit
-        for name, own in efforts.items()
-        if own.refit
+        (name, split): careful(network)
+        for name, network in chosen.items()
+        if careful(network)
         for split in heaviest(survey, name)
     }
     # A refit has a new seed and replaces the survey's run, which may have been chosen for its luck.
@@ -86,3 +65,16 @@ def heaviest(survey: Any, name: str) -> list[int]:
     """The splits that carry nearly all of a network's mean Z: those within 3 nats of the best."""
     values = {split: survey["survey", name, split].log_evidence for split in SPLITS}
     return [split for split, value in values.items() if value > max(values.values()) - 3]
+
+
+def careful(network: Network) -> bnnz.SMC | None:
+    """The settings of a refit, if the network gets one.
+
+    Easy posteriors are cheap to pin down with more particles. Layers of two units make narrow
+    modes, which need slower annealing. Wider hierarchical networks cost too much to run twice.
+    """
+    if network.prior == "fixed" or not network.hidden:
+        return bnnz.SMC(num_particles=512, target_ess=0.98)
+    if network.hidden[0] == 2:
+        return bnnz.SMC(num_particles=128, num_replicates=4, target_ess=0.999)
+    return None

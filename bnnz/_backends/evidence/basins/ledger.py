@@ -148,9 +148,8 @@ class Ledger:
         return Check("modes", False, share, f"{finding} {reason}.", remedy)
 
     def _is_alone(self) -> bool:
-        """Whether the rest of the run would be minor, within its error."""
-        lead = _margin(error_of(self.outcome))
-        return self.total(list(self.masses))[2][-1] < _MINOR * math.exp(-lead)
+        """Whether the rest of the run is minor."""
+        return self.total(list(self.masses))[2][-1] < _MINOR
 
 
 def _margin(error: float) -> float:
