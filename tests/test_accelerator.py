@@ -103,3 +103,12 @@ def test_a_replicate_that_leaves_serves_the_others_in_their_precision():
             [lambda: answers.append(add(TARGET, np.ones(1))), lambda: time.sleep(0.2)]
         )
     assert np.asarray(answers[0]) > 1
+
+
+@pytest.mark.slow
+def test_basins_are_weighed_in_lockstep(joined):
+    train, _ = bnnz.datasets.boston(split=4)
+    backend = bnnz.SMC(num_particles=64, num_replicates=4, target_ess=0.98)
+    result = bnnz.fit(bnnz.MLP((2,)), *train, backend=backend, progress=False)
+    assert_evidence(result, -175.25, 0.05)
+    assert max(joined) > 8  # the climbers' blocks

@@ -82,7 +82,7 @@ class Basins:
         if not (len(starts) and (peaks := peaks_near(self.target, settled, starts, effort.size))):
             return None
         found = yield from census(Space(self.target), peaks, draws, value_of(outcome))
-        return found and (found, found.visitors(settled.position))
+        return None if found is None else (found, found.visitors(settled.position))
 
 
 def _judged(
