@@ -20,6 +20,9 @@ _BATCH, _MOST_BATCHES = 4, 5  # of scouts. Peaks inside a basin already found ne
 _MOST_WEIGHED, _NEGLIGIBLE = 6, 4.0  # basins, and nats below the heaviest
 _NUM_OUTSIDERS = 16  # the run's draws that stand as centres for all the rest of the space
 _WITHIN = 0.99  # of a basin's points, which lie within it
+# Of the log of the share of a bridge's points that stay in its cell, as an error. Where basins run
+# into each other, a bridge fills its own unevenly.
+_LEAK = 0.25
 _DIVISION = 2.0  # stages for each of a scout's
 
 
@@ -117,7 +120,7 @@ class Census:
         error = max(outcome.log_evidence_error, evidence.scatter(replicates))
         return Weighed(
             outcome.log_evidence + log_mean(replicates) + self.space.log_copies(centre),
-            math.hypot(error, lead / 2),
+            math.hypot(error, lead / 2, _LEAK * log_mean(replicates)),
             outcome,
             position,
             weights / weights.sum(),
