@@ -17,7 +17,7 @@ from bnnz._backends.base import Outcome, Round, Rounds, host_seed
 from bnnz._backends.evidence.basins.account import Basins, Effort
 from bnnz._backends.kernels import isokinetic, population
 from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._backends.kernels.metric import initial_whitener, updated_whitener
+from bnnz._backends.kernels.metric import initial_whitener, narrowed_whitener, updated_whitener
 from bnnz._backends.kernels.population import Points
 from bnnz._compile.blocks import join
 from bnnz._diagnostics import mixing
@@ -69,9 +69,7 @@ class _Walk(Round[_Walkers]):
         position = self.position[population.resample(self.weights, _HALF_SIZE, rng)]
         whitener = initial_whitener(position)
         points, force = isokinetic.stand(self.target, position, whitener)
-        for _ in range(8):  # from the spread between modes down to their width
-            whitener = updated_whitener(whitener, force)
-        return points, whitener
+        return points, narrowed_whitener(whitener, force)
 
     def advance(self, state: _Walkers) -> _Walkers:
         rng = np.random.default_rng([state.seed, len(state.log_likelihood)])

@@ -45,6 +45,13 @@ def initial_whitener(position: np.ndarray) -> np.ndarray:
     return np.diag(prior_widths(position))
 
 
+def narrowed_whitener(whitener: np.ndarray, force: np.ndarray) -> np.ndarray:
+    """From the spread between modes down to their width, by one batch of gradients."""
+    for _ in range(8):
+        whitener = updated_whitener(whitener, force)
+    return whitener
+
+
 def updated_whitener(whitener: np.ndarray, *forces: np.ndarray) -> np.ndarray:
     """Take one step toward whitening a batch of gradients, or of several terms of the gradient.
 

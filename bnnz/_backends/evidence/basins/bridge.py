@@ -128,7 +128,8 @@ class Scouts(Round[Scout]):
     def start(self, replicate: int, key: jax.Array) -> Scout:
         rng = np.random.default_rng(seed := host_seed(key))
         points = _drawn(self.bridges[replicate], rng, _SIZE)
-        found, whitener = np.flatnonzero(np.isfinite(points.log_likelihood)), _unit(points.position)
+        found = np.flatnonzero(np.isfinite(points.log_likelihood))
+        whitener = np.eye(points.position.shape[1], dtype=points.position.dtype)
         if not len(found):
             return Scout(replicate, points, np.full(_SIZE, -np.inf), seed, whitener)
         log_weights = np.full(_SIZE, math.log(len(found) / _SIZE))
@@ -187,8 +188,4 @@ class _Forward(Replicates):
 def _drawn(bridge: Target, rng: np.random.Generator, count: int) -> Points:
     start = stats.multivariate_t(np.zeros(bridge.dimension), df=_FREEDOM)
     scores = start.rvs(count, random_state=rng).astype(jnp.result_type(float))
-    return isokinetic.stand(bridge, scores, _unit(scores))[0]
-
-
-def _unit(rows: np.ndarray) -> np.ndarray:
-    return np.eye(rows.shape[1], dtype=rows.dtype)
+    return measured(bridge, scores)[0]

@@ -74,7 +74,8 @@ class Census:
 
     def visitors(self, position: np.ndarray) -> np.ndarray:
         """How many of these points lie well within each basin."""
-        points, cells = self.space.described(position), self.cells(position)
+        points = self.space.described(position)
+        cells = self.space.nearest(points, self.centres)
         return np.array(
             [
                 np.sum(self.space.holds(basin.outline, points) & (cells == number))

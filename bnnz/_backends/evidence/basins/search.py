@@ -10,7 +10,12 @@ import optax
 from bnnz._backends.base import Round, Rounds, host_seed
 from bnnz._backends.kernels import isokinetic, population
 from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._backends.kernels.metric import initial_whitener, prior_widths, updated_whitener
+from bnnz._backends.kernels.metric import (
+    initial_whitener,
+    narrowed_whitener,
+    prior_widths,
+    updated_whitener,
+)
 from bnnz._backends.kernels.population import Points
 from bnnz._compile.blocks import join, take
 from bnnz._compile.cache import jit_small
@@ -56,14 +61,15 @@ def searched(
     heights = _heights(join([state.ends for state in states]))
     # A normal's peak is D / 2 above its draws. One far higher may be a spike that they climbed.
     half = target.dimension / 2
-    usual = np.median(_heights(measured(target, draws[:size])[0])) + half + 2 * half**0.5
+    own, force = measured(target, draws[:size])
+    usual = np.median(_heights(own)) + half + 2 * half**0.5
     if not is_rough and heights.max() < min(usual, np.median(heights[:_NUM_OWN]) + _HIGHER):
         return None
     states = states + (yield _Climb(target, _NUM_MORE, draws[:0]))
     points = take(join([state.ends for state in states]), slice(_NUM_OWN, None))
     best = np.argsort(-_heights(points))[:_NUM_SETTLED]
     blocks = [take(points, rows) for rows in best.reshape(size, -1).T]
-    ends = yield _Settle(target, blocks, draws[:size])
+    ends = yield _Settle(target, blocks, narrowed_whitener(initial_whitener(draws[:size]), force))
     return Settled(
         np.concatenate([end.points.position for end in ends]),
         np.concatenate([np.mean(end.log_likelihood[-_NUM_STILL:], axis=0) for end in ends]),
@@ -152,16 +158,13 @@ class _Settle(Round[_Walkers]):
 
     span = 0.2
 
-    def __init__(self, target: Target, blocks: list[Points], draws: np.ndarray) -> None:
-        self.target, self.blocks, self.draws = target, blocks, draws
-        self.num_replicates = len(blocks)
+    def __init__(self, target: Target, blocks: list[Points], whitener: np.ndarray) -> None:
+        self.target, self.blocks, self.num_replicates = target, blocks, len(blocks)
+        self.whitener = whitener
 
     def start(self, replicate: int, key: jax.Array) -> _Walkers:
-        whitener, force = initial_whitener(self.draws), measured(self.target, self.draws)[1]
-        for _ in range(8):  # from the spread between basins down to their width
-            whitener = updated_whitener(whitener, force)
         beta = _REHEATED[replicate % len(_REHEATED)]
-        return _Walkers(self.blocks[replicate], whitener, 0.1, beta, host_seed(key))
+        return _Walkers(self.blocks[replicate], self.whitener, 0.1, beta, host_seed(key))
 
     def advance(self, state: _Walkers) -> _Walkers:
         done = len(state.log_likelihood)
