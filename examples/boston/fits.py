@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import bnnz
-from boston.networks import NETWORKS, PRIORS, SPLITS, Network
+from boston.networks import NETWORKS, PRIORS, SPLITS
 
 DATA = {split: bnnz.datasets.boston(split=split) for split in SPLITS}
-SURVEY = bnnz.SMC(num_particles=96, num_replicates=3, target_ess=0.98)
+SURVEY = bnnz.SMC(num_particles=96, num_replicates=4, target_ess=0.98)
+CAREFUL = bnnz.SMC(num_particles=512, target_ess=0.98)
 # 1,000 epochs. The paper gives no batch size or learning rate, so these are Keras's defaults.
 ADAM = bnnz.MAP(use_prior=False, learning_rate=1e-3, batch_size=32, num_steps=8000)
 
@@ -44,9 +45,9 @@ def run_fits(priors: Collection[str] = PRIORS, **where: Any) -> Fits:
     everything = [(name, split) for name in chosen for split in SPLITS]
     survey = run("survey", dict.fromkeys(everything, SURVEY), 0)
     heavy = {
-        (name, split): careful(network)
+        (name, split): CAREFUL
         for name, network in chosen.items()
-        if careful(network)
+        if network.is_easy
         for split in heaviest(survey, name)
     }
     # A refit has a new seed and replaces the survey's run, which may have been chosen for its luck.
@@ -65,16 +66,3 @@ def heaviest(survey: Any, name: str) -> list[int]:
     """The splits that carry nearly all of a network's mean Z: those within 3 nats of the best."""
     values = {split: survey["survey", name, split].log_evidence for split in SPLITS}
     return [split for split, value in values.items() if value > max(values.values()) - 3]
-
-
-def careful(network: Network) -> bnnz.SMC | None:
-    """The settings of a refit, if the network gets one.
-
-    Easy posteriors are cheap to pin down with more particles. Layers of two units make narrow
-    modes, which need slower annealing. Wider hierarchical networks cost too much to run twice.
-    """
-    if network.prior == "fixed" or not network.hidden:
-        return bnnz.SMC(num_particles=512, target_ess=0.98)
-    if network.hidden[0] == 2:
-        return bnnz.SMC(num_particles=128, num_replicates=4, target_ess=0.999)
-    return None

@@ -27,6 +27,11 @@ class Network(NamedTuple):
         return self.prior == "fixed" and bool(self.hidden)
 
     @property
+    def is_easy(self) -> bool:
+        """Whether its evidence is cheap to pin down with more particles."""
+        return self.prior == "fixed" or not self.hidden
+
+    @property
     def model(self) -> bnnz.MLP:
         if self.prior == "fixed":
             parts = {"prior": bnnz.NormalPrior(), "likelihood": bnnz.Regression(noise_scale=1.0)}
