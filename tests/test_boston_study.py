@@ -29,7 +29,7 @@ def test_the_study_in_miniature(runs, tmp_path, monkeypatch):
     for module in (fits, measurements):
         monkeypatch.setattr(module, "SPLITS", (1, 7))
     monkeypatch.setattr(measurements, "ENSEMBLES", {"both": ["br", "lh sv"], "out": ["sh sv"]})
-    monkeypatch.setattr(fits, "careful", lambda network: fits.SURVEY)
+    monkeypatch.setattr(fits, "CAREFUL", fits.QUICK)
     done = fits.run_fits(["fixed", "layer"], directory=tmp_path, progress=False)
     assert list(done.refit) == [("refit", name, 7) for name in chosen]
     assert len(runs) == 6 + 3 + 2

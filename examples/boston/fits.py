@@ -7,8 +7,9 @@ import bnnz
 from boston.networks import NETWORKS, PRIORS, SPLITS
 
 DATA = {split: bnnz.datasets.boston(split=split) for split in SPLITS}
-SURVEY = bnnz.SMC(num_particles=96, num_replicates=4, target_ess=0.98)
-CAREFUL = bnnz.SMC(num_particles=512, target_ess=0.98)
+QUICK = bnnz.SMC(num_particles=96, num_replicates=3, target_ess=0.98)
+CAREFUL = bnnz.SMC(num_particles=512, target_ess=0.98)  # for an easy network's heaviest splits
+HARD = bnnz.SMC(num_particles=128, num_replicates=8, target_ess=0.985)
 # 1,000 epochs. The paper gives no batch size or learning rate, so these are Keras's defaults.
 ADAM = bnnz.MAP(use_prior=False, learning_rate=1e-3, batch_size=32, num_steps=8000)
 
@@ -42,8 +43,12 @@ def run_fits(priors: Collection[str] = PRIORS, **where: Any) -> Fits:
         return results
 
     chosen = {name: network for name, network in NETWORKS.items() if network.prior in priors}
-    everything = [(name, split) for name in chosen for split in SPLITS]
-    survey = run("survey", dict.fromkeys(everything, SURVEY), 0)
+    everything = {
+        (name, split): QUICK if network.is_easy else HARD
+        for name, network in chosen.items()
+        for split in SPLITS
+    }
+    survey = run("survey", everything, 0)
     heavy = {
         (name, split): CAREFUL
         for name, network in chosen.items()

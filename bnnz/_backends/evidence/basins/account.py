@@ -90,8 +90,13 @@ def _judged(
 ) -> Rounds[Outcome]:
     outcome, found = ledger.outcome, ledger.found
     count = max(_FEWEST_REPLICATES, effort.num_replicates)
+    may_improve = is_rough and ledger.may_replace()
+    if not (may_improve or ledger.may_refute()):
+        return outcome.adding([_NOTHING])
     yield from ledger.weigh(list(range(len(found.basins))), count, effort.slowness)
-    is_wanted = outcome.contours is None and (is_rough or ledger.refutes())
+    is_wanted = outcome.contours is None and (
+        (may_improve and ledger.is_finer()) or ledger.refutes()
+    )
     if is_wanted and ledger.is_complete():
         yield from ledger.weigh(ledger.major(), count, _SLOWER * effort.slowness)
     if is_wanted and ledger.is_complete() and ledger.is_sound():

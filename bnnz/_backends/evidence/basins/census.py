@@ -162,7 +162,9 @@ def _with_basin(space: Space, basins: list[Basin], peak: Peak, scout: Scout) -> 
     """Of two scouts in one basin, the one that found more mass stands for it."""
     position = peak.placed(np.concatenate(scout.kept))
     outline, points = space.outline(peak.centre, position), space.described(position)
-    basin = Basin(peak, scout, outline, scout.log_mass + space.log_copies(outline.centre))
+    faces = space.faces(points, outline.centre)  # in a wide layer, most reach other images
+    log_copies = space.log_copies(outline.centre) + math.log(max(faces.mean(), 1 / len(faces)))
+    basin = Basin(peak, scout, outline, scout.log_mass + log_copies)
     for number, other in enumerate(basins):
         if space.holds(other.outline, points).mean() > 0.5:
             heavier = max(other, basin, key=lambda either: either.rough_log_mass)

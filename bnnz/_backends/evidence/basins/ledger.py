@@ -18,6 +18,7 @@ from bnnz._diagnostics.report import Check
 _OF_MOVES = (*MIXING_CHECKS, "travel", "acceptance")
 _ERRORS, _LEAST_GAIN = 2, 0.3  # by which the basins must raise log Z to refute it; and in nats
 _MOST_MARGIN = 2.0
+_SCOUTS_LAG = 1.5  # nats, by which a scout's mass may be too low
 _UNMET = 0.03  # a share of Z that the run's draws could hardly have missed by chance
 _MINOR = 0.1  # a share of Z that need not be vouched for
 _FEWEST_VISITORS = 16  # where mass lies in basins that fewer climbers found, more are unfound
@@ -35,16 +36,33 @@ class Ledger:
         self, outcome: Outcome, found: Census, draws: np.ndarray, visitors: np.ndarray
     ) -> None:
         self.outcome, self.found, self.visitors = outcome, found, visitors
-        self.draws, self.given = draws, np.ones(0)
-        self.masses: dict[int, Weighed] = {}
+        self.draws, self.masses = draws, dict[int, Weighed]()
+        self._count_draws()
 
     def weigh(self, numbers: list[int], count: int, slowness: float) -> Rounds[None]:
         for number in numbers:
             if weighed := (yield from self.found.weighed(number, count, slowness)):
                 self.masses[number] = weighed
                 self.found.widen(number, weighed.position)
-        cells = self.found.cells(self.draws)
-        self.given = np.bincount(cells, minlength=len(self.found.centres)) / len(cells)
+        self._count_draws()
+
+    def may_refute(self) -> bool:
+        """Whether the scouts' masses leave room for it, before any basin is weighed."""
+        rough = [basin.rough_log_mass + _SCOUTS_LAG for basin in self.found.basins]
+        masses = self._given_masses()
+        masses[: len(rough)] = np.maximum(masses[: len(rough)], rough)
+        gain = logsumexp(masses) - value_of(self.outcome)
+        least = max(_LEAST_GAIN, _margin(error_of(self.outcome)))
+        return gain > least or self.found.space.mirrors is None
+
+    def may_replace(self) -> bool:
+        """Whether bridges can stand for the run. No search finds all of a deep network's basins."""
+        return self.found.space.mirrors is not None and len(self.found.centres[0]) == 1
+
+    def is_finer(self) -> bool:
+        """Whether the bridges have the smaller error, or the run fails to mix."""
+        error = self.total(list(self.masses))[1]
+        return error < error_of(self.outcome) or fails_to_mix(self.outcome)
 
     def total(self, numbers: list[int]) -> tuple[float, float, np.ndarray]:
         """Log Z with these cells' own masses; its error; and the shares, the run's rest last."""
@@ -57,8 +75,7 @@ class Ledger:
 
     def missed(self) -> list[int]:
         """The cells that hold more than the run gave them. A bridge, like a run, errs low."""
-        with np.errstate(divide="ignore"):
-            given = value_of(self.outcome) + np.log(self.given)
+        given = self._given_masses()
         return [n for n, m in self.masses.items() if m.log_mass - _margin(m.error) > given[n]]
 
     def refutes(self) -> bool:
@@ -75,7 +92,7 @@ class Ledger:
 
     def is_complete(self) -> bool:
         """Whether the cells, with any rest of a sound run, can be taken for the whole."""
-        if not self.masses or self.found.space.mirrors is None:
+        if not (self.masses and self.may_replace()):
             return False
         numbers = list(self.masses)
         value, error, shares = self.total(numbers)
@@ -88,9 +105,13 @@ class Ledger:
         return unseen < _MINOR and not is_below and has_sound_rest
 
     def major(self) -> list[int]:
-        """The cells that hold enough of Z to be vouched for."""
-        shares = self.total(list(self.masses))[2]
-        return [n for n, share in zip(self.masses, shares, strict=False) if share > _MINOR]
+        """The cells that hold enough of Z to be vouched for, by their bridges or by the run.
+
+        A bridge that fails may find next to no mass, and so look minor.
+        """
+        least = self.total(list(self.masses))[0] + math.log(_MINOR)
+        given = self._given_masses()
+        return [n for n, mass in self.masses.items() if max(mass.log_mass, given[n]) > least]
 
     def is_sound(self) -> bool:
         """Whether the bridges that matter pass their checks."""
@@ -146,6 +167,14 @@ class Ledger:
             reason = "The model may have mirror images of them, which are not counted"
         remedy = "Read log Z as a lower bound. A network with wider layers has fewer such basins."
         return Check("modes", False, share, f"{finding} {reason}.", remedy)
+
+    def _count_draws(self) -> None:
+        cells = self.found.cells(self.draws)
+        self.given = np.bincount(cells, minlength=len(self.found.centres)) / len(cells)
+
+    def _given_masses(self) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return value_of(self.outcome) + np.log(self.given)
 
     def _is_alone(self) -> bool:
         """Whether the rest of the run is minor."""
