@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 
+from bnnz._core.dense import Dense
 from bnnz._core.errors import require_choice, require_count, require_flag
 from bnnz._core.mirrors import Mirrored, Mirrors
 from bnnz._core.records import stored_as
@@ -29,7 +30,7 @@ _LEARNED_NOISE = Regression()
 
 @stored_as("MLP")
 @dataclasses.dataclass(frozen=True)
-class MLP(Network, Mirrored):
+class MLP(Network, Mirrored, Dense):
     """A multilayer perceptron, as a NumPyro model `model(x, y=None)`.
 
     Layer i, counted from 1, has the sites `weight_i`, of shape (outputs, inputs), and `bias_i`.

@@ -24,11 +24,15 @@ _FIXED_LENGTH = 25  # steps: it divides the usual stretches, and makes a call wo
 
 
 class Phase(NamedTuple):
-    """Position and momentum, tensor by tensor, and each tensor's scalar mass."""
+    """Position and momentum, tensor by tensor, and each tensor's scalar mass.
+
+    A tensor W with a symmetric matrix S among the `shapes` moves in coordinates V, for W = V S.
+    """
 
     position: Values
     momentum: Values
     mass: Values
+    shapes: Values | None = None
 
 
 class Steps(NamedTuple):
@@ -43,6 +47,11 @@ class Steps(NamedTuple):
 def step_size(integrator: str, learning_rate: float, decay: float, num_rows: int) -> float:
     """The time step at which the dynamics at T = 0 equal SGD with momentum on U / N."""
     return (learning_rate / num_rows * (1 if integrator == "euler" else 2 / (1 + decay))) ** 0.5
+
+
+def shaped(phase: Phase, name: str, part: jax.Array) -> jax.Array:
+    """A force in the coordinates in which the tensor moves, or a move in the tensor's own."""
+    return part @ phase.shapes[name] if phase.shapes and name in phase.shapes else part
 
 
 def kinetic_temperatures(target: Target, phase: Phase) -> jax.Array:
@@ -76,26 +85,29 @@ def simulate(
 ) -> Phase:
     """Take the first `count` of `steps`, or all. The factor scales time, at a fixed friction."""
 
-    def advance(i: jax.Array, phase: Phase) -> Phase:
+    def advance(i: jax.Array, moving: tuple[Values, Values]) -> tuple[Values, Values]:
         factor, temperature = steps.factor[i], steps.temperature[i]
         h = factor * step
         batch = on_batch(target, steps.rows, i, steps.words[i])
-        score = jax.grad(batch.log_density)(phase.position)
+        score = jax.grad(batch.log_density)(moving[0])
         position, momentum = {}, {}
         for latent in target.program.latents:
-            theta, m, mass = (part[latent.name] for part in phase)
-            kick = h * target.dynamics_temperature * score[latent.name]
+            name = latent.name
+            theta, m, mass = (part[name] for part in (*moving, phase.mass))
+            kick = h * target.dynamics_temperature * shaped(phase, name, score[name])
             noise = quick_noise(steps.words[i], latent.start, m)
             if integrator == "euler":
                 loss = factor * (1 - decay)
                 new = (1 - loss) * m + kick + jnp.sqrt(2 * loss * temperature * mass) * noise
-                position[latent.name] = theta + h / mass * new
+                position[name] = theta + h / mass * shaped(phase, name, new)
             else:
                 log_keep = factor * jnp.log(decay)
                 renewal = jnp.sqrt(-jnp.expm1(2 * log_keep) * temperature * mass)
                 new = jnp.exp(log_keep) * (m + kick) + renewal * noise
-                position[latent.name] = theta + h / (2 * mass) * (m + kick + new)
-            momentum[latent.name] = new
-        return Phase(position, momentum, phase.mass)
+                position[name] = theta + h / (2 * mass) * shaped(phase, name, m + kick + new)
+            momentum[name] = new
+        return position, momentum
 
-    return jax.lax.fori_loop(0, len(steps.factor) if count is None else count, advance, phase)
+    end = len(steps.factor) if count is None else count
+    position, momentum = jax.lax.fori_loop(0, end, advance, (phase.position, phase.momentum))
+    return phase._replace(position=position, momentum=momentum)

@@ -1,5 +1,6 @@
 """The course of an SGHMC chain: cycles, tuning, recovery from divergence, and readings."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,7 +32,6 @@ from bnnz._target import batches, origin
 from bnnz._target.rows import mean_over
 from bnnz._target.target import Target, Values
 
-_MIN_RENEWAL = 250  # steps between surveys, where an epoch is shorter than that
 _MIN_CHUNK = 50  # steps between the checks of stability, which cost about one
 _MAX_HALVINGS = 20  # a step a million times below the stable one is not what diverges
 _LEAST_COOL_STEP = 0.01  # of the stable step: a chain any slower would only look cool
@@ -59,7 +59,7 @@ class _Reading(NamedTuple):
     configurational: np.ndarray
 
 
-class _Chain(NamedTuple):
+class Chain(NamedTuple):
     phase: Phase
     seed: int
     stiffest: Values
@@ -74,10 +74,19 @@ class _Chain(NamedTuple):
     draws: tuple[np.ndarray, ...] = ()
 
 
-class SGHMCSampler(OneRound[_Chain]):
+class Advice(NamedTuple):
+    """The settings that a run chose, and what to do if it diverged, or ran hot."""
+
+    tuned: dict[str, float]
+    if_divergent: str
+    if_hot: str
+
+
+class SGHMCSampler(OneRound[Chain]):
     """`SGHMC`, with its settings resolved, on one target."""
 
     settings: Any
+    least_wait = 250  # steps between surveys, where an epoch is shorter than that
 
     def __init__(self, settings: Any, target: Target) -> None:
         self.settings, self.target, self.num_replicates = settings, target, settings.num_chains
@@ -87,8 +96,7 @@ class SGHMCSampler(OneRound[_Chain]):
             settings.num_burn_in,
             settings.num_cycles,
             settings.schedule,
-            # At temperature 0 a learned scale shrinks with its weights, and is slow to recover.
-            is_warm=not settings.num_annealing and bool(hyperparameters.find(target)),
+            self._is_warm(),
         )
         self.num_rows = len(target.x)
         per_call = gradients_per_call(target, settings.batch_size)
@@ -97,14 +105,14 @@ class SGHMCSampler(OneRound[_Chain]):
         self.sizes = checks.tensor_sizes(target)
         self.unit_step = step_size(settings.integrator, 1.0, settings.momentum_decay, self.num_rows)
 
-    def start(self, replicate: int, key: jax.Array) -> _Chain:
+    def start(self, replicate: int, key: jax.Array) -> Chain:
         position = origin.first_pieces(self.target.for_chain(replicate), key, self.blocks)
         zeros = jax.tree.map(lambda piece: np.zeros(piece.shape, piece.dtype), position)
         mass = jax.tree.map(lambda piece: np.ones((), piece.dtype), position)
         phase, zeros = jax.device_put((Phase(position, zeros, mass), zeros))
-        return _Chain(phase, host_seed(key), zeros, phase.position)
+        return Chain(phase, host_seed(key), zeros, phase.position)
 
-    def advance(self, state: _Chain) -> _Chain:
+    def advance(self, state: Chain) -> Chain:
         target = self.cycles.target_at(self.target, state.step)
         if state.step >= state.next_survey:
             state = self._survey(state, target)
@@ -130,10 +138,10 @@ class SGHMCSampler(OneRound[_Chain]):
         state = state._replace(step=state.step + count)
         return state if state.step % length else self._end_cycle(state, target)
 
-    def progress(self, state: _Chain) -> float:
+    def progress(self, state: Chain) -> float:
         return state.step / self.cycles.num_steps
 
-    def finish(self, states: Sequence[_Chain]) -> Outcome:
+    def finish(self, states: Sequence[Chain]) -> Outcome:
         ends = np.arange(self.cycles.length - 1, self.cycles.num_steps, self.cycles.length)
         kinetic, configurational = np.moveaxis(np.array([s.readings for s in states], float), 2, 0)
         temperatures = [
@@ -149,7 +157,7 @@ class SGHMCSampler(OneRound[_Chain]):
         rates = np.array([(state.step_size / self.unit_step) ** 2 for state in states])
         num_divergent = sum(state.num_divergent for state in states)
         total = sum(state.num_trajectories for state in states)
-        lower = f"Lower learning_rate to {rates.min() / 4:.2g}"
+        advice = self._advice(rates.min())
         larger = " Raise batch_size: minibatch noise heats a chain, and does not cool with it."
         larger = larger if self.settings.batch_size < self.num_rows else ""
         outcome = checks.chain_outcome(
@@ -158,21 +166,31 @@ class SGHMCSampler(OneRound[_Chain]):
             np.array([state.draws for state in states]),
             readings,
             {"num_divergences": num_divergent, "learning_rate": rates},
-            (convergence.check_divergences(num_divergent, total, f"{lower}."),),
+            (convergence.check_divergences(num_divergent, total, f"{advice.if_divergent}."),),
             blocks=self.blocks,
             if_slow=larger,
-            if_hot=f"{lower}, and cycle_length={2 * self.cycles.length} to travel as far, which "
-            f"takes twice as long.{larger}",
+            if_hot=f"{advice.if_hot}, which takes twice as long.{larger}",
         )
-        if self.settings.learning_rate is None:
-            outcome.tuned["learning_rate"] = float(f"{rates.min():.3g}")
-        return outcome
+        return dataclasses.replace(outcome, tuned=advice.tuned)
 
-    def _tunes_step(self, state: _Chain) -> bool:
+    def _advice(self, rate: float) -> Advice:
+        is_given = self.settings.learning_rate is not None
+        lower = f"Lower learning_rate to {rate / 4:.2g}"
+        return Advice(
+            {} if is_given else {"learning_rate": float(f"{rate:.3g}")},
+            lower,
+            f"{lower}, and cycle_length={2 * self.cycles.length} to travel as far",
+        )
+
+    def _is_warm(self) -> bool:
+        """At temperature 0 a learned scale shrinks with its weights, and is slow to recover."""
+        return not self.settings.num_annealing and bool(hyperparameters.find(self.target))
+
+    def _tunes_step(self, state: Chain) -> bool:
         """A given learning rate goes with the masses, and so holds only once annealing is over."""
         return self.settings.learning_rate is None or state.step < self.cycles.first_burn_in_step
 
-    def _survey(self, state: _Chain, target: Target) -> _Chain:
+    def _survey(self, state: Chain, target: Target) -> Chain:
         """Renew the masses and the step, as far as the settings and the phase of the run allow."""
         mode = self.settings.preconditioner
         # A hot chain roams widely, and masses that follow it drive it out to saturated networks.
@@ -200,7 +218,7 @@ class SGHMCSampler(OneRound[_Chain]):
 
         A step that followed the chain while it sampled would bias it, so then there are none.
         """
-        cycles, wait = self.cycles, max(_MIN_RENEWAL, self.num_rows // self.settings.batch_size)
+        cycles, wait = self.cycles, max(self.least_wait, self.num_rows // self.settings.batch_size)
         if step >= cycles.first_sampling_step:
             adaptive = self.settings.preconditioner == "adaptive"
             return step + wait if adaptive else cycles.num_steps
@@ -208,7 +226,7 @@ class SGHMCSampler(OneRound[_Chain]):
         end = cycles.first_burn_in_step if annealing else cycles.first_sampling_step
         return min(step + min(wait, _FIRST_RENEWAL + step // 2), end)
 
-    def _with_tuned_step(self, state: _Chain, found: tuning.Survey, temperature: float) -> _Chain:
+    def _with_tuned_step(self, state: Chain, found: tuning.Survey, temperature: float) -> Chain:
         """Once sampling has begun, adaptive masses can only lower it."""
         stable = state.caution * tuning.stable_step(found)
         cycles_to_go = (self.cycles.first_sampling_step - state.step) / self.cycles.length
@@ -217,12 +235,15 @@ class SGHMCSampler(OneRound[_Chain]):
         bearable = temperature * _LENIENCE ** min(_LENIENT_CYCLES, cycles_to_go)
         sizes, decay = np.array(list(self.sizes.values())), self.settings.momentum_decay
         cool = tuning.cool_step(found, sizes, decay, bearable, self.cycles.heat_at_draw(decay))
+        return self._with_step(state, min(stable, max(cool, _LEAST_COOL_STEP * stable)))
+
+    def _with_step(self, state: Chain, wanted: float) -> Chain:
         annealing = state.step < self.cycles.first_burn_in_step
         growth = _ANNEALING_GROWTH if annealing else _BURN_IN_GROWTH
-        step = min(stable, max(cool, _LEAST_COOL_STEP * stable), growth * state.step_size)
+        step = min(wanted, growth * state.step_size)
         return state._replace(step_size=step, caution=min(1.0, _RECOVERY * state.caution))
 
-    def _retreat(self, state: _Chain) -> _Chain:
+    def _retreat(self, state: Chain) -> Chain:
         """Go back to the start of a stretch that diverged, to try it with half the step."""
         if state.caution < 0.5**_MAX_HALVINGS:
             raise SamplingError(
@@ -235,7 +256,7 @@ class SGHMCSampler(OneRound[_Chain]):
             num_divergent=state.num_divergent + (state.step >= self.cycles.first_sampling_step),
         )
 
-    def _end_cycle(self, state: _Chain, target: Target) -> _Chain:
+    def _end_cycle(self, state: Chain, target: Target) -> Chain:
         readings = mean_over(self.blocks, _read, target, state.phase, state.centre)
         reading = _Reading(*jax.device_get(readings))
         state = state._replace(readings=(*state.readings, reading))
@@ -246,7 +267,7 @@ class SGHMCSampler(OneRound[_Chain]):
         )
         return state._replace(draws=(*state.draws, draw))
 
-    def _randomness(self, state: _Chain, stream: int, first: int, count: int) -> tuple[Any, Any]:
+    def _randomness(self, state: Chain, stream: int, first: int, count: int) -> tuple[Any, Any]:
         """Words for the noise, and rows for the batches."""
         rng = np.random.default_rng([state.seed, stream, state.num_trajectories, 1])
         rows = batches.batch_rows(
@@ -254,7 +275,7 @@ class SGHMCSampler(OneRound[_Chain]):
         )
         return random_words(rng, count), rows
 
-    def _was_stable(self, target: Target, state: _Chain, phase: Phase) -> bool:
+    def _was_stable(self, target: Target, state: Chain, phase: Phase) -> bool:
         """Whether the energy, on one fixed batch, rose by no more than the noise explains."""
         rows = batches.batch_rows(state.seed, self.num_rows, self.settings.batch_size, 0, 1)
         before, after = (float(_total_energy(target, end, rows)) for end in (state.phase, phase))

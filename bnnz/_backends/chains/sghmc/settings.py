@@ -7,7 +7,9 @@ from bnnz._backends.base import MODEL_SIZE, Backend, Traits, given
 from bnnz._backends.chains.chunks import draw_bytes, reading_bytes
 from bnnz._backends.chains.schedules import SCHEDULES
 from bnnz._backends.chains.sghmc.run import SGHMCSampler
+from bnnz._backends.chains.sghmc.whitened import WhitenedSampler
 from bnnz._backends.kernels.langevin import INTEGRATORS
+from bnnz._core.dense import Dense
 from bnnz._core.errors import require_choice, require_count, require_fraction, require_positive
 from bnnz._core.records import stored_as
 from bnnz._target import batches
@@ -16,6 +18,7 @@ from bnnz._target.target import Target
 _NUM_CYCLES = 100  # four chains then give 400 draws, of which the `ess` check needs 100
 _CYCLE_LENGTH = 1000  # many times the 50 steps for which the momentum lasts
 _MOMENTUM_DECAY = 0.98  # that which Wenzel et al. name
+_WHITENED_DECAY = 0.9  # more friction sheds more heat, and slows no direction that noise limits
 _NUM_BURN_IN = 2  # one to settle at temperature 0, and one to warm up
 _ANNEALING = 0.3  # of the sampling cycles: slow cooling finds better modes
 # A larger network does not come back from the prior. With 90,000 N(0, 1) weights, a chain that
@@ -40,7 +43,8 @@ class SGHMC(Backend):
         num_cycles: The sampling cycles, and so the draws, of each chain.
         cycle_length: The steps in a cycle.
         num_burn_in: The cycles before those. They run at temperature 0, and the last warms up.
-            A hierarchical model that is not annealed keeps its own temperature in them.
+            A hierarchical model that is not annealed keeps its own temperature in them, and so
+            does a model with masses by direction.
         num_annealing: The cycles before the burn-in, in which the target cools from a hot
             likelihood so that chains find a good mode. They tune their own step. Wenzel et al.
             have none, nor by default has a model of over 10,000 dimensions.
@@ -50,6 +54,8 @@ class SGHMC(Backend):
         schedule: "cosine" lowers the step to zero over each cycle. "constant" does not.
         preconditioner: Each tensor's mass. "frozen" learns it during burn-in. "adaptive" renews
             it for ever, as Wenzel et al. do, which is not exactly invariant. "none" leaves it at 1.
+            An `MLP` of over 10,000 dimensions, on minibatches and with no `learning_rate` or
+            annealing, learns a frozen mass for each direction of each layer's inputs.
 
     Reference:
         Wenzel et al. (2020), How good is the Bayes posterior in deep neural networks really?
@@ -100,14 +106,24 @@ class SGHMC(Backend):
     def _sampler(self, target: Target) -> SGHMCSampler:
         batch_size = batches.resolve_batch_size(target, self.batch_size)
         num_cycles = given(self.num_cycles, _NUM_CYCLES)
-        annealing = _ANNEALING if target.dimension <= _MOST_ANNEALED else 0
+        is_large = target.dimension > _MOST_ANNEALED
+        annealing = 0 if is_large else _ANNEALING
+        is_whitened = (
+            is_large
+            and isinstance(target.program.source, Dense)
+            and batch_size < len(target.x)
+            and (self.learning_rate, self.preconditioner) == (None, "frozen")
+            and not self.num_annealing
+        )
+        decay = _WHITENED_DECAY if is_whitened else _MOMENTUM_DECAY
+        burn_in = max(_NUM_BURN_IN, math.ceil(is_whitened * _ANNEALING * num_cycles))
         settings = dataclasses.replace(
             self,
-            momentum_decay=given(self.momentum_decay, _MOMENTUM_DECAY),
+            momentum_decay=given(self.momentum_decay, decay),
             batch_size=batch_size,
             num_cycles=num_cycles,
             cycle_length=given(self.cycle_length, _CYCLE_LENGTH),
-            num_burn_in=given(self.num_burn_in, _NUM_BURN_IN),
+            num_burn_in=given(self.num_burn_in, burn_in),
             num_annealing=given(self.num_annealing, math.ceil(annealing * num_cycles)),
         )
-        return SGHMCSampler(settings, target.for_descent())
+        return (WhitenedSampler if is_whitened else SGHMCSampler)(settings, target.for_descent())

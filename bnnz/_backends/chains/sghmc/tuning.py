@@ -16,11 +16,11 @@ from bnnz._target.target import Target, Values
 
 NUM_PROBES = 32  # batches, as in Wenzel et al.
 _FLOOR = 1e-7  # under the root of a mass, likewise
-_POWER_STEPS = 12  # few, since each search for the greatest curvature goes on from the last
+POWER_STEPS = 12  # few, since each search for the greatest curvature goes on from the last
 _RESTART = (
     0.3  # the norm of the noise that lets it leave a direction that is no longer the stiffest
 )
-_TURN = 0.6  # radians a step, of the fastest oscillation. At 2 it would diverge
+TURN = 0.6  # radians a step, of the fastest oscillation. At 2 it would diverge
 _MOST_HEATING = 0.05  # of the temperature, by minibatch noise: half of what a thermometer passes
 
 
@@ -58,15 +58,6 @@ def survey(
     """
     latents = target.program.latents
 
-    def slope_and_bend(index: jax.Array, direction: Values) -> tuple[Values, Values]:
-        def potential(position: Values) -> jax.Array:
-            return -target.dynamics_temperature * on_batch(
-                target, rows, index, words[index]
-            ).log_density(position)
-
-        gradient, pull_back = jax.vjp(jax.grad(potential), phase.position)
-        return gradient, pull_back(direction)[0]
-
     def probe(index: jax.Array, carry: tuple) -> tuple:
         """Gather the statistics with random directions, then iterate toward the stiffest one."""
         previous, sums, mass, vector, _ = carry
@@ -79,7 +70,13 @@ def survey(
             )
             for latent in latents
         }
-        gradient, bend = slope_and_bend(jnp.where(gathering, index, 0), direction)
+        batch = jnp.where(gathering, index, 0)
+        gradient, bend = slope_and_bend(
+            on_batch(target, rows, batch, words[batch]),
+            phase.position,
+            direction,
+            target.dynamics_temperature,
+        )
         terms = [
             [
                 jnp.mean(gradient[n] ** 2),
@@ -105,9 +102,18 @@ def survey(
         for latent in latents
     }
     start = (phase.position, jnp.zeros((len(latents), 3)), phase.mass, vector, jnp.zeros(()))
-    _, sums, mass, vector, curvature = jax.lax.fori_loop(0, NUM_PROBES + _POWER_STEPS, probe, start)
+    _, sums, mass, vector, curvature = jax.lax.fori_loop(0, NUM_PROBES + POWER_STEPS, probe, start)
     noise = sums[:, 2] / (NUM_PROBES - 1) / jnp.stack([mass[latent.name] for latent in latents])
-    return Survey(_with_masses(phase, mass), vector, curvature, noise)
+    return Survey(with_masses(phase, mass), vector, curvature, noise)
+
+
+def slope_and_bend(
+    batch: Target, position: Values, direction: Values, temperature: jax.Array
+) -> tuple[Values, Values]:
+    """The gradient of a batch's potential, and its Hessian times `direction`."""
+    slope = jax.grad(lambda position: -temperature * batch.log_density(position))
+    gradient, pull_back = jax.vjp(slope, position)
+    return gradient, pull_back(direction)[0]
 
 
 @jit_loop()
@@ -131,7 +137,7 @@ def weigh(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Ph
 
     sums = jax.lax.fori_loop(0, NUM_PROBES, probe, jnp.zeros(len(target.program.latents)))
     mass = _masses(target, target.dynamics_temperature**2 * sums)
-    return _with_masses(phase, optax.tree.where(jnp.isfinite(sums).all(), mass, phase.mass))
+    return with_masses(phase, optax.tree.where(jnp.isfinite(sums).all(), mass, phase.mass))
 
 
 def _masses(target: Target, sums: jax.Array) -> Values:
@@ -139,17 +145,22 @@ def _masses(target: Target, sums: jax.Array) -> Values:
     return {latent.name: size[i] / size.min() for i, latent in enumerate(target.program.latents)}
 
 
-def _with_masses(phase: Phase, mass: Values) -> Phase:
+def with_masses(phase: Phase, mass: Values) -> Phase:
     """The momenta are rescaled, to keep their temperature."""
     momentum = jax.tree.map(
         lambda m, new, old: m * jnp.sqrt(new / old), phase.momentum, mass, phase.mass
     )
-    return Phase(phase.position, momentum, mass)
+    return phase._replace(momentum=momentum, mass=mass)
 
 
 def stable_step(found: Survey) -> float:
     """The step that keeps the fastest oscillation well within stability."""
-    return _TURN / float(np.sqrt(np.maximum(found.curvature, 1e-12)))
+    return TURN / float(np.sqrt(np.maximum(found.curvature, 1e-12)))
+
+
+def unreadable_heat(sizes: np.ndarray) -> np.ndarray:
+    """The share of the temperature by which tensors of these sizes may be too hot at a draw."""
+    return np.minimum(_MOST_HEATING, np.sqrt(2 / sizes))
 
 
 def cool_step(
@@ -160,5 +171,5 @@ def cool_step(
     Noise of variance V adds h^2 V / (M (1 - decay^2)) to the temperature. A large tensor's
     thermometer is so fine that only the heat left at a draw is held to its resolution.
     """
-    allowed = temperature * np.minimum(_MOST_HEATING, np.sqrt(2 / sizes) / heat_at_draw)
+    allowed = temperature * np.minimum(_MOST_HEATING, unreadable_heat(sizes) / heat_at_draw)
     return float(np.sqrt(np.min(allowed * (1 - decay**2) / np.maximum(found.noise, 1e-30))))

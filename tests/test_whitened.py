@@ -1,0 +1,119 @@
+"""SGHMC on a large dense network, whose masses follow the directions of each layer's inputs."""
+
+import dataclasses
+
+import numpy as np
+import optax
+import pytest
+
+import bnnz
+from bnnz._backends.base import make_sampler
+from bnnz._backends.chains.sghmc import run, settings, whitened
+from bnnz._running.preparation import prepare
+from tests.problems import assert_identical, failed, fit
+
+pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+NUM_ROWS, NUM_INPUTS, NUM_OUTPUTS = 2000, 30, 8
+NET = bnnz.MLP((), prior=bnnz.NormalPrior(), likelihood=bnnz.Regression(noise_scale=1.0))
+SHORT = bnnz.SGHMC(batch_size=100, cycle_length=300, num_cycles=4, num_chains=1)
+
+
+def regression():
+    """As with pixels, a few mixtures of the inputs have nearly all their variance."""
+    rng = np.random.default_rng(0)
+    axes = np.linalg.qr(rng.normal(size=(NUM_INPUTS, NUM_INPUTS)))[0]
+    x = rng.normal(size=(NUM_ROWS, NUM_INPUTS)) * np.r_[10, 5, [0.3] * (NUM_INPUTS - 2)] @ axes
+    noise = rng.normal(size=(NUM_ROWS, NUM_OUTPUTS))
+    return x, x @ rng.normal(size=(NUM_INPUTS, NUM_OUTPUTS)) + noise
+
+
+X, Y = regression()
+
+
+@pytest.fixture(autouse=True)
+def small_counts_as_large(monkeypatch):
+    monkeypatch.setattr(settings, "_MOST_ANNEALED", 100)
+
+
+def scores(result, temperature):
+    """The draws along the exact posterior's axes, in its sds, as (draw, output, axis)."""
+    design = np.column_stack([X, np.ones(NUM_ROWS)])
+    precision = design.T @ design + np.eye(NUM_INPUTS + 1)
+    curvatures, axes = np.linalg.eigh(precision)
+    draws = np.dstack([result.draws["weight_1"], result.draws["bias_1"]])
+    offsets = draws - np.linalg.solve(precision, design.T @ Y).T
+    return offsets @ axes * np.sqrt(curvatures / temperature)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "integrator"), [(1, "baoab"), (0.1, "baoab"), (1, "euler")]
+)
+def test_every_direction_has_its_exact_mean_and_variance(temperature, integrator):
+    backend = bnnz.SGHMC(batch_size=100, cycle_length=2000, num_chains=1, integrator=integrator)
+    result = fit(NET, X, Y, backend=backend, temperature=temperature, standardize=False)
+    found = scores(result, temperature)
+    # Four errors, were only half of the draws independent.
+    count = len(found) / 2
+    assert abs(found.mean(axis=0)).max() < 4 / count**0.5
+    variances = np.mean(found**2, axis=(0, 1))
+    np.testing.assert_allclose(variances, 1, atol=4 * (2 / count / NUM_OUTPUTS) ** 0.5)
+    assert variances.mean() == pytest.approx(1, abs=4 * (2 / count / found[0].size) ** 0.5)
+    assert not [name for name in failed(result) if "temperature" in name or "interval" in name]
+
+
+def test_one_mass_for_each_tensor_leaves_the_flat_directions_behind(monkeypatch):
+    def slowest_travel():
+        found = scores(fit(NET, X, Y, backend=SHORT, standardize=False), 1)
+        return np.mean(np.diff(found, axis=0)[..., :5] ** 2) / 2
+
+    with_directions = slowest_travel()
+    monkeypatch.setattr(whitened, "_INPUTS_PER_ROW", 0)
+    assert with_directions > 10 * slowest_travel()
+
+
+def test_its_stored_settings_and_its_checkpoint_give_the_same_run(tmp_path, monkeypatch):
+    def sample(backend, **options):
+        return fit(NET, X, Y, backend=backend, standardize=False, **options)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    result = sample(SHORT)
+    assert_identical(sample(result.backend), result)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(whitened.WhitenedSampler, "_end_cycle", interrupt)
+        sample(SHORT, checkpoint=tmp_path / "run")
+    assert_identical(sample(SHORT, checkpoint=tmp_path / "run"), result)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"learning_rate": 0.01},
+        {"preconditioner": "adaptive"},
+        {"preconditioner": "none"},
+        {"batch_size": NUM_ROWS},
+        {"num_annealing": 1},
+    ],
+    ids=str,
+)
+def test_settings_that_mean_one_mass_for_each_tensor_keep_it(change):
+    target = prepare(NET, X, Y, None)[0]
+    assert isinstance(make_sampler(SHORT, target), whitened.WhitenedSampler)
+    sampler = make_sampler(dataclasses.replace(SHORT, **change), target)
+    assert not isinstance(sampler, whitened.WhitenedSampler)
+
+
+def test_a_burst_of_heat_between_draws_is_taken_back_and_counted(monkeypatch):
+    simulate, calls = run.simulate, []
+
+    def with_burst(target, phase, steps, *rest):
+        phase = simulate(target, phase, steps, *rest)
+        if steps.factor[1] < 1 and not calls:  # the first stretch of the first sampling cycle
+            calls.append(None)
+            return phase._replace(momentum=optax.tree.scale(1.7, phase.momentum))
+        return phase
+
+    assert fit(NET, X, Y, backend=SHORT, standardize=False).diagnostics["num_divergences"] == 0
+    monkeypatch.setattr(run, "simulate", with_burst)
+    assert fit(NET, X, Y, backend=SHORT, standardize=False).diagnostics["num_divergences"] == 1
