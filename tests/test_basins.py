@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,15 @@ import pytest
 from scipy import special, stats
 
 import bnnz
+from bnnz._backends.base import Outcome
 from bnnz._backends.evidence.basins import account, bridge
 from bnnz._backends.evidence.basins.cells import Space
+from bnnz._backends.evidence.basins.census import Weighed
+from bnnz._backends.evidence.basins.ledger import Ledger
 from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
+from bnnz._diagnostics.report import Check
 from bnnz._running.preparation import prepare
 from bnnz._target.target import Target, map_points, positions_of
 from tests.problems import (
@@ -107,6 +112,24 @@ def test_a_huge_error_of_the_run_does_not_hide_the_basin(monkeypatch):
 
     monkeypatch.setattr("bnnz._backends.evidence.smc.settings.smc_outcome", with_huge_error)
     assert_evidence(fit(NET, *HARD, backend=QUICK), -175.25, 0.05, most=0.3)
+
+
+def test_a_bridge_that_fails_and_finds_no_mass_cannot_stand_for_the_runs_draws():
+    def outcome(*checks):
+        return Outcome({}, np.zeros(1), {}, checks, log_evidence=-100.0, log_evidence_error=0.6)
+
+    cells = SimpleNamespace(centres=[0, 1], cells=lambda draws: draws)
+    ledger = Ledger(outcome(), cells, np.array([0, 0, 0, 1]), np.array([100]))
+    frozen = outcome(Check("frozen", False, 1.0, "", ""))
+    ledger.masses[0] = Weighed(-106.0, 3.0, frozen, None, None, 1.0)
+    assert ledger.major() == [0]
+    assert not ledger.is_sound()
+
+
+def test_a_deep_network_gets_the_missed_mass_but_no_pass():
+    result = fit(bnnz.MLP((2, 2)), *EASY, backend=QUICK)
+    assert result.log_evidence > result.diagnostics["annealed_log_evidence"] + 3
+    assert "lower bound" in failed(result)["modes"]
 
 
 def test_a_mended_run_is_saved_and_resumed_as_any_other(mended, tmp_path, monkeypatch):
