@@ -114,16 +114,44 @@ def test_a_huge_error_of_the_run_does_not_hide_the_basin(monkeypatch):
     assert_evidence(fit(NET, *HARD, backend=QUICK), -175.25, 0.05, most=0.3)
 
 
-def test_a_bridge_that_fails_and_finds_no_mass_cannot_stand_for_the_runs_draws():
-    def outcome(*checks):
-        return Outcome({}, np.zeros(1), {}, checks, log_evidence=-100.0, log_evidence_error=0.6)
+def ledger_of(scouted, weighed, draws, run_error=0.6):
+    """A run's at -100. `weighed` has (log mass, whether the bridge mixed), by basin."""
 
-    cells = SimpleNamespace(centres=[0, 1], cells=lambda draws: draws)
-    ledger = Ledger(outcome(), cells, np.array([0, 0, 0, 1]), np.array([100]))
-    frozen = outcome(Check("frozen", False, 1.0, "", ""))
-    ledger.masses[0] = Weighed(-106.0, 3.0, frozen, None, None, 1.0)
-    assert ledger.major() == [0]
-    assert not ledger.is_sound()
+    def outcome(*checks):
+        figures = {"log_evidence": -100.0, "log_evidence_error": run_error}
+        return Outcome({}, np.zeros(1), {}, checks, **figures)
+
+    found = SimpleNamespace(
+        basins=[SimpleNamespace(rough_log_mass=mass) for mass in scouted],
+        centres=[[None]] * (len(scouted) + 1),
+        cells=lambda draws: draws,
+        log_others=-np.inf,
+        space=SimpleNamespace(mirrors=True),
+    )
+    ledger = Ledger(outcome(), found, np.array(draws), np.full(len(scouted), 100))
+    for number, (mass, mixed) in weighed.items():
+        bridge = outcome(Check("frozen", mixed, 1.0, "", ""))
+        ledger.masses[number] = Weighed(mass, 0.1 if mixed else 3.0, bridge, None, None, 1.0)
+    return ledger
+
+
+def test_a_bridge_that_fails_and_finds_no_mass_is_not_taken_for_minor():
+    assert not ledger_of([-106], {0: (-106, False)}, [0, 0, 0, 1]).is_sound()
+    assert not ledger_of([-90, -87], {0: (-90, True), 1: (-96, False)}, [2]).is_sound()
+    assert ledger_of([-90, -96], {0: (-90, True), 1: (-96, False)}, [2]).is_sound()
+
+
+def test_a_heavy_basin_that_cannot_be_weighed_leaves_the_run_in_doubt():
+    assert ledger_of([-95], {}, [1]).is_in_doubt()
+    assert ledger_of([-95], {0: (-101, False)}, [1]).is_in_doubt()
+    assert not ledger_of([-95], {0: (-101, True)}, [1]).is_in_doubt()
+    assert not ledger_of([-90, -87], {0: (-90, True)}, [2]).is_complete()
+    assert ledger_of([-90, -96], {0: (-90, True)}, [2]).is_complete()
+
+
+def test_a_huge_error_of_the_run_does_not_let_a_far_lower_mass_replace_it():
+    assert not ledger_of([-107], {0: (-107, True)}, [0], run_error=4.0).is_complete()
+    assert ledger_of([-101], {0: (-101, True)}, [0], run_error=4.0).is_complete()
 
 
 def test_a_deep_network_gets_the_missed_mass_but_no_pass():

@@ -21,6 +21,13 @@ _SDS = 2  # of the run's log-likelihood, above its mean. Annealing does not miss
 _ROUGH = 0.5  # an error that the basins' own masses may improve on
 _FEWEST_REPLICATES, _SLOWER = 8, 4.0
 _NOTHING = Check("modes", True, 0.0, "A search found no basin with mass that the run lacks.", "")
+_IN_DOUBT = Check(
+    "modes",
+    False,
+    1.0,
+    "A search found a basin that seems to hold more than the run gave it, and could not weigh it.",
+    "Read log Z as a lower bound. A network with wider layers has fewer such basins.",
+)
 
 
 class Effort(NamedTuple):
@@ -102,7 +109,7 @@ def _judged(
     if is_wanted and ledger.is_complete() and ledger.is_sound():
         return ledger.mended(position, effort.size, is_final=True)
     if not ledger.refutes():
-        return outcome.adding([_NOTHING])
+        return outcome.adding([_IN_DOUBT if ledger.is_in_doubt() else _NOTHING])
     if outcome.contours is None:
         return ledger.mended(position, effort.size, is_final=False)
     total, _, shares = ledger.total(ledger.missed())

@@ -48,12 +48,13 @@ class Ledger:
 
     def may_refute(self) -> bool:
         """Whether the scouts' masses leave room for it, before any basin is weighed."""
-        rough = [basin.rough_log_mass + _SCOUTS_LAG for basin in self.found.basins]
-        masses = self._given_masses()
-        masses[: len(rough)] = np.maximum(masses[: len(rough)], rough)
-        gain = logsumexp(masses) - value_of(self.outcome)
-        least = max(_LEAST_GAIN, _margin(error_of(self.outcome)))
-        return gain > least or self.found.space.mirrors is None
+        return self._would_refute(self._rough() + _SCOUTS_LAG) or self.found.space.mirrors is None
+
+    def is_in_doubt(self) -> bool:
+        """Whether the scouts refute the run, in basins whose bridges failed."""
+        rough = self._rough() - _MOST_MARGIN
+        rough[[n for n, mass in self.masses.items() if not fails_to_mix(mass.outcome)]] = -math.inf
+        return self._would_refute(rough)
 
     def may_replace(self) -> bool:
         """Whether bridges can stand for the run. No search finds all of a deep network's basins."""
@@ -87,8 +88,7 @@ class Ledger:
         is_unmet = (shares[:-1] > _UNMET) & (self.given[missed] == 0)
         if self.found.space.mirrors is None and is_unmet.any():
             return True
-        noise = math.hypot(_margin(error), _margin(error_of(self.outcome)))
-        return value - value_of(self.outcome) > max(_LEAST_GAIN, noise)
+        return value - value_of(self.outcome) > max(_LEAST_GAIN, self._noise(error))
 
     def is_complete(self) -> bool:
         """Whether the cells, with any rest of a sound run, can be taken for the whole."""
@@ -96,22 +96,23 @@ class Ledger:
             return False
         numbers = list(self.masses)
         value, error, shares = self.total(numbers)
-        lag = max(self.masses[n].log_mass - self.found.basins[n].rough_log_mass for n in numbers)
-        unseen = math.exp(min(0, self.found.log_others + max(0, lag) - value))
+        rough = self._rough()
+        lag = max(self.masses[n].log_mass - rough[n] for n in numbers)
+        unweighed = logsumexp([self.found.log_others, *np.delete(rough, numbers)])
+        unseen = math.exp(min(0, unweighed + max(0, lag) - value))
         unseen += shares[:-1] @ (self.visitors[numbers] < _FEWEST_VISITORS)
-        noise = math.hypot(error, error_of(self.outcome))
-        is_below = value + _ERRORS * noise < value_of(self.outcome)
+        is_below = value + self._noise(error) < value_of(self.outcome)
         has_sound_rest = self._is_alone() or not fails_to_mix(self.outcome)
         return unseen < _MINOR and not is_below and has_sound_rest
 
     def major(self) -> list[int]:
-        """The cells that hold enough of Z to be vouched for, by their bridges or by the run.
+        """The cells that hold enough of Z to be vouched for, by bridge, scout or run.
 
         A bridge that fails may find next to no mass, and so look minor.
         """
         least = self.total(list(self.masses))[0] + math.log(_MINOR)
-        given = self._given_masses()
-        return [n for n, mass in self.masses.items() if max(mass.log_mass, given[n]) > least]
+        given, rough = self._given_masses(), self._rough()
+        return [n for n, m in self.masses.items() if max(m.log_mass, given[n], rough[n]) > least]
 
     def is_sound(self) -> bool:
         """Whether the bridges that matter pass their checks."""
@@ -175,6 +176,19 @@ class Ledger:
     def _given_masses(self) -> np.ndarray:
         with np.errstate(divide="ignore"):
             return value_of(self.outcome) + np.log(self.given)
+
+    def _rough(self) -> np.ndarray:
+        return np.array([basin.rough_log_mass for basin in self.found.basins], float)
+
+    def _would_refute(self, log_masses: np.ndarray) -> bool:
+        """Whether these masses of the basins, were they exact, would."""
+        masses = self._given_masses()
+        masses[: len(log_masses)] = np.maximum(masses[: len(log_masses)], log_masses)
+        return logsumexp(masses) - value_of(self.outcome) > max(_LEAST_GAIN, self._noise(0))
+
+    def _noise(self, error: float) -> float:
+        """By which a total with this error may differ from the run's."""
+        return math.hypot(_margin(error), _margin(error_of(self.outcome)))
 
     def _is_alone(self) -> bool:
         """Whether the rest of the run is minor."""
