@@ -15,7 +15,8 @@ from tests.problems import assert_identical, failed, fit
 pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
 NUM_ROWS, NUM_INPUTS, NUM_OUTPUTS = 2000, 30, 8
 NET = bnnz.MLP((), prior=bnnz.NormalPrior(), likelihood=bnnz.Regression(noise_scale=1.0))
-SHORT = bnnz.SGHMC(batch_size=100, cycle_length=300, num_cycles=4, num_chains=1)
+WHITENED = bnnz.SGHMC(batch_size=100, num_chains=1, preconditioner="directions")
+SHORT = dataclasses.replace(WHITENED, cycle_length=300, num_cycles=4)
 
 
 def regression():
@@ -30,9 +31,8 @@ def regression():
 X, Y = regression()
 
 
-@pytest.fixture(autouse=True)
-def small_counts_as_large(monkeypatch):
-    monkeypatch.setattr(settings, "_MOST_ANNEALED", 100)
+def sample(backend=SHORT, **options):
+    return fit(NET, X, Y, backend=backend, standardize=False, **options)
 
 
 def scores(result, temperature):
@@ -49,8 +49,8 @@ def scores(result, temperature):
     ("temperature", "integrator"), [(1, "baoab"), (0.1, "baoab"), (1, "euler")]
 )
 def test_every_direction_has_its_exact_mean_and_variance(temperature, integrator):
-    backend = bnnz.SGHMC(batch_size=100, cycle_length=2000, num_chains=1, integrator=integrator)
-    result = fit(NET, X, Y, backend=backend, temperature=temperature, standardize=False)
+    backend = dataclasses.replace(WHITENED, cycle_length=2000, integrator=integrator)
+    result = sample(backend, temperature=temperature)
     found = scores(result, temperature)
     # Four errors, were only half of the draws independent.
     count = len(found) / 2
@@ -63,7 +63,7 @@ def test_every_direction_has_its_exact_mean_and_variance(temperature, integrator
 
 def test_one_mass_for_each_tensor_leaves_the_flat_directions_behind(monkeypatch):
     def slowest_travel():
-        found = scores(fit(NET, X, Y, backend=SHORT, standardize=False), 1)
+        found = scores(sample(), 1)
         return np.mean(np.diff(found, axis=0)[..., :5] ** 2) / 2
 
     with_directions = slowest_travel()
@@ -71,15 +71,33 @@ def test_one_mass_for_each_tensor_leaves_the_flat_directions_behind(monkeypatch)
     assert with_directions > 10 * slowest_travel()
 
 
-def test_its_stored_settings_and_its_checkpoint_give_the_same_run(tmp_path, monkeypatch):
-    def sample(backend, **options):
-        return fit(NET, X, Y, backend=backend, standardize=False, **options)
+def test_its_learning_rate_can_be_given_again_with_either_kind_of_mass():
+    first = sample()
+    tuned = first.backend
+    slower = dataclasses.replace(tuned, learning_rate=tuned.learning_rate / 4)
+    assert sample(slower).diagnostics["learning_rate"] < 1.001 * slower.learning_rate  # a ceiling
+    plain = sample(dataclasses.replace(tuned, preconditioner="frozen"), start=first)
+    assert plain.diagnostics["num_divergences"] == 0
+    assert plain.diagnostics["kinetic_temperature"] == pytest.approx(1, abs=0.2)  # four errors
 
+
+def test_a_cold_chain_with_little_friction_is_left_to_cool():
+    result = sample(dataclasses.replace(SHORT, momentum_decay=0.99), temperature=0.001)
+    assert np.isfinite(result.draws["weight_1"]).all()
+
+
+def test_a_cold_chain_that_goes_on_is_not_heated_again():
+    longer = dataclasses.replace(SHORT, num_burn_in=10)
+    first = sample(longer, temperature=0.001)
+    readings = sample(longer, temperature=0.001, start=first).diagnostics["thermometers"]
+    assert readings.query("tensor == 'weight_1'")["kinetic"].max() < 0.002
+
+
+def test_its_checkpoint_gives_the_same_run(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     result = sample(SHORT)
-    assert_identical(sample(result.backend), result)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(whitened.WhitenedSampler, "_end_cycle", interrupt)
         sample(SHORT, checkpoint=tmp_path / "run")
@@ -94,14 +112,21 @@ def test_its_stored_settings_and_its_checkpoint_give_the_same_run(tmp_path, monk
         {"preconditioner": "none"},
         {"batch_size": NUM_ROWS},
         {"num_annealing": 1},
+        {"integrator": "euler"},
     ],
     ids=str,
 )
-def test_settings_that_mean_one_mass_for_each_tensor_keep_it(change):
-    target = prepare(NET, X, Y, None)[0]
-    assert isinstance(make_sampler(SHORT, target), whitened.WhitenedSampler)
-    sampler = make_sampler(dataclasses.replace(SHORT, **change), target)
+def test_settings_that_mean_one_mass_for_each_tensor_keep_it(change, monkeypatch):
+    monkeypatch.setattr(settings, "_MOST_ANNEALED", 100)
+    target, default = prepare(NET, X, Y, None)[0], bnnz.SGHMC(batch_size=100)
+    assert make_sampler(default, target).settings.preconditioner == "directions"
+    sampler = make_sampler(dataclasses.replace(default, **change), target)
     assert not isinstance(sampler, whitened.WhitenedSampler)
+
+
+def test_directions_need_minibatches():
+    with pytest.raises(ValueError, match="batch_size below the number of rows"):
+        sample(dataclasses.replace(SHORT, batch_size=NUM_ROWS))
 
 
 def test_a_burst_of_heat_between_draws_is_taken_back_and_counted(monkeypatch):
@@ -109,11 +134,11 @@ def test_a_burst_of_heat_between_draws_is_taken_back_and_counted(monkeypatch):
 
     def with_burst(target, phase, steps, *rest):
         phase = simulate(target, phase, steps, *rest)
-        if steps.factor[1] < 1 and not calls:  # the first stretch of the first sampling cycle
+        if steps.factor[1] < 1 and not calls:  # a third of the way through a sampling cycle
             calls.append(None)
             return phase._replace(momentum=optax.tree.scale(1.7, phase.momentum))
         return phase
 
-    assert fit(NET, X, Y, backend=SHORT, standardize=False).diagnostics["num_divergences"] == 0
+    assert sample().diagnostics["num_divergences"] == 0
     monkeypatch.setattr(run, "simulate", with_burst)
-    assert fit(NET, X, Y, backend=SHORT, standardize=False).diagnostics["num_divergences"] == 1
+    assert sample().diagnostics["num_divergences"] == 1

@@ -1,6 +1,5 @@
 """The course of an SGHMC chain: cycles, tuning, recovery from divergence, and readings."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -74,19 +73,13 @@ class Chain(NamedTuple):
     draws: tuple[np.ndarray, ...] = ()
 
 
-class Advice(NamedTuple):
-    """The settings that a run chose, and what to do if it diverged, or ran hot."""
-
-    tuned: dict[str, float]
-    if_divergent: str
-    if_hot: str
-
-
 class SGHMCSampler(OneRound[Chain]):
     """`SGHMC`, with its settings resolved, on one target."""
 
     settings: Any
     least_wait = 250  # steps between surveys, where an epoch is shorter than that
+    most_chunk = math.inf
+    when_given = ""  # what must be set with a learning rate
 
     def __init__(self, settings: Any, target: Target) -> None:
         self.settings, self.target, self.num_replicates = settings, target, settings.num_chains
@@ -100,7 +93,7 @@ class SGHMCSampler(OneRound[Chain]):
         )
         self.num_rows = len(target.x)
         per_call = gradients_per_call(target, settings.batch_size)
-        self.chunk = min(max(per_call, _MIN_CHUNK), self.cycles.length)
+        self.chunk = int(min(max(per_call, _MIN_CHUNK), self.most_chunk, self.cycles.length))
         self.blocks = batches.full_pass(target, settings.batch_size)
         self.sizes = checks.tensor_sizes(target)
         self.unit_step = step_size(settings.integrator, 1.0, settings.momentum_decay, self.num_rows)
@@ -154,10 +147,12 @@ class SGHMCSampler(OneRound[Chain]):
             kinetic,
             configurational,
         )
-        rates = np.array([(state.step_size / self.unit_step) ** 2 for state in states])
+        rates = np.array(
+            [(state.step_size / self._unit_step(state.phase)) ** 2 for state in states]
+        )
         num_divergent = sum(state.num_divergent for state in states)
         total = sum(state.num_trajectories for state in states)
-        advice = self._advice(rates.min())
+        lower = f"Lower learning_rate to {rates.min() / 4:.2g}{self.when_given}"
         larger = " Raise batch_size: minibatch noise heats a chain, and does not cool with it."
         larger = larger if self.settings.batch_size < self.num_rows else ""
         outcome = checks.chain_outcome(
@@ -166,21 +161,19 @@ class SGHMCSampler(OneRound[Chain]):
             np.array([state.draws for state in states]),
             readings,
             {"num_divergences": num_divergent, "learning_rate": rates},
-            (convergence.check_divergences(num_divergent, total, f"{advice.if_divergent}."),),
+            (convergence.check_divergences(num_divergent, total, f"{lower}."),),
             blocks=self.blocks,
             if_slow=larger,
-            if_hot=f"{advice.if_hot}, which takes twice as long.{larger}",
+            if_hot=f"{lower}, and cycle_length={2 * self.cycles.length} to travel as far, which "
+            f"takes twice as long.{larger}",
         )
-        return dataclasses.replace(outcome, tuned=advice.tuned)
+        if self.settings.learning_rate is None:
+            outcome.tuned["learning_rate"] = float(f"{rates.min():.3g}")
+        return outcome
 
-    def _advice(self, rate: float) -> Advice:
-        is_given = self.settings.learning_rate is not None
-        lower = f"Lower learning_rate to {rate / 4:.2g}"
-        return Advice(
-            {} if is_given else {"learning_rate": float(f"{rate:.3g}")},
-            lower,
-            f"{lower}, and cycle_length={2 * self.cycles.length} to travel as far",
-        )
+    def _unit_step(self, phase: Phase) -> float:
+        """The step of a learning rate of 1, which is that of the lightest tensor."""
+        return self.unit_step
 
     def _is_warm(self) -> bool:
         """At temperature 0 a learned scale shrinks with its weights, and is slow to recover."""

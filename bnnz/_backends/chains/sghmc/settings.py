@@ -15,6 +15,7 @@ from bnnz._core.records import stored_as
 from bnnz._target import batches
 from bnnz._target.target import Target
 
+_PRECONDITIONERS = ("frozen", "directions", "adaptive", "none")
 _NUM_CYCLES = 100  # four chains then give 400 draws, of which the `ess` check needs 100
 _CYCLE_LENGTH = 1000  # many times the 50 steps for which the momentum lasts
 _MOMENTUM_DECAY = 0.98  # that which Wenzel et al. name
@@ -54,8 +55,9 @@ class SGHMC(Backend):
         schedule: "cosine" lowers the step to zero over each cycle. "constant" does not.
         preconditioner: Each tensor's mass. "frozen" learns it during burn-in. "adaptive" renews
             it for ever, as Wenzel et al. do, which is not exactly invariant. "none" leaves it at 1.
-            An `MLP` of over 10,000 dimensions, on minibatches and with no `learning_rate` or
-            annealing, learns a frozen mass for each direction of each layer's inputs.
+            "directions" learns a frozen mass for each direction of each layer's inputs, for an
+            `MLP` on minibatches without annealing. Over 10,000 dimensions "frozen" becomes that,
+            unless you give a `learning_rate` or "euler".
 
     Reference:
         Wenzel et al. (2020), How good is the Bayes posterior in deep neural networks really?
@@ -82,7 +84,7 @@ class SGHMC(Backend):
         require_count("num_chains", self.num_chains)
         require_choice("integrator", self.integrator, INTEGRATORS)
         require_choice("schedule", self.schedule, SCHEDULES)
-        require_choice("preconditioner", self.preconditioner, ("frozen", "adaptive", "none"))
+        require_choice("preconditioner", self.preconditioner, _PRECONDITIONERS)
 
     def _traits(self) -> Traits:
         return Traits(
@@ -90,7 +92,10 @@ class SGHMC(Backend):
         )
 
     def _warm_started(self, is_extension: bool) -> "SGHMC":
-        return dataclasses.replace(self, num_annealing=0)
+        burn_in = self.num_burn_in
+        if is_extension and burn_in and self.cycle_length:  # the chains have only to tune again
+            burn_in = min(burn_in, _NUM_BURN_IN * math.ceil(_CYCLE_LENGTH / self.cycle_length))
+        return dataclasses.replace(self, num_annealing=0, num_burn_in=burn_in)
 
     def _memory(self, target: Target) -> dict[str, float]:
         num_cycles = given(self.num_cycles, _NUM_CYCLES)
@@ -106,20 +111,14 @@ class SGHMC(Backend):
     def _sampler(self, target: Target) -> SGHMCSampler:
         batch_size = batches.resolve_batch_size(target, self.batch_size)
         num_cycles = given(self.num_cycles, _NUM_CYCLES)
-        is_large = target.dimension > _MOST_ANNEALED
-        annealing = 0 if is_large else _ANNEALING
-        is_whitened = (
-            is_large
-            and isinstance(target.program.source, Dense)
-            and batch_size < len(target.x)
-            and (self.learning_rate, self.preconditioner) == (None, "frozen")
-            and not self.num_annealing
-        )
+        is_whitened = self._is_whitened(target, batch_size)
+        annealing = 0 if is_whitened or target.dimension > _MOST_ANNEALED else _ANNEALING
         decay = _WHITENED_DECAY if is_whitened else _MOMENTUM_DECAY
         burn_in = max(_NUM_BURN_IN, math.ceil(is_whitened * _ANNEALING * num_cycles))
         settings = dataclasses.replace(
             self,
             momentum_decay=given(self.momentum_decay, decay),
+            preconditioner="directions" if is_whitened else self.preconditioner,
             batch_size=batch_size,
             num_cycles=num_cycles,
             cycle_length=given(self.cycle_length, _CYCLE_LENGTH),
@@ -127,3 +126,18 @@ class SGHMC(Backend):
             num_annealing=given(self.num_annealing, math.ceil(annealing * num_cycles)),
         )
         return (WhitenedSampler if is_whitened else SGHMCSampler)(settings, target.for_descent())
+
+    def _is_whitened(self, target: Target, batch_size: int) -> bool:
+        """Euler's bias grows with the friction, so is not given more of it unasked."""
+        is_dense = isinstance(target.program.source, Dense)
+        is_able = is_dense and batch_size < len(target.x) and not self.num_annealing
+        if self.preconditioner != "directions":
+            is_plain = (self.preconditioner, self.integrator) == ("frozen", "baoab")
+            is_large = target.dimension > _MOST_ANNEALED
+            return is_able and is_plain and is_large and self.learning_rate is None
+        if not is_able:
+            raise ValueError(
+                "preconditioner='directions' needs an MLP, a batch_size below the number of rows, "
+                "and no annealing. Use 'frozen'."
+            )
+        return True

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from bnnz._backends.chains.sghmc import tuning
-from bnnz._backends.chains.sghmc.run import Advice, Chain, SGHMCSampler
+from bnnz._backends.chains.sghmc.run import Chain, SGHMCSampler
 from bnnz._backends.kernels.langevin import Phase, kinetic_temperatures, shaped
 from bnnz._compile.cache import jit_loop
 from bnnz._target.target import Target, Values
@@ -34,10 +34,22 @@ class WhitenedSampler(SGHMCSampler):
     """It chooses its own step, and freezes it with the masses when the burn-in ends."""
 
     least_wait = 500
+    most_chunk = 100  # a burst shows only at the end of one
+    when_given = " with preconditioner='directions'"
 
     def _is_warm(self) -> bool:
         """Directions that only the prior holds would not spread in one cycle."""
         return True
+
+    def _tunes_step(self, state: Chain) -> bool:
+        """A given learning rate is only a ceiling, once the chain has arrived."""
+        return True
+
+    def _unit_step(self, phase: Phase) -> float:
+        """A rate is that of the heaviest direction, so that it is safe with scalar masses too."""
+        least = {n: np.linalg.eigvalsh(shape)[0] for n, shape in (phase.shapes or {}).items()}
+        masses = (float(mass / least.get(name, 1) ** 2) for name, mass in phase.mass.items())
+        return self.unit_step * math.sqrt(max(masses))
 
     def _survey(self, state: Chain, target: Target) -> Chain:
         words, rows = self._randomness(state, 1, state.step, tuning.NUM_PROBES)
@@ -47,39 +59,46 @@ class WhitenedSampler(SGHMCSampler):
             return jax.device_get(_bend(target, position, direction, rows[index], words[index]))
 
         rng, widest = np.random.default_rng(words[0]), _INPUTS_PER_ROW * len(rows[0])
-        phase = weighed(state.phase, bend, rng, self._gains(state.step), widest)
+        phase = weighed(state.phase, bend, rng, self._gains(state), widest)
         state = state._replace(next_survey=self._next_survey(state.step))
         if phase is None or not math.isfinite(curvature := _greatest_curvature(phase, bend, rng)):
             return state._replace(step_size=min(state.step_size, self.unit_step))
-        return self._with_step(
-            state._replace(phase=phase), state.caution * tuning.TURN / max(1.0, curvature) ** 0.5
-        )
+        step = state.caution * tuning.TURN / max(1.0, curvature) ** 0.5
+        if (rate := self.settings.learning_rate) is not None and not self._is_arriving(state):
+            step = min(step, self._unit_step(phase) * math.sqrt(rate))
+        return self._with_step(state._replace(phase=phase), step)
 
-    def _gains(self, step: int) -> dict[str, float]:
+    def _is_arriving(self, state: Chain) -> bool:
+        return state.step < _COOLING * self.cycles.first_sampling_step
+
+    def _gains(self, state: Chain) -> dict[str, float]:
         """The mass that each tensor needs for a unit of noise, as in `tuning.cool_step`."""
         decay = self.settings.momentum_decay
         heat = tuning.unreadable_heat(np.array(list(self.sizes.values())))
         heat = np.minimum(_MOST_HEATING, heat / self.cycles.heat_at_draw(decay))
-        gains = tuning.TURN**2 / (heat * self._bearable(step) * (1 - decay**2))
+        bearable = self._bearable(state.step)
+        if self._is_arriving(state):
+            # A chain that is still falling bears a share of its speed, or else it would crawl.
+            bearable = max(bearable, self._kinetic(state.phase) - bearable)
+        gains = tuning.TURN**2 / (heat * bearable * (1 - decay**2))
         return dict(zip(self.sizes, gains.tolist(), strict=True))
 
     def _bearable(self, step: int) -> float:
-        """The temperature of which the heat is a share. A cold chain first travels warm."""
+        """The temperature of which the heat is a share. A new cold chain first travels warm."""
         share = min(1.0, step / (_COOLING * self.cycles.first_sampling_step))
-        return self.target.dynamics_temperature**share
+        return self.target.dynamics_temperature ** (1 if self.target.start else share)
+
+    def _kinetic(self, phase: Phase) -> float:
+        readings = kinetic_temperatures(self.target, phase)
+        return float(np.average(readings, weights=list(self.sizes.values())))
 
     def _was_stable(self, target: Target, state: Chain, phase: Phase) -> bool:
-        """The first descent heats a chain too, and does no harm."""
-        sizes = list(self.sizes.values())
-        kinetic = np.average(kinetic_temperatures(target, phase), weights=sizes)
+        """The first descent heats a chain too, and does no harm, however long it lasts."""
         usual = target.dynamics_temperature * (1 + 4 * math.sqrt(2 / target.dimension))
+        most = usual + _BURST * self._bearable(state.step)
         is_early = 4 * state.step < self.cycles.first_sampling_step
-        is_calm = is_early or kinetic < usual + _BURST * self._bearable(state.step)
+        is_calm = is_early or self._kinetic(phase) < most or self._kinetic(state.phase) > most
         return is_calm and super()._was_stable(target, state, phase)
-
-    def _advice(self, rate: float) -> Advice:
-        """A given learning rate would mean one mass for each tensor."""
-        return Advice({}, "Raise num_burn_in", "Double num_burn_in and cycle_length")
 
 
 def weighed(
