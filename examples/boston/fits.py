@@ -9,7 +9,10 @@ from boston.networks import NETWORKS, PRIORS, SPLITS
 DATA = {split: bnnz.datasets.boston(split=split) for split in SPLITS}
 QUICK = bnnz.SMC(num_particles=96, num_replicates=3, target_ess=0.98)
 CAREFUL = bnnz.SMC(num_particles=512, target_ess=0.98)  # for an easy network's heaviest splits
-HARD = bnnz.SMC(num_particles=128, num_replicates=8, target_ess=0.985)
+HARD = {  # by prior. The layer prior's networks lead the table
+    prior: bnnz.SMC(num_particles=96, num_replicates=count, target_ess=0.985)
+    for prior, count in {"single": 4, "layer": 6, "input": 4}.items()
+}
 # 1,000 epochs. The paper gives no batch size or learning rate, so these are Keras's defaults.
 ADAM = bnnz.MAP(use_prior=False, learning_rate=1e-3, batch_size=32, num_steps=8000)
 
@@ -44,7 +47,7 @@ def run_fits(priors: Collection[str] = PRIORS, **where: Any) -> Fits:
 
     chosen = {name: network for name, network in NETWORKS.items() if network.prior in priors}
     everything = {
-        (name, split): QUICK if network.is_easy else HARD
+        (name, split): QUICK if network.is_easy else HARD[network.prior]
         for name, network in chosen.items()
         for split in SPLITS
     }
