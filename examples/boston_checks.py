@@ -18,17 +18,8 @@ from boston.fits import DATA, Fits, heaviest, job, run_fits
 from boston.measurements import failed_checks
 from boston.networks import SPLITS
 
-BRACKETED = [
-    "(2, 2, 2, 2)",
-    "(4, 4, 4, 4)",
-    "r (8)",
-    "sh sv (2)",
-    "lh sv (2)",
-    "ih sv (2)",
-    "sh sv (2, 2)",
-    "ih sv (4)",
-    "lh sv (8)",
-]
+# A bracket starts from a run's own draws, so it cannot see what a hierarchical run has missed.
+BRACKETED = ["(2, 2, 2, 2)", "(4, 4, 4, 4)", "r (8)"]
 # The network, the live points and the seed. The paper had 1,000 live points, which take 2 hours.
 # benchmarks/evidence.py has eight runs of lh sv (2).
 POLYCHORD_RUNS = [
