@@ -9,7 +9,13 @@ from bnnz._backends.base import Outcome, Rounds
 from bnnz._backends.evidence.basins.bridge import peaks_near
 from bnnz._backends.evidence.basins.cells import Space
 from bnnz._backends.evidence.basins.census import Census, census
-from bnnz._backends.evidence.basins.ledger import Ledger, error_of, fails_to_mix, value_of
+from bnnz._backends.evidence.basins.ledger import (
+    AS_A_BOUND,
+    Ledger,
+    error_of,
+    fails_to_mix,
+    value_of,
+)
 from bnnz._backends.evidence.basins.search import searched
 from bnnz._backends.evidence.pilot import ALWAYS_DENSE
 from bnnz._diagnostics.mixing import MOST_SEARCHED_DIMENSIONS
@@ -26,7 +32,7 @@ _IN_DOUBT = Check(
     False,
     1.0,
     "A search found a basin that seems to hold more than the run gave it, and could not weigh it.",
-    "Read log Z as a lower bound. A network with wider layers has fewer such basins.",
+    AS_A_BOUND,
 )
 
 

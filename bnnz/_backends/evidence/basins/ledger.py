@@ -15,6 +15,7 @@ from bnnz._compile.blocks import in_blocks, join, take
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.report import Check
 
+AS_A_BOUND = "Read log Z as a lower bound. A network with wider layers has fewer such basins."
 _OF_MOVES = (*MIXING_CHECKS, "travel", "acceptance")
 _ERRORS, _LEAST_GAIN = 2, 0.3  # by which the basins must raise log Z to refute it; and in nats
 _MOST_MARGIN = 2.0
@@ -166,8 +167,7 @@ class Ledger:
         reason = "There are probably more such basins"
         if self.found.space.mirrors is None:
             reason = "The model may have mirror images of them, which are not counted"
-        remedy = "Read log Z as a lower bound. A network with wider layers has fewer such basins."
-        return Check("modes", False, share, f"{finding} {reason}.", remedy)
+        return Check("modes", False, share, f"{finding} {reason}.", AS_A_BOUND)
 
     def _count_draws(self) -> None:
         cells = self.found.cells(self.draws)
