@@ -212,9 +212,11 @@ def test_a_wild_value_is_named_and_a_long_tail_is_not():
     prepare(bnnz.MLP(()), np.c_[np.exp(2 * x), np.arange(500) == 3], np.exp(2 * y), None)
 
 
+@pytest.mark.parametrize("wide", [0, 10_000])
 @pytest.mark.parametrize("decorator", [cache.jit, cache.jit_loop, cache.jit_small, cache.jit_once])
-def test_no_compiled_path_meets_jax_issue_39103(decorator):
+def test_no_compiled_path_meets_jax_issue_39103(decorator, wide, monkeypatch):
     """With its own options, jaxlib 0.10.2 gets the rows beyond 32,768 wrong."""
+    monkeypatch.setattr(cache, "_WIDE", wide)
     x = np.zeros((32_769, 3), np.float32)
     x[:, 0] = np.arange(len(x))
 

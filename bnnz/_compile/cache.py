@@ -28,6 +28,7 @@ MOST_VARIANTS = 16
 # A compiled function takes about 130 maps for each 400 equations of its model, or part of them. So
 # deep networks, or programs with many variants, are kept in smaller numbers: up to half the limit.
 _MOST_UNITS, _EQUATIONS_PER_UNIT = 256, 400
+_WIDE = 10_000  # dimensions, beyond which a dense network's time goes on its matrix products
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -38,6 +39,9 @@ class Owner(Hashable, Protocol):
 
     @property
     def convolves(self) -> bool: ...
+
+    @property
+    def dimension(self) -> int: ...
 
     @property
     def num_equations(self) -> int: ...
@@ -60,7 +64,7 @@ def jit_inner() -> Decorator:
 
 def jit_loop(*static: str) -> Decorator:
     """For a long loop on a model of any size."""
-    return _cached(static, options.LOOP_OPTIONS, options.CONVOLUTION_OPTIONS)
+    return _cached(static, options.LOOP_OPTIONS, options.CONVOLUTION_OPTIONS, options.WIDE_OPTIONS)
 
 
 def jit_small(*static: str) -> Decorator:
@@ -86,7 +90,7 @@ def _find(program: Owner, function: Function, variant: Hashable, make: Function)
         if function not in code:
             code[function] = functools.lru_cache(MOST_VARIANTS)(make)
         misses = code[function].cache_info().misses
-        found = code[function](program.convolves, variant)
+        found = code[function](program.convolves, program.dimension > _WIDE, variant)
         if code[function].cache_info().misses > misses:
             while len(_kept) > (MOST_PROGRAMS if _units() <= _MOST_UNITS else 1):
                 _kept.popitem(last=False)
@@ -102,24 +106,29 @@ def _units() -> int:
 
 
 def _cached(
-    static: tuple[str, ...], usual: options.Options | None, convolving: options.Options | None
+    static: tuple[str, ...],
+    usual: options.Options | None,
+    convolving: options.Options | None,
+    wide: options.Options | None = None,
 ) -> Decorator:
     def decorate(function: Function) -> Function:
         names = list(inspect.signature(function).parameters)
         places = tuple(map(names.index, static))
 
-        def new_copy(convolves: bool, _variant: Hashable) -> Function:
+        def new_copy(convolves: bool, is_wide: bool, _variant: Hashable) -> Function:
             @functools.wraps(function)
             def copy(*arguments: Any) -> Any:
                 return function(*arguments)
 
             if usual is None or options.on_accelerator():
                 return jax.jit(copy, static_argnums=places)
-            chosen = options.usable(convolving if convolves and convolving else usual)
+            chosen = options.usable(
+                (convolving if convolves else wide if is_wide else None) or usual
+            )
             own = with_quick_convolutions(copy) if convolves else copy
             return jax.jit(own, static_argnums=places, compiler_options=chosen)
 
-        def new_vectorised(_convolves: bool, _variant: Hashable) -> Function:
+        def new_vectorised(*_: Hashable) -> Function:
             return lockstep.vectorise(function, places)
 
         @functools.wraps(function)

@@ -20,6 +20,7 @@ LOOP_OPTIONS: Options = {
     # The chains already fill the cores, so splitting an operation among threads only adds waits.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+WIDE_OPTIONS: Options = {**LOOP_OPTIONS, **PLAIN_OPTIONS}  # large products repay the setting up
 SMALL_OPTIONS: Options = {
     **PLAIN_OPTIONS,
     # A plain sum is vectorised and fused with its terms, and a tree of sums is neither. The last
