@@ -17,6 +17,9 @@ NUM_ROWS, NUM_INPUTS, NUM_OUTPUTS = 2000, 30, 8
 NET = bnnz.MLP((), prior=bnnz.NormalPrior(), likelihood=bnnz.Regression(noise_scale=1.0))
 WHITENED = bnnz.SGHMC(batch_size=100, num_chains=1, preconditioner="directions")
 SHORT = dataclasses.replace(WHITENED, cycle_length=300, num_cycles=4)
+NOISELESS = dataclasses.replace(
+    WHITENED, batch_size=NUM_ROWS, cycle_length=100, schedule="constant"
+)
 
 
 def regression():
@@ -46,10 +49,16 @@ def scores(result, temperature):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "integrator"), [(1, "baoab"), (0.1, "baoab"), (1, "euler")]
+    ("temperature", "backend"),
+    [
+        (1, dataclasses.replace(WHITENED, cycle_length=2000)),
+        (0.1, dataclasses.replace(WHITENED, cycle_length=2000)),
+        (1, dataclasses.replace(WHITENED, cycle_length=2000, integrator="euler")),
+        (1, NOISELESS),
+        (0.001, NOISELESS),
+    ],
 )
-def test_every_direction_has_its_exact_mean_and_variance(temperature, integrator):
-    backend = dataclasses.replace(WHITENED, cycle_length=2000, integrator=integrator)
+def test_every_direction_has_its_exact_mean_and_variance(temperature, backend):
     result = sample(backend, temperature=temperature)
     found = scores(result, temperature)
     # Four errors, were only half of the draws independent.
@@ -61,14 +70,36 @@ def test_every_direction_has_its_exact_mean_and_variance(temperature, integrator
     assert not [name for name in failed(result) if "temperature" in name or "interval" in name]
 
 
-def test_one_mass_for_each_tensor_leaves_the_flat_directions_behind(monkeypatch):
-    def slowest_travel():
-        found = scores(sample(), 1)
-        return np.mean(np.diff(found, axis=0)[..., :5] ** 2) / 2
+def slowest_travel(backend=SHORT, temperature=1):
+    """Along the flattest axes from one draw to the next. Independent draws would give 1."""
+    found = scores(sample(backend, temperature=temperature), temperature)
+    return np.mean(np.diff(found, axis=0)[..., :5] ** 2) / 2
 
+
+def test_one_mass_for_each_tensor_leaves_the_flat_directions_behind(monkeypatch):
     with_directions = slowest_travel()
     monkeypatch.setattr(whitened, "_INPUTS_PER_ROW", 0)
     assert with_directions > 10 * slowest_travel()
+
+
+def test_with_all_the_rows_a_cold_chain_is_not_slowed():
+    whole = dataclasses.replace(NOISELESS, num_burn_in=20, num_cycles=20)
+    batched = dataclasses.replace(whole, batch_size=100)
+    assert slowest_travel(whole, 0.001) > 0.5 > 10 * slowest_travel(batched, 0.001)
+
+
+def test_with_all_the_rows_a_chain_that_goes_on_is_warm_at_once():
+    first = sample(dataclasses.replace(NOISELESS, num_burn_in=10, num_cycles=1, num_chains=4))
+    brief = dataclasses.replace(NOISELESS, cycle_length=10, num_burn_in=1, num_cycles=1)
+    again = sample(dataclasses.replace(brief, num_chains=4), start=first, seed=1)
+    error = (2 / (4 * first.dimension)) ** 0.5
+    assert again.diagnostics["kinetic_temperature"] == pytest.approx(1, abs=4 * error)
+
+
+def test_with_all_the_rows_inputs_that_never_vary_keep_their_prior():
+    backend = dataclasses.replace(NOISELESS, num_cycles=50)
+    weights = fit(NET, 0 * X, Y, backend=backend, standardize=False).draws["weight_1"]
+    assert weights.var() == pytest.approx(1, abs=4 * (4 / weights.size) ** 0.5)
 
 
 def test_its_learning_rate_can_be_given_again_with_either_kind_of_mass():
@@ -124,9 +155,11 @@ def test_settings_that_mean_one_mass_for_each_tensor_keep_it(change, monkeypatch
     assert not isinstance(sampler, whitened.WhitenedSampler)
 
 
-def test_directions_need_minibatches():
-    with pytest.raises(ValueError, match="batch_size below the number of rows"):
-        sample(dataclasses.replace(SHORT, batch_size=NUM_ROWS))
+def test_directions_need_two_rows_and_no_annealing():
+    with pytest.raises(ValueError, match="no annealing"):
+        sample(dataclasses.replace(SHORT, num_annealing=1))
+    with pytest.raises(ValueError, match="two rows or more"):
+        fit(NET, X[:1], Y[:1], backend=dataclasses.replace(SHORT, batch_size=1), standardize=False)
 
 
 def test_a_burst_of_heat_between_draws_is_taken_back_and_counted(monkeypatch):

@@ -34,9 +34,6 @@ from bnnz._target.target import Target, Values
 _MIN_CHUNK = 50  # steps between the checks of stability, which cost about one
 _MAX_HALVINGS = 20  # a step a million times below the stable one is not what diverges
 _LEAST_COOL_STEP = 0.01  # of the stable step: a chain any slower would only look cool
-_FIRST_RENEWAL = (
-    10  # steps: the potential changes fastest at the start, so the wait grows from here
-)
 # Under adaptive masses, a sampling chain's step is cut only if it exceeds the stable one by this
 # factor, so that the noise of the surveys does not ratchet it down.
 _SLACK = 1.5
@@ -77,6 +74,7 @@ class SGHMCSampler(OneRound[Chain]):
     """`SGHMC`, with its settings resolved, on one target."""
 
     settings: Any
+    first_wait = 10  # steps: the potential changes fastest at the start, so the wait grows
     least_wait = 250  # steps between surveys, where an epoch is shorter than that
     most_chunk = math.inf
     when_given = ""  # what must be set with a learning rate
@@ -95,7 +93,7 @@ class SGHMCSampler(OneRound[Chain]):
         per_call = gradients_per_call(target, settings.batch_size)
         self.chunk = int(min(max(per_call, _MIN_CHUNK), self.most_chunk, self.cycles.length))
         self.blocks = batches.full_pass(target, settings.batch_size)
-        self.sizes = checks.tensor_sizes(target)
+        self.sizes, self.probe_size = checks.tensor_sizes(target), settings.batch_size
         self.unit_step = step_size(settings.integrator, 1.0, settings.momentum_decay, self.num_rows)
 
     def start(self, replicate: int, key: jax.Array) -> Chain:
@@ -116,7 +114,7 @@ class SGHMCSampler(OneRound[Chain]):
         steps = Steps(
             self.cycles.factor(numbers).astype(dtype),
             (target.dynamics_temperature * self.cycles.ramp(numbers)).astype(dtype),
-            *self._randomness(state, 0, state.step, self.chunk),
+            *self._randomness(state, 0, self.chunk, self.settings.batch_size),
         )
         decay, integrator = self.settings.momentum_decay, self.settings.integrator
         run = simulate_unwatched if on_accelerator() else simulate
@@ -189,7 +187,7 @@ class SGHMCSampler(OneRound[Chain]):
         # A hot chain roams widely, and masses that follow it drive it out to saturated networks.
         renew_mass = mode != "none" and state.step >= self.cycles.first_burn_in_step
         state = state._replace(next_survey=self._next_survey(state.step))
-        words, rows = self._randomness(state, 1, state.step, tuning.NUM_PROBES)
+        words, rows = self._randomness(state, 1, tuning.NUM_PROBES, self.probe_size)
         if not self._tunes_step(state):
             state = state._replace(step_size=self.unit_step * self.settings.learning_rate**0.5)
             if not renew_mass:
@@ -217,7 +215,7 @@ class SGHMCSampler(OneRound[Chain]):
             return step + wait if adaptive else cycles.num_steps
         annealing = step < cycles.first_burn_in_step
         end = cycles.first_burn_in_step if annealing else cycles.first_sampling_step
-        return min(step + min(wait, _FIRST_RENEWAL + step // 2), end)
+        return min(step + min(wait, self.first_wait + step // 2), end)
 
     def _with_tuned_step(self, state: Chain, found: tuning.Survey, temperature: float) -> Chain:
         """Once sampling has begun, adaptive masses can only lower it."""
@@ -260,12 +258,10 @@ class SGHMCSampler(OneRound[Chain]):
         )
         return state._replace(draws=(*state.draws, draw))
 
-    def _randomness(self, state: Chain, stream: int, first: int, count: int) -> tuple[Any, Any]:
-        """Words for the noise, and rows for the batches."""
+    def _randomness(self, state: Chain, stream: int, count: int, size: int) -> tuple[Any, Any]:
+        """Words for the noise, and rows for `count` batches of this size."""
         rng = np.random.default_rng([state.seed, stream, state.num_trajectories, 1])
-        rows = batches.batch_rows(
-            state.seed + stream, self.num_rows, self.settings.batch_size, first, count
-        )
+        rows = batches.batch_rows(state.seed + stream, self.num_rows, size, state.step, count)
         return random_words(rng, count), rows
 
     def _was_stable(self, target: Target, state: Chain, phase: Phase) -> bool:

@@ -6,6 +6,7 @@ import math
 from bnnz._backends.base import MODEL_SIZE, Backend, Traits, given
 from bnnz._backends.chains.chunks import draw_bytes, reading_bytes
 from bnnz._backends.chains.schedules import SCHEDULES
+from bnnz._backends.chains.sghmc.noiseless import NoiselessSampler
 from bnnz._backends.chains.sghmc.run import SGHMCSampler
 from bnnz._backends.chains.sghmc.whitened import WhitenedSampler
 from bnnz._backends.kernels.langevin import INTEGRATORS
@@ -56,7 +57,7 @@ class SGHMC(Backend):
         preconditioner: Each tensor's mass. "frozen" learns it during burn-in. "adaptive" renews
             it for ever, as Wenzel et al. do, which is not exactly invariant. "none" leaves it at 1.
             "directions" learns a frozen mass for each direction of each layer's inputs, for an
-            `MLP` on minibatches without annealing. Over 10,000 dimensions "frozen" becomes that,
+            `MLP` without annealing. On minibatches, over 10,000 dimensions, "frozen" becomes that,
             unless you give a `learning_rate` or "euler".
 
     Reference:
@@ -113,7 +114,8 @@ class SGHMC(Backend):
         num_cycles = given(self.num_cycles, _NUM_CYCLES)
         is_whitened = self._is_whitened(target, batch_size)
         annealing = 0 if is_whitened or target.dimension > _MOST_ANNEALED else _ANNEALING
-        decay = _WHITENED_DECAY if is_whitened else _MOMENTUM_DECAY
+        is_noisy = batch_size < len(target.x)
+        decay = _WHITENED_DECAY if is_whitened and is_noisy else _MOMENTUM_DECAY
         burn_in = max(_NUM_BURN_IN, math.ceil(is_whitened * _ANNEALING * num_cycles))
         settings = dataclasses.replace(
             self,
@@ -125,19 +127,20 @@ class SGHMC(Backend):
             num_burn_in=given(self.num_burn_in, burn_in),
             num_annealing=given(self.num_annealing, math.ceil(annealing * num_cycles)),
         )
-        return (WhitenedSampler if is_whitened else SGHMCSampler)(settings, target.for_descent())
+        whitened = WhitenedSampler if is_noisy else NoiselessSampler
+        return (whitened if is_whitened else SGHMCSampler)(settings, target.for_descent())
 
     def _is_whitened(self, target: Target, batch_size: int) -> bool:
         """Euler's bias grows with the friction, so is not given more of it unasked."""
         is_dense = isinstance(target.program.source, Dense)
-        is_able = is_dense and batch_size < len(target.x) and not self.num_annealing
+        is_able = is_dense and len(target.x) > 1 and not self.num_annealing
         if self.preconditioner != "directions":
             is_plain = (self.preconditioner, self.integrator) == ("frozen", "baoab")
-            is_large = target.dimension > _MOST_ANNEALED
+            is_large = target.dimension > _MOST_ANNEALED and batch_size < len(target.x)
             return is_able and is_plain and is_large and self.learning_rate is None
         if not is_able:
             raise ValueError(
-                "preconditioner='directions' needs an MLP, a batch_size below the number of rows, "
-                "and no annealing. Use 'frozen'."
+                "preconditioner='directions' needs an MLP, two rows or more, and no annealing. "
+                "Use 'frozen'."
             )
         return True

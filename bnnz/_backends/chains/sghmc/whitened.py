@@ -19,6 +19,8 @@ from bnnz._compile.cache import jit_loop
 from bnnz._target.target import Target, Values
 
 Bend = Callable[[int, Values], tuple[Values, Values]]
+# From a tensor's name, mean curvature and mean noise: its least mass, and that for a unit of noise.
+MassRule = Callable[[str, float, float], tuple[float, float]]
 
 # Of the temperature, at the full step. An epoch's batches have noises that sum to zero, so the
 # positions, which take an epoch or more to relax, are heated far less than the momenta.
@@ -34,6 +36,7 @@ class WhitenedSampler(SGHMCSampler):
     """It chooses its own step, and freezes it with the masses when the burn-in ends."""
 
     least_wait = 500
+    turn = tuning.TURN
     most_chunk = 100  # a burst shows only at the end of one
     when_given = " with preconditioner='directions'"
 
@@ -52,18 +55,23 @@ class WhitenedSampler(SGHMCSampler):
         return self.unit_step * math.sqrt(max(masses))
 
     def _survey(self, state: Chain, target: Target) -> Chain:
-        words, rows = self._randomness(state, 1, state.step, tuning.NUM_PROBES)
+        words, rows = self._randomness(state, 1, tuning.NUM_PROBES, self.probe_size)
+        position, is_full = state.phase.position, self.settings.batch_size == self.num_rows
 
         def bend(index: int, direction: Values) -> tuple[Values, Values]:
-            position = state.phase.position
             return jax.device_get(_bend(target, position, direction, rows[index], words[index]))
 
+        def hessian(direction: Values) -> Values:
+            batch = None if is_full else rows[0]
+            return jax.device_get(_bend(target, position, direction, batch, words[0])[1])
+
         rng, widest = np.random.default_rng(words[0]), _INPUTS_PER_ROW * len(rows[0])
-        phase = weighed(state.phase, bend, rng, self._gains(state), widest)
+        phase = weighed(state.phase, bend, rng, self._mass_rule(state), widest)
         state = state._replace(next_survey=self._next_survey(state.step))
-        if phase is None or not math.isfinite(curvature := _greatest_curvature(phase, bend, rng)):
+        curvature = math.nan if phase is None else _greatest_curvature(phase, hessian, rng)
+        if phase is None or not math.isfinite(curvature):
             return state._replace(step_size=min(state.step_size, self.unit_step))
-        step = state.caution * tuning.TURN / max(1.0, curvature) ** 0.5
+        step = state.caution * self.turn / max(1.0, curvature) ** 0.5
         if (rate := self.settings.learning_rate) is not None and not self._is_arriving(state):
             step = min(step, self._unit_step(phase) * math.sqrt(rate))
         return self._with_step(state._replace(phase=phase), step)
@@ -71,8 +79,8 @@ class WhitenedSampler(SGHMCSampler):
     def _is_arriving(self, state: Chain) -> bool:
         return state.step < _COOLING * self.cycles.first_sampling_step
 
-    def _gains(self, state: Chain) -> dict[str, float]:
-        """The mass that each tensor needs for a unit of noise, as in `tuning.cool_step`."""
+    def _mass_rule(self, state: Chain) -> MassRule:
+        """The tensor's mean curvature, and what the noise needs, as in `tuning.cool_step`."""
         decay = self.settings.momentum_decay
         heat = tuning.unreadable_heat(np.array(list(self.sizes.values())))
         heat = np.minimum(_MOST_HEATING, heat / self.cycles.heat_at_draw(decay))
@@ -81,7 +89,8 @@ class WhitenedSampler(SGHMCSampler):
             # A chain that is still falling bears a share of its speed, or else it would crawl.
             bearable = max(bearable, self._kinetic(state.phase) - bearable)
         gains = tuning.TURN**2 / (heat * bearable * (1 - decay**2))
-        return dict(zip(self.sizes, gains.tolist(), strict=True))
+        by_name = dict(zip(self.sizes, gains.tolist(), strict=True))
+        return lambda name, curvature, _: (curvature, by_name[name])
 
     def _bearable(self, step: int) -> float:
         """The temperature of which the heat is a share. A new cold chain first travels warm."""
@@ -102,9 +111,9 @@ class WhitenedSampler(SGHMCSampler):
 
 
 def weighed(
-    phase: Phase, bend: Bend, rng: np.random.Generator, gains: dict[str, float], widest: int
+    phase: Phase, bend: Bend, rng: np.random.Generator, rule: MassRule, widest: int
 ) -> Phase | None:
-    """A direction's mass is its tensor's mean curvature, plus its own noise times the gain."""
+    """A direction's mass is its tensor's least, plus its own noise times the tensor's gain."""
     gradients, curvatures = [], []
     for index in range(tuning.NUM_PROBES):
         direction = _signs(phase.position, rng)
@@ -112,11 +121,12 @@ def weighed(
         gradients.append(gradient)
         curvatures.append({name: np.mean(direction[name] * bent[name]) for name in bent})
     masses, shapes = {}, {}
-    for name, gain in gains.items():
+    for name in phase.position:
         noise = np.array([gradient[name] for gradient in gradients], float)
         noise, seen = noise - noise.mean(axis=0), np.array([c[name] for c in curvatures], float)
         curvature = abs(seen.mean()) + seen.std() / len(seen) ** 0.5
-        mass = curvature + gain * np.mean(noise**2)
+        least, gain = rule(name, curvature, variance := float(np.mean(noise**2)))
+        mass = least + gain * variance
         if not 0 < mass < math.inf:
             return None
         # Heat raises the noise, so a mass that fell all the way at each lull would oscillate.
@@ -126,20 +136,22 @@ def weighed(
             # Axes and variances come from different batches, or the least would be far too small.
             first, second = noise.reshape(2, -1, noise.shape[2])
             axes = np.linalg.eigh(first.T @ first)[1]
-            own = curvature + gain * np.mean((second @ axes) ** 2, axis=0)
+            own = least + gain * np.mean((second @ axes) ** 2, axis=0)
             shapes[name] = (axes * np.sqrt(mass / own) @ axes.T).astype(masses[name].dtype)
     return tuning.with_masses(phase, jax.device_put(masses))._replace(shapes=jax.device_put(shapes))
 
 
-def _greatest_curvature(phase: Phase, bend: Bend, rng: np.random.Generator) -> float:
-    """Over the mass, on one batch, by power iteration."""
+def _greatest_curvature(
+    phase: Phase, hessian: Callable[[Values], Values], rng: np.random.Generator
+) -> float:
+    """Over the mass, by power iteration."""
 
     def lightened(vector: Values) -> Values:
         return {n: shaped(phase, n, part) / phase.mass[n] ** 0.5 for n, part in vector.items()}
 
     vector, size = _signs(phase.position, rng), 1.0
     for _ in range(tuning.POWER_STEPS):
-        vector = lightened(bend(0, lightened(optax.tree.scale(1 / size, vector)))[1])
+        vector = lightened(hessian(lightened(optax.tree.scale(1 / size, vector))))
         size = float(optax.tree.norm(vector))
         if not size > 0:
             break
@@ -152,7 +164,7 @@ def _signs(like: Values, rng: np.random.Generator) -> Values:
 
 @jit_loop()
 def _bend(
-    target: Target, position: Values, direction: Values, rows: jax.Array, words: jax.Array
+    target: Target, position: Values, direction: Values, rows: jax.Array | None, words: jax.Array
 ) -> tuple[Values, Values]:
     batch = target.on_rows(rows, words)
     return tuning.slope_and_bend(batch, position, direction, target.dynamics_temperature)
