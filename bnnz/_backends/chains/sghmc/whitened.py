@@ -14,6 +14,7 @@ import optax
 
 from bnnz._backends.chains.sghmc import tuning
 from bnnz._backends.chains.sghmc.run import Chain, SGHMCSampler
+from bnnz._backends.kernels import hyperparameters
 from bnnz._backends.kernels.langevin import Phase, kinetic_temperatures, shaped
 from bnnz._compile.cache import jit_loop
 from bnnz._target.target import Target, Values
@@ -66,7 +67,8 @@ class WhitenedSampler(SGHMCSampler):
             return jax.device_get(_bend(target, position, direction, batch, words[0])[1])
 
         rng, widest = np.random.default_rng(words[0]), _INPUTS_PER_ROW * len(rows[0])
-        phase = weighed(state.phase, bend, rng, self._mass_rule(state), widest)
+        scales = hyperparameters.find(target)
+        phase = weighed(state.phase, bend, rng, self._mass_rule(state), widest, scales)
         state = state._replace(next_survey=self._next_survey(state.step))
         curvature = math.nan if phase is None else _greatest_curvature(phase, hessian, rng)
         if phase is None or not math.isfinite(curvature):
@@ -111,9 +113,18 @@ class WhitenedSampler(SGHMCSampler):
 
 
 def weighed(
-    phase: Phase, bend: Bend, rng: np.random.Generator, rule: MassRule, widest: int
+    phase: Phase,
+    bend: Bend,
+    rng: np.random.Generator,
+    rule: MassRule,
+    widest: int,
+    scales: tuple[str, ...],
 ) -> Phase | None:
-    """A direction's mass is its tensor's least, plus its own noise times the tensor's gain."""
+    """A direction's mass is its tensor's least, plus its own noise times the tensor's gain.
+
+    A log precision among the `scales` that is far too low has a steep slope and no curvature. Their
+    sum is the curvature that it will meet, so with that mass it is not flung past its mode.
+    """
     gradients, curvatures = [], []
     for index in range(tuning.NUM_PROBES):
         direction = _signs(phase.position, rng)
@@ -122,9 +133,10 @@ def weighed(
         curvatures.append({name: np.mean(direction[name] * bent[name]) for name in bent})
     masses, shapes = {}, {}
     for name in phase.position:
-        noise = np.array([gradient[name] for gradient in gradients], float)
-        noise, seen = noise - noise.mean(axis=0), np.array([c[name] for c in curvatures], float)
+        slopes = np.array([gradient[name] for gradient in gradients], float)
+        noise, seen = slopes - slopes.mean(axis=0), np.array([c[name] for c in curvatures], float)
         curvature = abs(seen.mean()) + seen.std() / len(seen) ** 0.5
+        curvature += np.mean(abs(slopes)) if name in scales else 0.0
         least, gain = rule(name, curvature, variance := float(np.mean(noise**2)))
         mass = least + gain * variance
         if not 0 < mass < math.inf:
