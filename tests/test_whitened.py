@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -100,6 +101,40 @@ def test_with_all_the_rows_inputs_that_never_vary_keep_their_prior():
     backend = dataclasses.replace(NOISELESS, num_cycles=50)
     weights = fit(NET, 0 * X, Y, backend=backend, standardize=False).draws["weight_1"]
     assert weights.var() == pytest.approx(1, abs=4 * (4 / weights.size) ** 0.5)
+
+
+def test_with_all_the_rows_a_cold_weight_keeps_its_laplace_prior():
+    net = dataclasses.replace(NET, prior=bnnz.LaplacePrior())
+    x = X[:100] * (np.arange(NUM_INPUTS) > 9)
+    backend = dataclasses.replace(NOISELESS, batch_size=100, cycle_length=500)
+    result = fit(net, x, Y[:100], backend=backend, standardize=False, temperature=0.01)
+    sizes = abs(result.draws["weight_1"][..., :10]) / 0.01
+    assert sizes.mean() == pytest.approx(1, abs=4 * (2 / sizes.size) ** 0.5)
+
+
+def test_with_all_the_rows_new_chains_of_a_hierarchy_do_not_run_away():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 3))
+    y = np.sin(2 * x[:, 0]) + x[:, 1] / 2 + 0.3 * rng.normal(size=100)
+    backend = dataclasses.replace(
+        SHORT, batch_size=100, num_chains=8, num_burn_in=10, schedule="constant"
+    )
+    precisions = fit(bnnz.MLP((4,)), x, y, backend=backend).draws["weight_precision_1"]
+    assert np.log(precisions).min() > -4  # HMC has 0.5 ± 0.5
+
+
+def test_a_small_models_chance_heat_is_no_burst():
+    backend = dataclasses.replace(SHORT, cycle_length=10, num_cycles=3000, num_burn_in=100)
+    result = fit(NET, X[:200, :1], Y[:200, 0], backend=backend)
+    assert result.diagnostics["num_divergences"] == 0
+
+
+def test_a_wide_layers_precision_starts_without_a_divergence():
+    net = bnnz.MLP((100,), likelihood=NET.likelihood)
+    sampler = make_sampler(SHORT, prepare(net, X, Y, None)[0])
+    for seed in range(4):
+        state = sampler.advance(sampler.advance(sampler.start(0, jax.random.key(seed))))
+        assert state.caution == 1
 
 
 def test_its_learning_rate_can_be_given_again_with_either_kind_of_mass():

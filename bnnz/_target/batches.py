@@ -24,7 +24,7 @@ def resolve_batch_size(target: Target, batch_size: int | None) -> int:
         )
     most = _HEAVY_BATCH if target.program.is_heavy(num_rows) else _FULL_BATCH
     size = min(num_rows, most) if batch_size is None else int(batch_size)
-    if size == num_rows or _takes_batches(target, size):
+    if size == num_rows or takes_batches(target, size):
         return size
     if batch_size is None:
         return num_rows
@@ -35,7 +35,8 @@ def resolve_batch_size(target: Target, batch_size: int | None) -> int:
     )
 
 
-def _takes_batches(target: Target, size: int) -> bool:
+def takes_batches(target: Target, size: int) -> bool:
+    """Whether a batch of this size stands for all the rows."""
     try:
         position = first_position(head(target), jax.random.key(0))
     except SIZE_ERRORS:

@@ -8,17 +8,27 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bnnz._backends.chains.sghmc import tuning
 from bnnz._backends.chains.sghmc.run import Chain
 from bnnz._backends.chains.sghmc.whitened import MassRule, WhitenedSampler
-from bnnz._target.target import Target
+from bnnz._compile.cache import jit
+from bnnz._target.target import Target, Values
 
 _PROBE_ROWS = 1024
 # Of its tensor's mean curvature. The prior's is at most that, so its ratio to a mass stays within
 # the hundreds that the stiffest direction has anyway.
 _LEAST_MASS = 0.01
+# Times the curvature that a kink stands for. Each step across one heats the chain: at the default
+# friction, by about 1% with this mass, and by its -3/2 power.
+_KINK_MASS = 64
+
+
+def probe_size(num_rows: int) -> int:
+    """The rows in each of the batches that find the directions."""
+    return min(_PROBE_ROWS, num_rows // 2)
 
 
 class NoiselessSampler(WhitenedSampler):
@@ -26,9 +36,7 @@ class NoiselessSampler(WhitenedSampler):
 
     def __init__(self, settings: Any, target: Target) -> None:
         super().__init__(settings, target)
-        self.probe_size = min(_PROBE_ROWS, self.num_rows // 2)
-        if settings.integrator == "baoab":  # Euler's bias would grow with the step
-            self.turn = 2 * tuning.TURN
+        self.probe_size = probe_size(self.num_rows)
         if target.start:  # a survey costs thirty steps, and this chain is past its first descent
             self.first_wait = self.least_wait
 
@@ -46,8 +54,34 @@ class NoiselessSampler(WhitenedSampler):
         momentum = jax.tree.map(thermal, phase.momentum, phase.mass)
         return state._replace(phase=phase._replace(momentum=momentum))
 
+    def _turn(self, state: Chain) -> float:
+        """A long step is exact only under BAOAB, and resonates with a cosine's restarts.
+
+        A new chain that overheats saturates its units. Its masses then fall, and it runs away.
+        """
+        if not self.target.start and self._is_arriving(state):
+            return tuning.TURN / 2
+        is_exact = (self.settings.integrator, self.settings.schedule) == ("baoab", "constant")
+        return tuning.TURN * (2 if is_exact else 1)
+
     def _mass_rule(self, state: Chain) -> MassRule:
         """A tensor's curvature is shared among its directions as its gradient's noise is."""
-        return lambda _, curvature, noise: (
-            (_LEAST_MASS * curvature, curvature / noise) if noise > 0 else (curvature, 0.0)
-        )
+        kinks = jax.device_get(_kinks(self.target, state.phase.position))
+
+        def rule(name: str, curvature: float, noise: float) -> tuple[float, float]:
+            share, gain = (_LEAST_MASS, curvature / noise) if noise > 0 else (1.0, 0.0)
+            return share * curvature + _KINK_MASS * float(kinks[name]), gain
+
+        return rule
+
+
+@jit()
+def _kinks(target: Target, position: Values) -> Values:
+    """Laplace's prior has no curvature to measure, but its squared force over T stands for one."""
+
+    def of(name: str) -> jax.Array:
+        score = jax.grad(lambda part: target.densities(position | {name: part})[0])
+        slope, bend = jax.jvp(score, (position[name],), (jnp.ones_like(position[name]),))
+        return jnp.where(bend.any(), 0.0, target.dynamics_temperature * jnp.mean(slope**2))
+
+    return {name: of(name) for name in position}

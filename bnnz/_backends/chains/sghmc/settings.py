@@ -6,7 +6,7 @@ import math
 from bnnz._backends.base import MODEL_SIZE, Backend, Traits, given
 from bnnz._backends.chains.chunks import draw_bytes, reading_bytes
 from bnnz._backends.chains.schedules import SCHEDULES
-from bnnz._backends.chains.sghmc.noiseless import NoiselessSampler
+from bnnz._backends.chains.sghmc.noiseless import NoiselessSampler, probe_size
 from bnnz._backends.chains.sghmc.run import SGHMCSampler
 from bnnz._backends.chains.sghmc.whitened import WhitenedSampler
 from bnnz._backends.kernels.langevin import INTEGRATORS
@@ -133,14 +133,14 @@ class SGHMC(Backend):
     def _is_whitened(self, target: Target, batch_size: int) -> bool:
         """Euler's bias grows with the friction, so is not given more of it unasked."""
         is_dense = isinstance(target.program.source, Dense)
-        is_able = is_dense and len(target.x) > 1 and not self.num_annealing
+        is_able, probe = is_dense and not self.num_annealing, probe_size(len(target.x))
         if self.preconditioner != "directions":
             is_plain = (self.preconditioner, self.integrator) == ("frozen", "baoab")
             is_large = target.dimension > _MOST_ANNEALED and batch_size < len(target.x)
             return is_able and is_plain and is_large and self.learning_rate is None
-        if not is_able:
+        if not (is_able and probe and batches.takes_batches(target, probe)):
             raise ValueError(
-                "preconditioner='directions' needs an MLP, two rows or more, and no annealing. "
-                "Use 'frozen'."
+                "preconditioner='directions' needs an MLP that takes minibatches, two rows or "
+                "more, and no annealing. Use 'frozen'."
             )
         return True

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import optax
+from scipy import stats
 
 from bnnz._backends.chains.sghmc import tuning
 from bnnz._backends.chains.sghmc.run import Chain, SGHMCSampler
@@ -29,6 +30,7 @@ _MOST_HEATING = 0.2
 # Of the temperature too. Where a network fits nearly every row, one bad row can start a burst that
 # feeds itself. It is over before the next draw, so the kinetic thermometer would not show it.
 _BURST = 0.6
+_FALSE_BURST = 1e-8  # the chance, in a stretch, of the heat that is allowed a small model besides
 _COOLING = 0.75  # of the burn-in, over which the heat that is borne falls to the target's
 _INPUTS_PER_ROW = 2  # of a batch. A wider layer's matrix would cost more than its gradient
 
@@ -37,7 +39,6 @@ class WhitenedSampler(SGHMCSampler):
     """It chooses its own step, and freezes it with the masses when the burn-in ends."""
 
     least_wait = 500
-    turn = tuning.TURN
     most_chunk = 100  # a burst shows only at the end of one
     when_given = " with preconditioner='directions'"
 
@@ -73,10 +74,14 @@ class WhitenedSampler(SGHMCSampler):
         curvature = math.nan if phase is None else _greatest_curvature(phase, hessian, rng)
         if phase is None or not math.isfinite(curvature):
             return state._replace(step_size=min(state.step_size, self.unit_step))
-        step = state.caution * self.turn / max(1.0, curvature) ** 0.5
+        step = state.caution * self._turn(state) / max(1.0, curvature) ** 0.5
         if (rate := self.settings.learning_rate) is not None and not self._is_arriving(state):
             step = min(step, self._unit_step(phase) * math.sqrt(rate))
         return self._with_step(state._replace(phase=phase), step)
+
+    def _turn(self, state: Chain) -> float:
+        """The radians a step of the fastest oscillation."""
+        return tuning.TURN
 
     def _is_arriving(self, state: Chain) -> bool:
         return state.step < _COOLING * self.cycles.first_sampling_step
@@ -105,8 +110,8 @@ class WhitenedSampler(SGHMCSampler):
 
     def _was_stable(self, target: Target, state: Chain, phase: Phase) -> bool:
         """The first descent heats a chain too, and does no harm, however long it lasts."""
-        usual = target.dynamics_temperature * (1 + 4 * math.sqrt(2 / target.dimension))
-        most = usual + _BURST * self._bearable(state.step)
+        by_chance = stats.chi2.isf(_FALSE_BURST, target.dimension) / target.dimension
+        most = target.dynamics_temperature * by_chance + _BURST * self._bearable(state.step)
         is_early = 4 * state.step < self.cycles.first_sampling_step
         is_calm = is_early or self._kinetic(phase) < most or self._kinetic(state.phase) > most
         return is_calm and super()._was_stable(target, state, phase)
