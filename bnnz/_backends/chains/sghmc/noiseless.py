@@ -18,6 +18,7 @@ from bnnz._compile.cache import jit
 from bnnz._target.target import Target, Values
 
 _PROBE_ROWS = 1024
+_EXACT_TURN = 0.85  # a ReLU network's curvature wanders, and at 1.2 its chains often heat or diverge
 # Of its tensor's mean curvature. The prior's is at most that, so its ratio to a mass stays within
 # the hundreds that the stiffest direction has anyway.
 _LEAST_MASS = 0.01
@@ -62,7 +63,7 @@ class NoiselessSampler(WhitenedSampler):
         if not self.target.start and self._is_arriving(state):
             return tuning.TURN / 2
         is_exact = (self.settings.integrator, self.settings.schedule) == ("baoab", "constant")
-        return tuning.TURN * (2 if is_exact else 1)
+        return _EXACT_TURN if is_exact else tuning.TURN
 
     def _mass_rule(self, state: Chain) -> MassRule:
         """A tensor's curvature is shared among its directions as its gradient's noise is."""
