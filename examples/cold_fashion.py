@@ -24,9 +24,23 @@ PRIORS = {
         df=3, weight_scale=HE.weight_scale / 3**0.5, bias_scale=HE.bias_scale / 3**0.5, fan_in=True
     ),
 }
-TEMPERATURES = (1.0, 0.3, 0.1, 0.03, 0.01)
-SAMPLER = bnnz.SGHMC(batch_size=512, cycle_length=2000, num_burn_in=5, num_cycles=6, num_chains=2)
+TEMPERATURES = (1.0, 0.7, 0.5, 0.3, 0.1)
+APPROACH = bnnz.SGHMC(batch_size=1024, cycle_length=500, num_burn_in=4, num_cycles=1, num_chains=2)
 ADAM, SEEDS = bnnz.MAP(learning_rate=0.003, batch_size=512, num_steps=4000), range(4)
+
+
+def sampler(label: str, num_rows: int) -> bnnz.SGHMC:
+    """All the rows in each step. Minibatches leave it less far to go under a narrow prior."""
+    is_narrow = label in ("He", "Student-t")
+    return bnnz.SGHMC(
+        batch_size=num_rows,
+        preconditioner="directions",
+        schedule="constant",
+        cycle_length=40 if is_narrow else 50,
+        num_burn_in=2 if is_narrow else 4,
+        num_cycles=4,
+        num_chains=2,
+    )
 
 
 def tabulate(study: Study, train: Data, test: Data) -> pd.DataFrame:
@@ -35,9 +49,12 @@ def tabulate(study: Study, train: Data, test: Data) -> pd.DataFrame:
     for label, prior in PRIORS.items():
         net = bnnz.MLP((100, 100), activation="relu", prior=prior, likelihood=bnnz.Classification())
         job = {"model": net, "x": train[0], "y": train[1], "standardize": False}
+        at = {level: job | {"temperature": level} for level in TEMPERATURES}
+        starts = study.fit_all({(label, level): at[level] | {"backend": APPROACH} for level in at})
+        backend = sampler(label, len(train[0]))
         jobs = {
-            (label, "SGHMC", level, 0): job | {"backend": SAMPLER, "temperature": level}
-            for level in TEMPERATURES
+            (label, "SGHMC", level, 0): at[level] | {"backend": backend, "start": start}
+            for (_, level), start in starts.items()
         } | {(label, "MAP", None, seed): job | {"backend": ADAM, "seed": seed} for seed in SEEDS}
         results, common = study.fit_all(jobs), {"prior": label, "tempering": "full"}
         for name in jobs:
