@@ -64,7 +64,7 @@ def test_experiments_share_their_runs(study, runs):
 def test_the_fashion_study_has_the_columns_of_its_stored_table(study, monkeypatch):
     shrink(monkeypatch.setattr)
     monkeypatch.setattr(cold_fashion, "PRIORS", dict([*cold_fashion.PRIORS.items()][:1]))
-    data = np.random.default_rng(0).random((600, 4)), np.arange(600) % 3
+    data = np.random.default_rng(0).random((1024, 4)), np.arange(1024) % 3
     table = cold_fashion.tabulate(study, data, data)
     stored = pd.read_csv(RESULTS / "cold_fashion.csv")
     assert [*table] == [*stored] == [*pd.read_csv(RESULTS / "cold_cifar10.csv"), "prior"]

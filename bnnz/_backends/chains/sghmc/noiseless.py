@@ -18,7 +18,7 @@ from bnnz._compile.cache import jit
 from bnnz._target.target import Target, Values
 
 _PROBE_ROWS = 1024
-_EXACT_TURN = 0.85  # a ReLU network's curvature wanders, and at 1.2 its chains often heat or diverge
+_EXACT_TURN = 0.85  # a ReLU network's curvature wanders: at 1.2 its chains often heat or diverge
 # Of its tensor's mean curvature. The prior's is at most that, so its ratio to a mass stays within
 # the hundreds that the stiffest direction has anyway.
 _LEAST_MASS = 0.01
