@@ -29,15 +29,14 @@ APPROACH = bnnz.SGHMC(batch_size=1024, cycle_length=500, num_burn_in=4, num_cycl
 ADAM, SEEDS = bnnz.MAP(learning_rate=0.003, batch_size=512, num_steps=4000), range(4)
 
 
-def sampler(label: str, num_rows: int) -> bnnz.SGHMC:
-    """All the rows in each step. Minibatches leave it less far to go under a narrow prior."""
-    is_narrow = label in ("He", "Student-t")
+def sampler(num_rows: int) -> bnnz.SGHMC:
+    """All the rows in each step. The burn-in sheds the heat that the minibatches left."""
     return bnnz.SGHMC(
         batch_size=num_rows,
         preconditioner="directions",
         schedule="constant",
-        cycle_length=40 if is_narrow else 50,
-        num_burn_in=2 if is_narrow else 4,
+        cycle_length=50,
+        num_burn_in=4,
         num_cycles=4,
         num_chains=2,
     )
@@ -51,7 +50,7 @@ def tabulate(study: Study, train: Data, test: Data) -> pd.DataFrame:
         job = {"model": net, "x": train[0], "y": train[1], "standardize": False}
         at = {level: job | {"temperature": level} for level in TEMPERATURES}
         starts = study.fit_all({(label, level): at[level] | {"backend": APPROACH} for level in at})
-        backend = sampler(label, len(train[0]))
+        backend = sampler(len(train[0]))
         jobs = {
             (label, "SGHMC", level, 0): at[level] | {"backend": backend, "start": start}
             for (_, level), start in starts.items()
