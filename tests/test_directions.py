@@ -14,6 +14,7 @@ from scipy import special, stats
 import bnnz
 from bnnz._backends.evidence import pilot, plan
 from bnnz._backends.evidence.smc import budget, replicates, settings
+from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._backends.kernels import diagonal
 from bnnz._backends.kernels.isokinetic import Tuning
 from bnnz._diagnostics import directions, mixing
@@ -69,6 +70,52 @@ def test_the_bounds_enclose_the_estimate(value, gap, error, other):
     lower, upper = directions.bounds(forward, reverse)
     assert lower <= value <= upper >= reverse.value
     assert directions.widened_error(forward, reverse) >= error
+
+
+def lognormal_runs(variance, foreseen):
+    """The misses and errors of runs of six replicates, with three that go back."""
+    rng = np.random.default_rng(0)
+    forward = rng.normal(-variance / 2, variance**0.5, (2000, 6))
+    reverse = rng.normal(variance / 2, variance**0.5, (2000, 3))
+    pairs = zip(forward, reverse, strict=True)
+    least = np.array([directions.lag_error(*pair, (foreseen, foreseen)) for pair in pairs])
+    own = np.maximum(stats.sem(forward, axis=1), (foreseen / 6) ** 0.5)
+    return abs(special.logsumexp(forward, axis=1) - np.log(6)), own, np.maximum(own, least)
+
+
+def test_the_lag_shows_a_spread_that_the_weights_and_a_few_replicates_hide():
+    misses, own, errors = lognormal_runs(variance=4.0, foreseen=0.4)
+    assert np.mean(misses > 2 * own) > 0.2
+    assert np.mean(misses > 2 * errors) < 0.1
+    assert np.mean(misses > 4 * errors) < 0.01
+
+
+@pytest.mark.parametrize("variance", [0.0, 0.01, 0.4])
+def test_the_lag_leaves_the_errors_of_sound_runs_alone(variance):
+    _, own, errors = lognormal_runs(variance, foreseen=variance)
+    assert errors.mean() <= 1.02 * own.mean()
+
+
+def test_the_lag_ignores_replicates_that_found_only_a_floor():
+    forward = np.array([0.0, -1e30, -1e30])
+    assert directions.lag_error(forward, np.zeros(2), (0.1, 0.1)) == 0
+
+
+def test_a_run_is_given_the_error_that_its_lag_implies(monkeypatch):
+    """Each direction is 2 nats off, but one low reverse replicate hides that from their mean."""
+
+    def lagging(target, plan, forward, reverse):
+        def lowered(state, nats=2.0):
+            return state._replace(log_evidence=state.log_evidence - nats)
+
+        reverse = [lowered(reverse[0], -3.0), *map(lowered, reverse[1:])]
+        return smc_outcome(target, plan, [*map(lowered, forward)], reverse)
+
+    monkeypatch.setattr(settings, "smc_outcome", lagging)
+    monkeypatch.setattr("bnnz._backends.audit.modes.MOST_SEARCHED_DIMENSIONS", 0)  # which mends it
+    result = PROBLEM.fit(bnnz.SMC(num_particles=1024))
+    miss = PROBLEM.log_evidence() - result.log_evidence
+    assert 4 * result.diagnostics["forward_error"] < miss < 4 * result.log_evidence_error
 
 
 def knots_at(betas, time=1.0, num_steps=10):

@@ -38,6 +38,24 @@ def widened_error(forward: Estimate, reverse: Estimate) -> float:
     return math.hypot(forward.error, max(0.0, reverse.value - forward.value - noise))
 
 
+def lag_error(forward: np.ndarray, reverse: np.ndarray, variances: tuple[float, float]) -> float:
+    """The least error of the forward replicates' mean Z, given how far they lag the reverse ones.
+
+    Each direction's typical log Z is off by half its variance, so their distance shows the spread
+    that a few replicates can hide. `variances` are those of one replicate, by its weights. They
+    set what chance allows, and share the rest between the directions.
+    """
+    if not sum(variances):
+        return 0.0
+    forward = forward[forward > forward.max() - 1000]  # the others found only a floor
+    noise = variances[0] / len(forward) + variances[1] / len(reverse)
+    chance = _CHANCE * math.sqrt(noise * math.pi / 2)  # medians are that much noisier than means
+    lag = max(0.0, float(np.median(reverse) - np.median(forward)) - chance)
+    variance, count = 2 * lag * variances[0] / sum(variances), len(forward)
+    # The mean of lognormals is about lognormal (Fenton 1960).
+    return math.sqrt(max(0.0, variance + math.log((1 + (count - 1) * math.exp(-variance)) / count)))
+
+
 def bounds(forward: Estimate, reverse: Estimate) -> tuple[float, float]:
     """They never exclude the forward estimate, or its own margin."""
     upper = max(side.value + _MARGIN * side.error for side in (forward, reverse))

@@ -35,10 +35,13 @@ def smc_outcome(
 
     first = np.array([state.first_log_evidence for state in forward])
     first_error = max(evidence.scatter(first), math.sqrt(share_variance / len(forward)))
-    returned = directions.log_mean(first) - np.array([state.log_evidence for state in reverse])
-    rest_error = max(evidence.scatter(returned), math.sqrt(_variance(reverse) / len(reverse)))
+    undone, back_variance = -np.array([state.log_evidence for state in reverse]), _variance(reverse)
+    returned = directions.log_mean(first) + undone
+    rest_error = max(evidence.scatter(returned), math.sqrt(back_variance / len(reverse)))
     back = Estimate(-directions.log_mean(-returned), math.hypot(first_error, rest_error))
     lower, upper = directions.bounds(there, back)
+    done = np.array([state.log_evidence - state.first_log_evidence for state in alive])
+    least_error = directions.lag_error(done, undone, (variance, back_variance))
 
     points, weights = pooled(forward)
     log_likelihood = points.log_likelihood.astype(np.float64)
@@ -57,7 +60,7 @@ def smc_outcome(
         log_likelihood=log_likelihood,
         weights=weights,
         log_evidence=there.value,
-        log_evidence_error=directions.widened_error(there, back),
+        log_evidence_error=max(directions.widened_error(there, back), least_error),
         diagnostics={
             "kl_divergence": evidence.kl_divergence(log_likelihood, weights, there.value),
             # The kept stages hold the same particles, which count once.
