@@ -96,9 +96,19 @@ def test_the_lag_leaves_the_errors_of_sound_runs_alone(variance):
     assert errors.mean() <= 1.02 * own.mean()
 
 
-def test_the_lag_ignores_replicates_that_found_only_a_floor():
-    forward = np.array([0.0, -1e30, -1e30])
-    assert directions.lag_error(forward, np.zeros(2), (0.1, 0.1)) == 0
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_the_lag_ignores_replicates_that_began_on_a_floor(monkeypatch):
+    """Rounding leaves them no gain after the first stage, which would read as a huge lag."""
+
+    def floored(target, plan, forward, reverse):
+        sunk = [s._replace(log_evidence=-1e30, first_log_evidence=-1e30) for s in forward[2:]]
+        lifted = [s._replace(log_evidence=s.log_evidence + 300) for s in forward[:2]]
+        reverse = [s._replace(log_evidence=s.log_evidence - 300) for s in reverse]
+        return smc_outcome(target, plan, lifted + sunk, reverse)
+
+    monkeypatch.setattr(settings, "smc_outcome", floored)
+    result = PROBLEM.fit(bnnz.SMC(num_particles=1024))
+    assert result.log_evidence_error == pytest.approx(result.diagnostics["forward_error"])
 
 
 def test_a_run_is_given_the_error_that_its_lag_implies(monkeypatch):

@@ -53,6 +53,11 @@ class Outcome:
         """The rows of `count` random posterior points."""
         return rng.choice(len(self.log_likelihood), count, p=self.weights)
 
+    @property
+    def own_error(self) -> float:
+        """That of log Z, before annealing back had widened it."""
+        return float(self.diagnostics.get("forward_error", self.log_evidence_error or 0.0))
+
     def adding(self, checks: Sequence[Check], **diagnostics: Any) -> "Outcome":
         """This outcome with more checks and figures, in place of any of the same name."""
         by_name = {check.name: check for check in (*self.checks, *checks)}

@@ -47,7 +47,6 @@ def lag_error(forward: np.ndarray, reverse: np.ndarray, variances: tuple[float, 
     """
     if not sum(variances):
         return 0.0
-    forward = forward[forward > forward.max() - 1000]  # the others found only a floor
     noise = variances[0] / len(forward) + variances[1] / len(reverse)
     chance = _CHANCE * math.sqrt(noise * math.pi / 2)  # medians are that much noisier than means
     lag = max(0.0, float(np.median(reverse) - np.median(forward)) - chance)

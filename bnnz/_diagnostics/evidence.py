@@ -7,6 +7,7 @@ from scipy.special import softmax
 from bnnz._diagnostics.directions import log_mean
 from bnnz._diagnostics.report import Check
 
+FLOOR_DEPTH = 1000  # nats below the best, at which a replicate has found only a floor
 _FALSE_ALARMS = 1e-3
 _USE_FLOAT64 = "Use float64: call jax.config.update('jax_enable_x64', True) before fitting."
 # The sd of one replicate's log Z, in nats, that its weights may imply. Coarse stages have weights
@@ -33,7 +34,7 @@ def scatter(replicates: np.ndarray) -> float:
     If some found no likelihood at all, or only a floor far below, it is the relative error
     of their mean Z instead.
     """
-    if replicates.min() < replicates.max() - 1000:
+    if replicates.min() < replicates.max() - FLOOR_DEPTH:
         replicates = len(replicates) * softmax(replicates)
     return float(np.std(replicates, ddof=1) / np.sqrt(len(replicates)))
 

@@ -163,7 +163,7 @@ def _noise(outcome: Outcome, peak: _Weighed) -> float:
     """The standard error of a peak's `excess`."""
     independent = min(outcome.diagnostics.get("effective_sample_size", math.inf), _NUM_DRAWS) / 2
     counting = np.sqrt(np.float64(1 - peak.share) / (peak.share * independent))
-    return math.hypot(_own_error(outcome), peak.error, counting)
+    return math.hypot(outcome.own_error, peak.error, counting)
 
 
 def _judged(outcome: Outcome, target: Target, found: list[_Weighed]) -> Outcome:
@@ -210,7 +210,7 @@ def _judged(outcome: Outcome, target: Target, found: list[_Weighed]) -> Outcome:
 def _mended(outcome: Outcome, peak: _Weighed, finding: str) -> Outcome:
     """Tempering can lose mass in a funnel on its way, and yet arrive at the right posterior."""
     assert outcome.log_evidence is not None
-    found = Estimate(outcome.log_evidence + peak.excess, max(_own_error(outcome), peak.error))
+    found = Estimate(outcome.log_evidence + peak.excess, max(outcome.own_error, peak.error))
     lower, upper = directions.bounds(found, found)
     return dataclasses.replace(
         outcome, log_evidence=found.value, log_evidence_error=found.error
@@ -223,11 +223,6 @@ def _mended(outcome: Outcome, peak: _Weighed, finding: str) -> Outcome:
         lower_log_evidence=lower,
         upper_log_evidence=max(upper, outcome.diagnostics["upper_log_evidence"]),
     )
-
-
-def _own_error(outcome: Outcome) -> float:
-    """That of log Z, before annealing back had widened it."""
-    return float(outcome.diagnostics.get("forward_error", outcome.log_evidence_error or 0.0))
 
 
 def _check_missed(outcome: Outcome, target: Target, peak: _Weighed) -> Check:

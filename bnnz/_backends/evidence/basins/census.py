@@ -118,10 +118,10 @@ class Census:
             replicates = np.log([count * part.sum() for part in np.split(weights, ends)])
         # A bridge errs low on the way out and high on the way back, so the truth is between.
         lead = max(0.0, outcome.diagnostics["reverse_log_evidence"].mean() - outcome.log_evidence)
-        error = max(outcome.log_evidence_error, evidence.scatter(replicates))
+        error = math.hypot(max(outcome.own_error, evidence.scatter(replicates)), lead / 2)
         return Weighed(
             outcome.log_evidence + log_mean(replicates) + self.space.log_copies(centre),
-            math.hypot(error, lead / 2, _LEAK * log_mean(replicates)),
+            math.hypot(max(error, outcome.log_evidence_error), _LEAK * log_mean(replicates)),
             outcome,
             position,
             weights / weights.sum(),

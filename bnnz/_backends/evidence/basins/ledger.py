@@ -187,8 +187,11 @@ class Ledger:
         return logsumexp(masses) - value_of(self.outcome) > max(_LEAST_GAIN, self._noise(0))
 
     def _noise(self, error: float) -> float:
-        """By which a total with this error may differ from the run's."""
-        return math.hypot(_margin(error), _margin(error_of(self.outcome)))
+        """By which a total with this error may differ from the run's.
+
+        A sign that the run is low must not make that harder to show, so its own error counts.
+        """
+        return math.hypot(_margin(error), _margin(self.outcome.own_error))
 
     def _is_alone(self) -> bool:
         """Whether the rest of the run is minor."""

@@ -40,7 +40,8 @@ def smc_outcome(
     rest_error = max(evidence.scatter(returned), math.sqrt(back_variance / len(reverse)))
     back = Estimate(-directions.log_mean(-returned), math.hypot(first_error, rest_error))
     lower, upper = directions.bounds(there, back)
-    done = np.array([state.log_evidence - state.first_log_evidence for state in alive])
+    found = [s for s in alive if s.log_evidence >= replicates.max() - evidence.FLOOR_DEPTH]
+    done = np.array([state.log_evidence - state.first_log_evidence for state in found])
     least_error = directions.lag_error(done, undone, (variance, back_variance))
 
     points, weights = pooled(forward)
