@@ -136,9 +136,9 @@ def ledger_of(scouted, weighed, draws, run_error=0.6):
 
 
 def test_a_bridge_that_fails_and_finds_no_mass_is_not_taken_for_minor():
-    assert not ledger_of([-106], {0: (-106, False)}, [0, 0, 0, 1]).is_sound()
-    assert not ledger_of([-90, -87], {0: (-90, True), 1: (-96, False)}, [2]).is_sound()
-    assert ledger_of([-90, -96], {0: (-90, True), 1: (-96, False)}, [2]).is_sound()
+    assert ledger_of([-106], {0: (-106, False)}, [0, 0, 0, 1]).unsound() == [0]
+    assert ledger_of([-90, -87], {0: (-90, True), 1: (-96, False)}, [2]).unsound() == [1]
+    assert not ledger_of([-90, -96], {0: (-90, True), 1: (-96, False)}, [2]).unsound()
 
 
 def test_a_heavy_basin_that_cannot_be_weighed_leaves_the_run_in_doubt():
@@ -154,7 +154,14 @@ def test_a_huge_error_of_the_run_does_not_let_a_far_lower_mass_replace_it():
     assert ledger_of([-101], {0: (-101, True)}, [0], run_error=4.0).is_complete()
 
 
-def test_a_deep_network_gets_the_missed_mass_but_no_pass():
+def test_a_deep_network_gets_the_missed_mass_but_no_pass(monkeypatch):
+    """Only a few climbers in a thousand reach its best basin, so the run is made to lack others."""
+
+    def lowered(*arguments):
+        outcome = smc_outcome(*arguments)
+        return dataclasses.replace(outcome, log_evidence=outcome.log_evidence - 10)
+
+    monkeypatch.setattr("bnnz._backends.evidence.smc.settings.smc_outcome", lowered)
     result = fit(bnnz.MLP((2, 2)), *EASY, backend=QUICK)
     assert result.log_evidence > result.diagnostics["annealed_log_evidence"] + 3
     assert "lower bound" in failed(result)["modes"]

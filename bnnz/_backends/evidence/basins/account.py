@@ -111,8 +111,11 @@ def _judged(
         (may_improve and ledger.is_finer()) or ledger.refutes()
     )
     if is_wanted and ledger.is_complete():
+        was_sound = not ledger.unsound()
         yield from ledger.weigh(ledger.major(), count, _SLOWER * effort.slowness)
-    if is_wanted and ledger.is_complete() and ledger.is_sound():
+        if was_sound:  # a slower bridge then fails only by chance, as by one huge weight
+            yield from ledger.weigh(ledger.unsound(), count, _SLOWER * effort.slowness)
+    if is_wanted and ledger.is_complete() and not ledger.unsound():
         return ledger.mended(position, effort.size, is_final=True)
     if not ledger.refutes():
         return outcome.adding([_IN_DOUBT if ledger.is_in_doubt() else _NOTHING])

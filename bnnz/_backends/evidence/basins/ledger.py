@@ -115,9 +115,9 @@ class Ledger:
         given, rough = self._given_masses(), self._rough()
         return [n for n, m in self.masses.items() if max(m.log_mass, given[n], rough[n]) > least]
 
-    def is_sound(self) -> bool:
-        """Whether the bridges that matter pass their checks."""
-        return not any(fails_to_mix(self.masses[number].outcome) for number in self.major())
+    def unsound(self) -> list[int]:
+        """The cells that matter, and whose bridges fail their checks."""
+        return [number for number in self.major() if fails_to_mix(self.masses[number].outcome)]
 
     def mended(self, position: np.ndarray, size: int, *, is_final: bool) -> Outcome:
         """The outcome with the bridges' masses and points: of all cells, or else of the missed."""
