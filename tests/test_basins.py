@@ -108,7 +108,8 @@ def test_smc_counts_in_a_basin_that_all_its_replicates_missed(mended):
 
 def test_a_huge_error_of_the_run_does_not_hide_the_basin(monkeypatch):
     def with_huge_error(*arguments):
-        return dataclasses.replace(smc_outcome(*arguments), log_evidence_error=20.0)
+        outcome = smc_outcome(*arguments).adding([], forward_error=20.0)
+        return dataclasses.replace(outcome, log_evidence_error=20.0)
 
     monkeypatch.setattr("bnnz._backends.evidence.smc.settings.smc_outcome", with_huge_error)
     assert_evidence(fit(NET, *HARD, backend=QUICK), -175.25, 0.05, most=0.3)
