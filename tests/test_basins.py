@@ -115,13 +115,17 @@ def test_a_huge_error_of_the_run_does_not_hide_the_basin(monkeypatch):
     assert_evidence(fit(NET, *HARD, backend=QUICK), -175.25, 0.05, most=0.3)
 
 
+def outcome_of(error, *checks):
+    return Outcome({}, np.zeros(1), {}, checks, log_evidence=-100.0, log_evidence_error=error)
+
+
+def bridge_of(mass, mixed):
+    outcome = outcome_of(0.6, Check("frozen", mixed, 1.0, "", ""))
+    return Weighed(mass, 0.1 if mixed else 3.0, outcome, None, None, 1.0)
+
+
 def ledger_of(scouted, weighed, draws, run_error=0.6):
     """A run's at -100. `weighed` has (log mass, whether the bridge mixed), by basin."""
-
-    def outcome(*checks):
-        figures = {"log_evidence": -100.0, "log_evidence_error": run_error}
-        return Outcome({}, np.zeros(1), {}, checks, **figures)
-
     found = SimpleNamespace(
         basins=[SimpleNamespace(rough_log_mass=mass) for mass in scouted],
         centres=[[None]] * (len(scouted) + 1),
@@ -129,10 +133,8 @@ def ledger_of(scouted, weighed, draws, run_error=0.6):
         log_others=-np.inf,
         space=SimpleNamespace(mirrors=True),
     )
-    ledger = Ledger(outcome(), found, np.array(draws), np.full(len(scouted), 100))
-    for number, (mass, mixed) in weighed.items():
-        bridge = outcome(Check("frozen", mixed, 1.0, "", ""))
-        ledger.masses[number] = Weighed(mass, 0.1 if mixed else 3.0, bridge, None, None, 1.0)
+    ledger = Ledger(outcome_of(run_error), found, np.array(draws), np.full(len(scouted), 100))
+    ledger.masses = {number: bridge_of(*figures) for number, figures in weighed.items()}
     return ledger
 
 
@@ -143,11 +145,41 @@ def test_a_bridge_that_fails_and_finds_no_mass_is_not_taken_for_minor():
 
 
 def test_a_heavy_basin_that_cannot_be_weighed_leaves_the_run_in_doubt():
-    assert ledger_of([-95], {}, [1]).is_in_doubt()
-    assert ledger_of([-95], {0: (-101, False)}, [1]).is_in_doubt()
-    assert not ledger_of([-95], {0: (-101, True)}, [1]).is_in_doubt()
+    assert ledger_of([-95, -103], {}, [1]).doubtful() == [0]
+    assert ledger_of([-95], {0: (-101, False)}, [1]).doubtful() == [0]
+    assert not ledger_of([-95], {0: (-101, True)}, [1]).doubtful()
     assert not ledger_of([-90, -87], {0: (-90, True)}, [2]).is_complete()
     assert ledger_of([-90, -96], {0: (-90, True)}, [2]).is_complete()
+
+
+@pytest.mark.parametrize(
+    ("bridges", "verdict"),
+    [
+        ([(-100, True)], "passed"),
+        ([(-100, False), (-100, True)], "passed"),  # the scout overrated the basin
+        ([(-100, False), (-100, False)], "flagged"),
+        ([(-95, True), (-95, True)], "mended"),
+        ([(-100, False), (-95, True), (-95, True)], "mended"),
+        ([(-95, True), (-95, False), (-95, True)], "mended"),  # the slow one failed by chance
+        ([(-95, False), (-95, False)], "bounded"),
+    ],
+)
+def test_a_failed_bridge_gets_one_more_try_where_the_verdict_rests_on_it(bridges, verdict):
+    ledger, paces = ledger_of([-95], {}, [0]), []
+
+    def weighed(number, count, slowness):
+        paces.append(slowness)
+        yield from ()
+        return bridge_of(*bridges[len(paces) - 1])
+
+    ledger.found.weighed, ledger.found.widen = weighed, lambda *_: None
+    ledger.mended = lambda *_, is_final: "mended" if is_final else "bounded"
+    with pytest.raises(StopIteration) as end:
+        next(account._judged(ledger, None, account.Effort(16), is_rough=False))
+    judged = end.value.value
+    if isinstance(judged, Outcome):
+        judged = "passed" if judged.checks[-1].ok else "flagged"
+    assert (judged, paces) == (verdict, [1, 4, 4][: len(bridges)])
 
 
 def test_a_huge_error_of_the_run_does_not_let_a_far_lower_mass_replace_it():

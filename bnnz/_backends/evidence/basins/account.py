@@ -107,6 +107,8 @@ def _judged(
     if not (may_improve or ledger.may_refute()):
         return outcome.adding([_NOTHING])
     yield from ledger.weigh(list(range(len(found.basins))), count, effort.slowness)
+    # The best of many scouts can be 3 nats high, and a quick bridge can fail by chance.
+    yield from ledger.weigh(ledger.doubtful(), count, _SLOWER * effort.slowness)
     is_wanted = outcome.contours is None and (
         (may_improve and ledger.is_finer()) or ledger.refutes()
     )
@@ -118,7 +120,7 @@ def _judged(
     if is_wanted and ledger.is_complete() and not ledger.unsound():
         return ledger.mended(position, effort.size, is_final=True)
     if not ledger.refutes():
-        return outcome.adding([_IN_DOUBT if ledger.is_in_doubt() else _NOTHING])
+        return outcome.adding([_IN_DOUBT if ledger.doubtful() else _NOTHING])
     if outcome.contours is None:
         return ledger.mended(position, effort.size, is_final=False)
     total, _, shares = ledger.total(ledger.missed())

@@ -51,11 +51,13 @@ class Ledger:
         """Whether the scouts' masses leave room for it, before any basin is weighed."""
         return self._would_refute(self._rough() + _SCOUTS_LAG) or self.found.space.mirrors is None
 
-    def is_in_doubt(self) -> bool:
-        """Whether the scouts refute the run, in basins whose bridges failed."""
+    def doubtful(self) -> list[int]:
+        """The basins whose bridges failed, if their scouts refute a run that no bridge does."""
         rough = self._rough() - _MOST_MARGIN
         rough[[n for n, mass in self.masses.items() if not fails_to_mix(mass.outcome)]] = -math.inf
-        return self._would_refute(rough)
+        if self.refutes() or not self._would_refute(rough):
+            return []
+        return np.flatnonzero(rough > self._given_masses()[: len(rough)]).tolist()
 
     def may_replace(self) -> bool:
         """Whether bridges can stand for the run. No search finds all of a deep network's basins."""
