@@ -5,6 +5,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import bnnz
@@ -21,6 +22,29 @@ def wrong(x, y=None):
     w = numpyro.sample("w", dist.Normal(0, 6).expand([x.shape[1]]).to_event(1))
     with numpyro.plate("rows", len(x)):
         numpyro.sample("y", dist.Normal(x @ w, 0.125), obs=y)
+
+
+def two_sites(x, y=None):
+    w = numpyro.sample("w", dist.Normal())
+    for name in ("y", "size"):
+        numpyro.sample(name, dist.Normal(w * x[:, 0], 1), obs=y)
+
+
+def with_gaps(x, y=None):
+    w, seen = numpyro.sample("w", dist.Normal()), None if y is None else x[:, 1] > 0
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("y", dist.Normal(w * x[:, 0], 1), obs=y, obs_mask=seen)
+
+
+def walk(x, y=None):
+    def step(last, _):
+        return (z := numpyro.sample("z", dist.Normal(last, 0.1))), z
+
+    numpyro.sample("y", dist.Normal(scan(step, 0.0, x)[1], 0.5), obs=y)
+
+
+def by_a_factor(x, y=None):
+    numpyro.factor("y", dist.Normal(numpyro.sample("w", dist.Normal())).log_prob(y))
 
 
 def log_evidence_at(of_likelihood, of_prior):
@@ -120,7 +144,11 @@ def test_hyperpriors_keep_their_own():
     [
         (bnnz.MLP((), likelihood=bnnz.Counts()), {}, "'y' is a NegativeBinomial2.*'prior'"),
         (bnnz.MLP((), prior=bnnz.StudentTPrior()), {}, "'weight_1' is a StudentT.*'tempered'"),
-        (wrong, {"observed": "obs"}, r"observes \['y'\], and no site 'obs'"),
+        (wrong, {"observed": "obs"}, "observes 'y', but observed is 'obs'"),
+        (two_sites, {}, r"model, observed=\('y', 'size'\)"),
+        (wrong, {"observed": ["y"]}, "or a tuple"),
+        (walk, {"tempering": "prior"}, "'z' is a latent inside a scan"),
+        (by_a_factor, {}, "observes no site"),
         (wrong, {"spread": 0}, "spread must be positive"),
         (wrong, {"tempering": "both"}, "'apart'"),
         ("net", {}, "must be a network"),
@@ -129,3 +157,30 @@ def test_hyperpriors_keep_their_own():
 def test_refusals(model, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(bnnz.InferredTemperature(model, **options), PROBLEM.x, np.arange(30))
+
+
+@pytest.mark.parametrize(
+    ("model", "observed", "y", "sites"),
+    [
+        (two_sites, ("y", "size"), None, ["y", "size"]),
+        (with_gaps, "y", None, ["y"]),
+        (with_gaps, "y", PROBLEM.y, ["y_observed", "y_unobserved"]),
+    ],
+)
+def test_every_site_of_the_likelihood_takes_its_temperature(model, observed, y, sites):
+    model = bnnz.InferredTemperature(model, tempering="apart", observed=observed)
+    levels = {"likelihood_temperature": 9.0, "prior_temperature": 4.0}
+    given = numpyro.handlers.substitute(numpyro.handlers.seed(model, 0), levels)
+    trace = numpyro.handlers.trace(given).get_trace(PROBLEM.x, y)
+    for name, variance in {"w": 4, **dict.fromkeys(sites, 9)}.items():
+        assert np.allclose(trace[name]["fn"].variance, variance)
+
+
+def test_a_second_site_predicts_with_the_inferred_noise_once_it_is_loaded(tmp_path):
+    model = bnnz.InferredTemperature(two_sites, tempering="likelihood", observed=("y", "size"))
+    y = np.random.default_rng(0).normal(PROBLEM.x[:, 0], 3)
+    fit(model, PROBLEM.x, y, backend="smc").save(tmp_path / "two.bnnz")
+    loaded = bnnz.load(tmp_path / "two.bnnz", model=model)
+    noise = loaded.draws["likelihood_temperature"].mean() ** 0.5
+    assert noise > 2
+    assert loaded.predict(PROBLEM.x, site="size").std.mean() == pytest.approx(noise, rel=0.05)

@@ -1,6 +1,7 @@
 """A temperature as a parameter of the model."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from bnnz._core.encoding import Labels
 from bnnz._core.errors import require_choice, require_flag, require_positive
 from bnnz._core.records import stored_as
 from bnnz._model import reparameterised, tempering
+from bnnz._model.execution import IN_LOOP
 from bnnz._model.inspection import require_model
 from bnnz._networks.base import BuiltIn, Conventions, adapted, conventions_of, unadapted
 
@@ -24,6 +26,7 @@ _SITES = {
     "apart": ("likelihood_temperature", "prior_temperature"),
     "full": ("temperature", "temperature"),
 }
+_OF_PRIOR = "Or use tempering='likelihood', or in your own model give it infer={'tempered': False}."
 
 
 @stored_as("InferredTemperature")
@@ -42,7 +45,7 @@ class InferredTemperature(BuiltIn):
             Sites with `infer={"tempered": False}` keep their priors.
         spread: The prior's standard deviation of log T.
         tempered_predictions: False predicts with the untempered likelihood, as `fit` would.
-        observed: The name of the site that observes y.
+        observed: The name of the observed site, or a tuple of them all.
 
     Examples:
         >>> import bnnz
@@ -55,15 +58,16 @@ class InferredTemperature(BuiltIn):
     tempering: str = "full"
     spread: float = 2.0
     tempered_predictions: bool = True
-    observed: str = "y"
+    observed: str | tuple[str, ...] = "y"
 
     def __post_init__(self) -> None:
         require_model(self.model)
         require_choice("tempering", self.tempering, _SITES)
         require_positive("spread", self.spread)
         require_flag("tempered_predictions", self.tempered_predictions)
-        if not isinstance(self.observed, str):
-            raise TypeError(f"observed must be the name of a site, not {self.observed!r}.")
+        names = self.observed if isinstance(self.observed, tuple) else [self.observed]
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(f"observed must be a site's name, or a tuple, not {self.observed!r}.")
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
         names, prior = _SITES[self.tempering], dist.LogNormal(0.0, float(self.spread))
@@ -75,13 +79,18 @@ class InferredTemperature(BuiltIn):
         of_likelihood, of_prior = (drawn[name] if name else None for name in names)
         if y is None and not self.tempered_predictions:
             of_likelihood = None
-        powers = _Powers(self.observed, of_likelihood, of_prior)
+        # Where y is None, only its name tells a site of the likelihood from a latent.
+        named = {self.observed} if isinstance(self.observed, str) else set(self.observed)
+        powers = _Powers(named, of_likelihood, of_prior)
         with powers:
             self.model(x, y)
-        if y is not None and self.observed not in powers.seen:
+        if y is not None and not powers.seen:
+            raise ValueError("The model observes no site. A factor's power has no normaliser.")
+        if y is not None and set(powers.seen) != named:
+            seen = powers.seen[0] if len(powers.seen) == 1 else tuple(powers.seen)
             raise ValueError(
-                f"The model observes {powers.seen}, and no site {self.observed!r}. Name the site "
-                "of y, as in InferredTemperature(model, observed='obs')."
+                f"The model observes {seen!r}, but observed is {self.observed!r}. Use "
+                f"InferredTemperature(model, observed={seen!r})."
             )
 
     def _conventions(self) -> Conventions:
@@ -98,7 +107,7 @@ class InferredTemperature(BuiltIn):
 
 
 class _Powers(Messenger):
-    def __init__(self, observed: str, of_likelihood: Any, of_prior: Any) -> None:
+    def __init__(self, observed: set[str], of_likelihood: Any, of_prior: Any) -> None:
         super().__init__()
         self.observed, self.of_likelihood, self.of_prior = observed, of_likelihood, of_prior
         self.seen: list[str] = []
@@ -106,22 +115,28 @@ class _Powers(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] != "sample" or isinstance(msg["fn"], dist.Unit):
             return
-        self.seen += [msg["name"]] * msg["is_observed"]
-        is_likelihood = msg["is_observed"] or msg["name"] == self.observed
+        name = msg["name"]
+        if name not in self.observed:  # it may be one of the two that obs_mask makes of a site
+            name = re.sub("_(un)?observed$", "", name)
+        self.seen += [name] * msg["is_observed"]
+        is_likelihood = msg["is_observed"] or name in self.observed
         temperature = self.of_likelihood if is_likelihood else self.of_prior
         if temperature is None:
             return
         if not (is_likelihood or (reparameterised.settings() | msg["infer"]).get("tempered", True)):
             return
+        remedy = "Or use tempering='prior'." if is_likelihood else _OF_PRIOR
+        if msg.get(IN_LOOP) and not is_likelihood:  # it was drawn before this handler saw it
+            raise ValueError(
+                f"Site {msg['name']!r} is a latent inside a scan or cond, where an inferred T "
+                f"cannot reach it. Draw its steps outside. {remedy}"
+            )
         try:
             msg["fn"] = _power(msg["fn"], temperature)
         except NotImplementedError as error:
-            remedy = "Give it infer={'tempered': False}, or use tempering='likelihood'"
             raise ValueError(
                 f"Site {msg['name']!r} is a {error}, whose power 1/T has no known normaliser for "
-                "every T. "
-                + ("Use tempering='prior'" if is_likelihood else remedy)
-                + ", or choose_temperature."
+                f"every T. Try choose_temperature. {remedy}"
             ) from None
 
 
