@@ -102,6 +102,25 @@ def test_folds_hold_each_row_out_once_and_share_the_classes(count, more):
         assert list(fold.test[1]) == list(y.iloc[fold.test[0]["row"].astype(int)])
 
 
+def test_no_fold_trains_without_a_rare_class_that_has_two_rows():
+    x, y = np.arange(21.0), list("a" * 10 + "b" * 9 + "cc")
+    job = make_job(bnnz.MLP((), likelihood=bnnz.Classification()), x, y)
+    for fold in make_folds(job, x, y, 5):
+        assert np.sum(fold.job.target.y == 2) == 2 - np.sum(fold.test[1] == "c") > 0
+
+
+@pytest.mark.parametrize(
+    ("folds", "message"),
+    [
+        ([(np.arange(30), np.arange(30, 40))] * 2, "scikit-learn splitter"),
+        (np.where(GROUPS == 3, np.nan, GROUPS), "no label for row 3"),
+    ],
+)
+def test_folds_that_are_not_labels_are_refused_in_their_own_words(folds, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        choose(folds=folds)
+
+
 def test_luck_that_a_folds_rows_share_counts_in_the_error():
     assert gain_and_error([np.full(50, 1.0), np.full(50, 0.0)]) == (0.5, 0.5)
 

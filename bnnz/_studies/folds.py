@@ -1,6 +1,7 @@
 """Cross-validation inside the training rows."""
 
 import dataclasses
+import reprlib
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -37,10 +38,11 @@ def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
         )
     numbers = _dealt(job, folds) if isinstance(folds, Integral) else _named(job, folds, x, y)
     _require_seen(job, numbers)
-    # Dealt folds differ by one row at most, which is not worth a second compilation.
-    most = len(numbers) - np.bincount(numbers).max() if isinstance(folds, Integral) else None
+    sizes = np.bincount(numbers)
     for number in range(numbers.max() + 1):
-        kept, held = np.flatnonzero(numbers != number)[:most], np.flatnonzero(numbers == number)
+        kept, held = np.flatnonzero(numbers != number), np.flatnonzero(numbers == number)
+        if isinstance(folds, Integral) and len(held) < sizes.max():
+            kept = _less_one(job, kept, number)  # a row is not worth a second compilation
         data: dict[str, Any] = {"x": target.x[kept], "y": target.y[kept]}
         try:
             program = inspect_model(target.program.model, **data)
@@ -66,9 +68,23 @@ def _dealt(job: Job, count: Any) -> np.ndarray:
     return np.argsort(order) % count
 
 
+def _less_one(job: Job, rows: np.ndarray, number: int) -> np.ndarray:
+    """Each fold drops a row of its own, from the commonest class."""
+    spare = rows
+    if isinstance(job.encoding.y, Labels):
+        classes = np.ravel(job.target.y)[rows].astype(int)
+        spare = rows[classes == np.bincount(classes).argmax()]
+    return rows[rows != np.random.RandomState(number).choice(spare)]
+
+
 def _named(job: Job, labels: Any, *paired: Any) -> np.ndarray:
-    if np.ndim(labels) == 0:
-        raise TypeError(f"folds must be a whole number, or a label for each row, not {labels!r}.")
+    if not pd.api.types.is_list_like(labels) or isinstance(next(iter(labels), None), tuple):
+        raise TypeError(
+            f"folds must be a whole number, or a label for each row, not {reprlib.repr(labels)}. "
+            "From a scikit-learn splitter, label each row with the number of its test set."
+        )
+    if np.any(gaps := pd.isna(tables.as_array("folds", labels))):
+        raise ValueError(f"folds has no label for row {np.argmax(gaps)}. Give each row one.")
     numbers, names = pd.factorize(tables.as_labels("folds", labels))
     if len(numbers) != len(job.target.x) or len(names) < 2:
         raise ValueError(

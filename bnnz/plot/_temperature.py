@@ -78,9 +78,9 @@ def sweep(
     if len(failed):
         ax.plot(failed["temperature"], failed[score], "kx", markersize=10, label="failed a check")
     ax.set_xscale("log")
-    if table[score].max() > 20 * table[score].min() > 0:  # a wild run would flatten the others
-        ax.set_yscale("log")
-    label = label_of(score).replace("Test", "Held-out" if "gain" in table else "Test")
+    if score != "log_density" and table[score].max() > 20 * table[score].min() > 0:
+        ax.set_yscale("log")  # or a wild run would flatten the others
+    label = label_of(score).replace("Test", "Held-out")
     label_axes(ax, _TEMPERATURES[table["tempering"].iloc[0]], label)
     add_legend(ax)
     return ax
