@@ -311,3 +311,17 @@ def test_a_directory_holds_large_data_once_and_a_saved_file_is_whole(runs, tmp_p
     assert list(results) == [0, 1, 2]
     with pytest.raises(FileNotFoundError, match="Copy the folder 'data'"):
         bnnz.load(first)
+
+
+def test_a_new_job_mends_shared_data_that_were_cut_short(runs, tmp_path):
+    x = np.random.default_rng(0).normal(size=(2000, 40))
+    job = {"model": bnnz.MLP(()), "x": x, "y": x[:, 0] + x[:, 1] ** 2, "backend": "map"}
+    fit_many({"first": job}, directory=tmp_path)
+    (data,) = (tmp_path / "data").iterdir()
+    data.write_bytes(data.read_bytes()[:1000])
+    second = fit_many({"second": job}, directory=tmp_path)["second"]
+    for path in tmp_path.glob("*.bnnz"):
+        assert_identical(bnnz.load(path), second)
+    bnnz.load(path).save(path)
+    with pytest.raises(ValueError, match="written by `save`"):
+        fit_many({"first": job, "second": job}, directory=tmp_path)

@@ -19,7 +19,9 @@ def put(result: Path, array: np.ndarray) -> np.ndarray | str:
         return array
     digest = hashlib.sha256(repr((array.dtype.str, array.shape)).encode())
     digest.update(np.ascontiguousarray(array).data)
-    if not (path := _file(result, digest.hexdigest())).exists():
+    try:
+        archive.read(path := _file(result, digest.hexdigest()), _KIND, _VERSION)
+    except (FileNotFoundError, ValueError):  # a copy that was cut short must not spoil new results
         archive.write(path, _KIND, _VERSION, array)
     return digest.hexdigest()
 

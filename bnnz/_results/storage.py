@@ -102,7 +102,14 @@ def require_savable(encoding: Encoding, backend: Backend) -> None:
 
 def read_job(path: Path) -> Any:
     """The `job` that was written with a result, without reading the rest."""
-    return archive.read(path, KIND, VERSION, part="job")
+    try:
+        return archive.read(path, KIND, VERSION, part="job")
+    except ValueError:
+        archive.read(path, KIND, VERSION)  # which raises, if the fault is another
+        raise ValueError(
+            f"{path} was written by `save`, which keeps no record of the job. `load` opens it. "
+            "Move it out of the directory, to fit the job again."
+        ) from None
 
 
 def read_run(path: Path) -> tuple[Outcome, Backend]:
