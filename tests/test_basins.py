@@ -130,12 +130,22 @@ def ledger_of(scouted, weighed, draws, run_error=0.6):
         basins=[SimpleNamespace(rough_log_mass=mass) for mass in scouted],
         centres=[[None]] * (len(scouted) + 1),
         cells=lambda draws: draws,
+        widen=lambda *_: None,
         log_others=-np.inf,
         space=SimpleNamespace(mirrors=True),
     )
     ledger = Ledger(outcome_of(run_error), found, np.array(draws), np.full(len(scouted), 100))
     ledger.masses = {number: bridge_of(*figures) for number, figures in weighed.items()}
     return ledger
+
+
+def verdict_of(ledger):
+    ledger.mended = lambda *_, is_final: "mended" if is_final else "bounded"
+    with pytest.raises(StopIteration) as end:
+        next(account._judged(ledger, None, account.Effort(16), is_rough=False))
+    if isinstance(judged := end.value.value, Outcome):
+        return "passed" if judged.checks[-1].ok else "flagged"
+    return judged
 
 
 def test_a_bridge_that_fails_and_finds_no_mass_is_not_taken_for_minor():
@@ -172,14 +182,20 @@ def test_a_failed_bridge_gets_one_more_try_where_the_verdict_rests_on_it(bridges
         yield from ()
         return bridge_of(*bridges[len(paces) - 1])
 
-    ledger.found.weighed, ledger.found.widen = weighed, lambda *_: None
-    ledger.mended = lambda *_, is_final: "mended" if is_final else "bounded"
-    with pytest.raises(StopIteration) as end:
-        next(account._judged(ledger, None, account.Effort(16), is_rough=False))
-    judged = end.value.value
-    if isinstance(judged, Outcome):
-        judged = "passed" if judged.checks[-1].ok else "flagged"
-    assert (judged, paces) == (verdict, [1, 4, 4][: len(bridges)])
+    ledger.found.weighed = weighed
+    assert (verdict_of(ledger), paces) == (verdict, [1, 4, 4][: len(bridges)])
+
+
+def test_lighter_basins_are_not_weighed_again_while_the_heaviest_stays_in_doubt():
+    ledger, slow = ledger_of([-94, -95, -96], {}, [3]), []
+
+    def weighed(number, count, slowness):
+        slow.extend([number] * (slowness > 1))
+        yield from ()
+        return bridge_of(-110, False)
+
+    ledger.found.weighed = weighed
+    assert (verdict_of(ledger), slow) == ("flagged", [0])
 
 
 def test_a_huge_error_of_the_run_does_not_let_a_far_lower_mass_replace_it():

@@ -108,7 +108,10 @@ def _judged(
         return outcome.adding([_NOTHING])
     yield from ledger.weigh(list(range(len(found.basins))), count, effort.slowness)
     # The best of many scouts can be 3 nats high, and a quick bridge can fail by chance.
-    yield from ledger.weigh(ledger.doubtful(), count, _SLOWER * effort.slowness)
+    for number in ledger.doubtful():
+        if ledger.doubtful()[:1] != [number]:  # the doubt has cleared, or a heavier one keeps it
+            break
+        yield from ledger.weigh([number], count, _SLOWER * effort.slowness)
     is_wanted = outcome.contours is None and (
         (may_improve and ledger.is_finer()) or ledger.refutes()
     )

@@ -52,7 +52,7 @@ class Ledger:
         return self._would_refute(self._rough() + _SCOUTS_LAG) or self.found.space.mirrors is None
 
     def doubtful(self) -> list[int]:
-        """The basins whose bridges failed, if their scouts refute a run that no bridge does."""
+        """Those whose bridges failed, heaviest first, if only their scouts refute the run."""
         rough = self._rough() - _MOST_MARGIN
         rough[[n for n, mass in self.masses.items() if not fails_to_mix(mass.outcome)]] = -math.inf
         if self.refutes() or not self._would_refute(rough):
