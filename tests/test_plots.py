@@ -148,3 +148,12 @@ def test_users_names_are_drawn_as_text(name):
         ]
         assert [text.get_parse_math() for text in texts] == [False] * count
     assert "mathjax_ignore" in result.diagnose()._repr_html_()
+
+
+def test_the_names_of_close_rivals_do_not_cover_each_other():
+    figures = {"log_evidence": [-36.0, -36.1, -36.2, -118], "mse": [0.39, 0.391, 0.4, 0.9]}
+    table = pd.DataFrame(figures, index=["one layer", "two layers", "three", "far"])
+    ax = bnnz.plot.evidence(table, ax=Figure().subplots())
+    ax.figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in ax.texts]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 4

@@ -21,6 +21,7 @@ from bnnz.plot._shared import (
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.transforms import Bbox
 
 _MOST_NAMES = 12
 
@@ -90,19 +91,25 @@ def _scatter(table: pd.DataFrame, x: str, y: str, by: str | None, ax: Axes | Non
     if not table["ok"].all():
         ax.plot([], [], "o", color="0.3", markerfacecolor="white", label="failed a check")
     if len(table) <= _MOST_NAMES and not isinstance(table.index, pd.RangeIndex):
-        ax.margins(0.1)
-        for name, point in zip(table.index, zip(table[x], table[y], strict=True), strict=True):
-            inward = 1 if point[0] <= (table[x].min() + table[x].max()) / 2 else -1
-            side = "left" if inward > 0 else "right"
-            ax.annotate(
-                str(name),
-                point,
-                (5 * inward, 5),
-                textcoords="offset points",
-                ha=side,
-                parse_math=False,
-            )
+        _name_points(ax, table[x], table[y])
     if by or not table["ok"].all():
         add_legend(ax)
     label_axes(ax, label_of(x), label_of(y))
     return ax
+
+
+def _name_points(ax: Axes, x: pd.Series, y: pd.Series) -> None:
+    """From the top down, each name under any that it would cover, as those of rivals do."""
+    ax.margins(0.1)
+    ax.autoscale_view()
+    taken: list[Bbox] = []
+    for up, across, name in sorted(zip(y, x, map(str, x.index), strict=True), reverse=True):
+        inward, side = (5, "left") if across <= (x.min() + x.max()) / 2 else (-5, "right")
+        text = ax.annotate(
+            name, (across, up), (inward, 5), textcoords="offset points", ha=side, parse_math=False
+        )
+        for height in range(5, -15 * _MOST_NAMES, -3):
+            text.xyann = inward, height
+            if not text.get_window_extent().count_overlaps(taken):
+                break
+        taken.append(text.get_window_extent())
