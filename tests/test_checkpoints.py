@@ -19,6 +19,7 @@ import bnnz
 from bnnz._backends.kernels.population import Points
 from bnnz._running import checkpoint, driver, job
 from bnnz._running.packing import pack, unpack
+from bnnz._running.pool import worker
 from tests.problems import Conjugate, assert_identical, fit
 
 PROBLEM = Conjugate()
@@ -100,6 +101,8 @@ def test_a_time_limit_counts_the_time_before_an_interruption(tmp_path, monkeypat
     with interrupted(1200, tick):
         run()
     seconds[0] += 1e6  # the days until someone resumes it
+    stopped = job.make_job(PROBLEM.model, PROBLEM.x, PROBLEM.y, checkpoint=tmp_path / "run")
+    assert worker.attempt(stopped).seconds == pytest.approx(1200, abs=60)  # which paces `compare`
     with interrupted(None, tick) as steps:
         result = run()
     assert 200 < len(steps) < 1500

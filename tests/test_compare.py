@@ -109,7 +109,9 @@ def test_a_time_limit_goes_to_the_contenders(backend, runs, tmp_path):
     again = theirs[-1].backend
     assert best.log_evidence == PROBLEM.fit(again, seed=best.seed).log_evidence
     runs.clear()
-    assert compare(models, **options).table["log_evidence"].equals(table["log_evidence"])
+    for time_limit in (1e6, 1e-3):  # what is stored takes no time
+        repeated = compare(models, **options | {"time_limit": time_limit}).table
+        assert repeated["log_evidence"].equals(table["log_evidence"])
     assert not runs
 
 

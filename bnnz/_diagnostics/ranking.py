@@ -68,8 +68,8 @@ def check_ranking(
         not count,
         float(gap),
         finding + (f". In all, {count} models could overtake it." if count > 1 else "."),
-        "Use the ensemble. To tell them apart, give compare a time_limit, or a longer one, or set "
-        "a smaller target_error.",
+        "Use the ensemble. To tell them apart, give compare a time_limit, which can buy up to 64 "
+        "times the effort, or set a smaller target_error.",
     )
 
 

@@ -48,6 +48,14 @@ class Record:
         """Take note that no round follows."""
 
 
+def seconds_spent(job: Job) -> float:
+    """On a job before it was interrupted. A checkpoint that cannot be read has no past."""
+    try:
+        return archive.read(job.checkpoint, _KIND, _VERSION, "seconds") if job.checkpoint else 0.0
+    except (OSError, ValueError):
+        return 0.0
+
+
 class Checkpoint(Record):
     """A record in the job's checkpoint file.
 

@@ -23,7 +23,7 @@ class Results(Mapping[Any, Result]):
 
     Attributes:
         failures: The error of each job that gave no result.
-        seconds: The time that each finished job took, with any compilation, since it last resumed.
+        seconds: The time that each finished job took, with any compilation, and without any pause.
     """
 
     def __init__(

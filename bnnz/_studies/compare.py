@@ -154,7 +154,7 @@ def compare(
     def run(some: Mapping[Any, Job]) -> Results:
         return run_many(some, directory, executor, "Compare", progress)
 
-    results, efforts = (run(jobs), {}) if time_limit is None else refined(jobs, run, time_limit)
+    results, efforts = refined(jobs, run, time_limit, directory) if time_limit else (run(jobs), {})
     if not results:
         name, error = next(iter(results.failures.items()))
         raise SamplingError(f"No model gave a result. In {name!r}: {error}") from error

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from itertools import compress
+from itertools import compress, starmap
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from bnnz._backends.base import Backend, with_effort
 from bnnz._core.errors import SamplingWarning, warn
 from bnnz._diagnostics import ranking
 from bnnz._results.result import Result
+from bnnz._running.directory import Directory
 from bnnz._running.job import Job
 from bnnz._running.many import Results, replacing
 
@@ -21,16 +22,25 @@ _MENDABLE = {"replicates", "directions", "weights", "drift", "frozen", "travel",
 Run = Callable[[Mapping[Any, Job]], Results]
 
 
-def refined(jobs: Mapping[Any, Job], run: Run, time_limit: float) -> tuple[Results, dict[Any, int]]:
+def refined(
+    jobs: Mapping[Any, Job], run: Run, time_limit: float, directory: Any
+) -> tuple[Results, dict[Any, int]]:
     """Each model's latest result, and its effort as a multiple of the first.
 
     A contender's earlier run made it one, and so may have been lucky. The new run has another seed,
     and replaces it.
     """
-    start = time.monotonic()
+
+    def is_stored(name: Any, job: Job) -> bool:
+        return directory is not None and Directory(directory).receipt(name, job) is not None
+
+    def refits(names: list[Any], level: int) -> dict[Any, Job]:
+        return {(n, f"effort {2**level}"): _again(jobs[n], first[n], level) for n in names}
+
+    start, new = time.monotonic(), {name for name in jobs if not is_stored(name, jobs[name])}
     results = run(jobs)
-    took, each = time.monotonic() - start, list(results.seconds.values())
-    # Fits that were read from a directory say nothing of how many run at once.
+    took, each = time.monotonic() - start, [results.seconds[n] for n in results if n in new]
+    # Fits that were stored or resumed say nothing of how many run at once.
     side_by_side = sum(each) / took if took >= max(each, default=0) else 1.0
     first = {name: results[name].backend for name in results}
     doublings, spent = dict.fromkeys(jobs, 0), set()
@@ -40,12 +50,13 @@ def refined(jobs: Mapping[Any, Job], run: Run, time_limit: float) -> tuple[Resul
         seconds = [results.seconds[name] for name in names]
         last_time = max(*seconds, sum(seconds) / max(1.0, side_by_side))
         left = time_limit - (time.monotonic() - start)
-        if left < 2 * last_time:
+        levels = range(least + 1, _MOST_DOUBLINGS + 1)
+        stored = [k for k in levels if all(starmap(is_stored, refits(names, k).items()))]
+        if not stored and left < 2 * last_time:
             break
-        level = min(least + (2 if left >= 4 * last_time else 1), _MOST_DOUBLINGS)
-        aliases = {name: (name, f"effort {2**level}") for name in names}
-        fresh = run({aliases[n]: _again(jobs[n], first[n], level) for n in names})
-        done = {name: alias for name, alias in aliases.items() if alias in fresh}
+        level = max(stored or levels[: 2 if left >= 4 * last_time else 1])
+        fresh = run(refits(names, level))
+        done = {alias[0]: alias for alias in fresh}
         for (name, _), error in fresh.failures.items():
             warn(f"Model {name!r} keeps its earlier fit. The new one: {error}", SamplingWarning)
         results = replacing(results, fresh, done)

@@ -26,6 +26,7 @@ from bnnz._core.errors import SamplingError
 from bnnz._core.temperature import Temperature
 from bnnz._model.inspection import inspect_model
 from bnnz._results.result import parts_of
+from bnnz._running.checkpoint import seconds_spent
 from bnnz._running.fit import run
 from bnnz._running.job import Job, environment
 from bnnz._target.identity import code_digest
@@ -115,7 +116,7 @@ def work(task: bytes, num_threads: int | None, stop: Any = None) -> bytes:
 
 def attempt(job: Job, num_threads: int | None = None, stop: Any = None) -> Reply:
     """Run a job in this process."""
-    start = time.perf_counter()
+    start = time.perf_counter() - seconds_spent(job)
     try:
         result = run(job, progress=False, num_threads=num_threads, stop=stop)
     except Exception as error:
