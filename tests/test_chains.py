@@ -243,3 +243,15 @@ def test_a_learned_scale_does_not_collapse_in_the_burn_in():
     start = {"scale": 1.0, "weights": np.random.default_rng(0).normal(size=2000)}  # a typical one
     scales = fit(model, [0.0, 1.0], [0.0, 0.0], backend=backend, start=start).draws["scale"]
     assert abs(np.log(scales)).max() < 4 * 0.2  # the data say next to nothing of it
+
+
+@pytest.mark.parametrize("temperature", [0.1, 0.01])
+def test_a_cold_weight_that_the_data_ignore_keeps_its_laplace_prior(temperature):
+    """Its kink has no curvature to limit the step, and the other weights dilute its heat."""
+    rng = np.random.default_rng(0)
+    x, y = 0.1 * rng.normal(size=(100, 30)) * (np.arange(30) > 9), rng.normal(size=(100, 8))
+    net = bnnz.MLP((), prior=bnnz.LaplacePrior(), likelihood=bnnz.Regression(noise_scale=1.0))
+    backend = bnnz.SGHMC(num_chains=2)
+    result = fit(net, x, y, backend=backend, standardize=False, temperature=temperature)
+    sizes = abs(result.draws["weight_1"][..., :10]) / temperature
+    assert sizes.mean() == pytest.approx(1, abs=4 * (2 / sizes.size) ** 0.5)

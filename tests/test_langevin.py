@@ -42,7 +42,7 @@ def test_exact_gaussian_temperatures(integrator, temperature, factor, mass):
         *({"theta": part} for part in (jnp.zeros(SIZE), jnp.zeros(SIZE), jnp.full((), mass)))
     )
     steps = Steps(np.full(count, factor), np.full(count, temperature), words(count), None)
-    end = simulate(target, start, steps, count, step, decay, integrator)
+    end = simulate(target, start, steps, count, step, decay, integrator, None)
 
     kinetic = configurational = temperature
     if integrator == "euler":
@@ -64,9 +64,8 @@ def test_at_zero_temperature_it_is_sgd_with_momentum(integrator):
     phase = Phase(*({"w": part} for part in (jnp.ones(3), jnp.zeros(3), jnp.ones(()))))
     steps, path = Steps(np.ones(1), np.zeros(1), words(1), None), []
     for _ in range(3):
-        phase = simulate(
-            target, phase, steps, 1, step_size(integrator, rate, decay, 30), decay, integrator
-        )
+        step = step_size(integrator, rate, decay, 30)
+        phase = simulate(target, phase, steps, 1, step, decay, integrator, None)
         path.append(phase.position["w"])
     change = decay * (path[1] - path[0]) + rate * jax.grad(target.log_density)(path[1]) / 30
     np.testing.assert_allclose(path[2] - path[1], change, rtol=1e-4)

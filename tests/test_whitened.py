@@ -11,6 +11,7 @@ import bnnz
 from bnnz._backends.base import make_sampler
 from bnnz._backends.chains.sghmc import run, settings, whitened
 from bnnz._running.preparation import prepare
+from bnnz._target import rows
 from tests.problems import assert_identical, failed, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
@@ -210,3 +211,12 @@ def test_a_burst_of_heat_between_draws_is_taken_back_and_counted(monkeypatch):
     assert sample().diagnostics["num_divergences"] == 0
     monkeypatch.setattr(run, "simulate", with_burst)
     assert sample().diagnostics["num_divergences"] == 1
+
+
+@pytest.mark.parametrize("size", [250, 300])
+def test_a_gradient_in_blocks_is_the_whole_gradient(size):
+    target = prepare(bnnz.MLP((3,)), X, Y, None)[0].for_descent()
+    target = target.at(bnnz.Temperature(likelihood=0.3, prior=0.5))
+    point = target.split(np.random.default_rng(0).normal(size=target.dimension).astype("f4"))
+    blocked, whole = (target.join(rows.score_in_blocks(target, point, n)) for n in (size, None))
+    np.testing.assert_allclose(blocked, whole, rtol=1e-3, atol=1e-5 * abs(whole).max())

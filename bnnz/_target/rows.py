@@ -49,6 +49,23 @@ def mean_over(
     return mean
 
 
+def score_in_blocks(target: Target, position: Values, size: int | None) -> Values:
+    """The gradient of the log density, within compiled code, from `size` rows at a time."""
+    if size is None:
+        return jax.grad(target.log_density)(position)
+    rows = jnp.arange(len(target.x))
+
+    def add(total: Values, some: jax.Array) -> tuple[Values, None]:
+        block, share = target.on_rows(some), len(some) / len(rows)
+        score = jax.grad(lambda point: share * block.densities(point)[1])(position)
+        return jax.tree.map(jnp.add, total, score), None
+
+    whole, rest = jnp.split(rows, [len(rows) // size * size])
+    of_prior = jax.grad(lambda point: target.densities(point)[0])(position)
+    total, _ = jax.lax.scan(add, of_prior, whole.reshape(-1, size))
+    return add(total, rest)[0] if len(rest) else total
+
+
 def treats_rows_alone(
     target: Target, point: Values, size: int, predicting: bool = False
 ) -> bool | None:

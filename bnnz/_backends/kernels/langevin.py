@@ -17,6 +17,7 @@ from bnnz._backends.kernels.noise import quick_noise
 from bnnz._compile.blocks import take
 from bnnz._compile.cache import jit_loop
 from bnnz._target.batches import on_batch
+from bnnz._target.rows import score_in_blocks
 from bnnz._target.target import Target, Values
 
 INTEGRATORS = ("baoab", "euler")
@@ -73,7 +74,7 @@ def simulate_unwatched(target: Target, phase: Phase, steps: Steps, count: int, *
     return phase
 
 
-@jit_loop("integrator")
+@jit_loop("integrator", "block_size")
 def simulate(
     target: Target,
     phase: Phase,
@@ -82,6 +83,7 @@ def simulate(
     step: float,
     decay: float,
     integrator: str,
+    block_size: int | None,
 ) -> Phase:
     """Take the first `count` of `steps`, or all. The factor scales time, at a fixed friction."""
 
@@ -89,7 +91,7 @@ def simulate(
         factor, temperature = steps.factor[i], steps.temperature[i]
         h = factor * step
         batch = on_batch(target, steps.rows, i, steps.words[i])
-        score = jax.grad(batch.log_density)(moving[0])
+        score = score_in_blocks(batch, moving[0], block_size)
         position, momentum = {}, {}
         for latent in target.program.latents:
             name = latent.name

@@ -8,16 +8,18 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bnnz._backends.chains.sghmc import tuning
 from bnnz._backends.chains.sghmc.run import Chain
 from bnnz._backends.chains.sghmc.whitened import MassRule, WhitenedSampler
-from bnnz._compile.cache import jit
-from bnnz._target.target import Target, Values
+from bnnz._compile.options import on_accelerator
+from bnnz._target.target import Target
 
 _PROBE_ROWS = 1024
+# A block of rows this small stays in a core's cache from the forward pass to the backward one.
+# Fewer rows would make slow matrix products, and a few blocks fit in the shared cache together.
+_CACHED_VALUES, _LEAST_BLOCK, _FEW_BLOCKS = 2**18, 256, 32
 _EXACT_TURN = 0.85  # a ReLU network's curvature wanders: at 1.2 its chains often heat or diverge
 # Of its tensor's mean curvature. The prior's is at most that, so its ratio to a mass stays within
 # the hundreds that the stiffest direction has anyway.
@@ -38,6 +40,9 @@ class NoiselessSampler(WhitenedSampler):
     def __init__(self, settings: Any, target: Target) -> None:
         super().__init__(settings, target)
         self.probe_size = probe_size(self.num_rows)
+        size = max(_LEAST_BLOCK, _CACHED_VALUES // target.program.footprint)
+        if self.num_rows > _FEW_BLOCKS * size and not on_accelerator():
+            self.block_size = size
         if target.start:  # a survey costs thirty steps, and this chain is past its first descent
             self.first_wait = self.least_wait
 
@@ -67,22 +72,10 @@ class NoiselessSampler(WhitenedSampler):
 
     def _mass_rule(self, state: Chain) -> MassRule:
         """A tensor's curvature is shared among its directions as its gradient's noise is."""
-        kinks = jax.device_get(_kinks(self.target, state.phase.position))
+        kinks = jax.device_get(tuning.kinks(self.target, state.phase.position, self.scales))
 
         def rule(name: str, curvature: float, noise: float) -> tuple[float, float]:
             share, gain = (_LEAST_MASS, curvature / noise) if noise > 0 else (1.0, 0.0)
             return share * curvature + _KINK_MASS * float(kinks[name]), gain
 
         return rule
-
-
-@jit()
-def _kinks(target: Target, position: Values) -> Values:
-    """Laplace's prior has no curvature to measure, but its squared force over T stands for one."""
-
-    def of(name: str) -> jax.Array:
-        score = jax.grad(lambda part: target.densities(position | {name: part})[0])
-        slope, bend = jax.jvp(score, (position[name],), (jnp.ones_like(position[name]),))
-        return jnp.where(bend.any(), 0.0, target.dynamics_temperature * jnp.mean(slope**2))
-
-    return {name: of(name) for name in position}

@@ -77,10 +77,12 @@ class SGHMCSampler(OneRound[Chain]):
     first_wait = 10  # steps: the potential changes fastest at the start, so the wait grows
     least_wait = 250  # steps between surveys, where an epoch is shorter than that
     most_chunk = math.inf
+    block_size: int | None = None  # the rows of a step that are taken at a time, if not all
     when_given = ""  # what must be set with a learning rate
 
     def __init__(self, settings: Any, target: Target) -> None:
         self.settings, self.target, self.num_replicates = settings, target, settings.num_chains
+        self.scales = hyperparameters.find(target)
         self.cycles = Cycles(
             settings.cycle_length,
             settings.num_annealing,
@@ -116,9 +118,9 @@ class SGHMCSampler(OneRound[Chain]):
             (target.dynamics_temperature * self.cycles.ramp(numbers)).astype(dtype),
             *self._randomness(state, 0, self.chunk, self.settings.batch_size),
         )
-        decay, integrator = self.settings.momentum_decay, self.settings.integrator
+        scheme = self.settings.momentum_decay, self.settings.integrator, self.block_size
         run = simulate_unwatched if on_accelerator() else simulate
-        phase = run(target, state.phase, steps, count, state.step_size, decay, integrator)
+        phase = run(target, state.phase, steps, count, state.step_size, *scheme)
         state = state._replace(num_trajectories=state.num_trajectories + 1)
         if self._was_stable(target, state, phase):
             state = state._replace(phase=phase)
@@ -175,7 +177,7 @@ class SGHMCSampler(OneRound[Chain]):
 
     def _is_warm(self) -> bool:
         """At temperature 0 a learned scale shrinks with its weights, and is slow to recover."""
-        return not self.settings.num_annealing and bool(hyperparameters.find(self.target))
+        return not self.settings.num_annealing and bool(self.scales)
 
     def _tunes_step(self, state: Chain) -> bool:
         """A given learning rate goes with the masses, and so holds only once annealing is over."""
@@ -198,11 +200,7 @@ class SGHMCSampler(OneRound[Chain]):
         if not np.isfinite(found.curvature):
             return state._replace(step_size=min(state.step_size, self.unit_step))
         state = state._replace(phase=found.phase, stiffest=found.stiffest)
-        return (
-            self._with_tuned_step(state, found, target.dynamics_temperature)
-            if self._tunes_step(state)
-            else state
-        )
+        return self._with_tuned_step(state, found, target) if self._tunes_step(state) else state
 
     def _next_survey(self, step: int) -> int:
         """Once an epoch, but sooner at the start, and at each change of phase.
@@ -217,16 +215,19 @@ class SGHMCSampler(OneRound[Chain]):
         end = cycles.first_burn_in_step if annealing else cycles.first_sampling_step
         return min(step + min(wait, self.first_wait + step // 2), end)
 
-    def _with_tuned_step(self, state: Chain, found: tuning.Survey, temperature: float) -> Chain:
+    def _with_tuned_step(self, state: Chain, found: tuning.Survey, target: Target) -> Chain:
         """Once sampling has begun, adaptive masses can only lower it."""
         stable = state.caution * tuning.stable_step(found)
         cycles_to_go = (self.cycles.first_sampling_step - state.step) / self.cycles.length
         if cycles_to_go < 0:
             return state._replace(step_size=min(state.step_size, _SLACK * stable))
-        bearable = temperature * _LENIENCE ** min(_LENIENT_CYCLES, cycles_to_go)
+        lenience = _LENIENCE ** min(_LENIENT_CYCLES, cycles_to_go)
+        bearable = target.dynamics_temperature * lenience
         sizes, decay = np.array(list(self.sizes.values())), self.settings.momentum_decay
         cool = tuning.cool_step(found, sizes, decay, bearable, self.cycles.heat_at_draw(decay))
-        return self._with_step(state, min(stable, max(cool, _LEAST_COOL_STEP * stable)))
+        kinks = jax.device_get(tuning.kinks(target, state.phase.position, self.scales))
+        smooth = tuning.smooth_step(kinks, state.phase.mass, decay, lenience)
+        return self._with_step(state, min(stable, smooth, max(cool, _LEAST_COOL_STEP * stable)))
 
     def _with_step(self, state: Chain, wanted: float) -> Chain:
         annealing = state.step < self.cycles.first_burn_in_step

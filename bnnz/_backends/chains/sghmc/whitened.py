@@ -15,7 +15,6 @@ from scipy import stats
 
 from bnnz._backends.chains.sghmc import tuning
 from bnnz._backends.chains.sghmc.run import Chain, SGHMCSampler
-from bnnz._backends.kernels import hyperparameters
 from bnnz._backends.kernels.langevin import Phase, kinetic_temperatures, shaped
 from bnnz._compile.cache import jit_loop
 from bnnz._target.target import Target, Values
@@ -68,8 +67,7 @@ class WhitenedSampler(SGHMCSampler):
             return jax.device_get(_bend(target, position, direction, batch, words[0])[1])
 
         rng, widest = np.random.default_rng(words[0]), _INPUTS_PER_ROW * len(rows[0])
-        scales = hyperparameters.find(target)
-        phase = weighed(state.phase, bend, rng, self._mass_rule(state), widest, scales)
+        phase = weighed(state.phase, bend, rng, self._mass_rule(state), widest, self.scales)
         state = state._replace(next_survey=self._next_survey(state.step))
         curvature = math.nan if phase is None else _greatest_curvature(phase, hessian, rng)
         if phase is None or not math.isfinite(curvature):
