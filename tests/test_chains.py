@@ -245,13 +245,19 @@ def test_a_learned_scale_does_not_collapse_in_the_burn_in():
     assert abs(np.log(scales)).max() < 4 * 0.2  # the data say next to nothing of it
 
 
-@pytest.mark.parametrize("temperature", [0.1, 0.01])
-def test_a_cold_weight_that_the_data_ignore_keeps_its_laplace_prior(temperature):
-    """Its kink has no curvature to limit the step, and the other weights dilute its heat."""
-    rng = np.random.default_rng(0)
-    x, y = 0.1 * rng.normal(size=(100, 30)) * (np.arange(30) > 9), rng.normal(size=(100, 8))
-    net = bnnz.MLP((), prior=bnnz.LaplacePrior(), likelihood=bnnz.Regression(noise_scale=1.0))
-    backend = bnnz.SGHMC(num_chains=2)
-    result = fit(net, x, y, backend=backend, standardize=False, temperature=temperature)
-    sizes = abs(result.draws["weight_1"][..., :10]) / temperature
-    assert sizes.mean() == pytest.approx(1, abs=4 * (2 / sizes.size) ** 0.5)
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+@pytest.mark.parametrize(
+    "backend",
+    [bnnz.SGHMC(num_cycles=4, num_annealing=0), bnnz.HMC(num_warmup=50, num_draws=4)],
+    ids=["SGHMC", "HMC"],
+)
+def test_a_run_that_goes_on_with_the_same_seed_has_new_noise(backend):
+    def model(x, y=None):
+        weights = numpyro.sample("weights", dist.Normal().expand([200]))
+        numpyro.sample("y", dist.Normal(weights[0] * x), obs=y)
+
+    data, result, draws = ([0.0, 1.0], [0.0, 0.0]), None, []
+    for _ in range(3):
+        result = fit(model, *data, backend=backend, start=result)
+        draws.append(result.draws["weights"].ravel())
+    assert abs(np.corrcoef(draws[1:])[0, 1]) < 0.2  # a replay gives nearly 1

@@ -13,7 +13,7 @@ from bnnz._core.temperature import Temperature
 from bnnz._results.result import Result, advice_on, warn_if_failed
 from bnnz._running.checkpoint import Checkpoint, Record
 from bnnz._running.driver import drive
-from bnnz._running.job import Job, make_job
+from bnnz._running.job import Job, make_job, stream_of
 from bnnz._running.notice import Notice, quicker_than
 
 
@@ -102,7 +102,8 @@ def sample(
     sampler.clock, sampler.is_checkpointed = record.read_clock, job.checkpoint is not None
     name = records.name_of(sampler.settings)
     notice = Notice(name, quicker_than(job.backend, job.target, job.checkpoint is not None))
+    seed = stream_of(job)
     outcome = drive(
-        sampler.rounds(), job.target, job.seed, name, progress, record, num_threads, stop, notice
+        sampler.rounds(), job.target, seed, name, progress, record, num_threads, stop, notice
     )
     return outcome, sampler.settings

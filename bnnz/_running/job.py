@@ -63,6 +63,14 @@ def make_job(
     return Job(target, encoding, settings, int(seed), path)
 
 
+def stream_of(job: Job) -> int:
+    """The sampler's seed. A run that goes on from another must not replay that one's noise."""
+    if not job.target.start:
+        return job.seed
+    entropy = job.seed, int(_start_digest(job.target.start), 16)
+    return int(np.random.default_rng(entropy).integers(2**31))
+
+
 def sharing_inputs(job: Job, seen: dict[Any, Any]) -> Job:
     """The job with any earlier copy of its x, from `seen`. A hundred copies would fill a GPU."""
     x = job.target.x
