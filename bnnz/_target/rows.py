@@ -50,7 +50,10 @@ def mean_over(
 
 
 def score_in_blocks(target: Target, position: Values, size: int | None) -> Values:
-    """The gradient of the log density, within compiled code, from `size` rows at a time."""
+    """The gradient of the log density, within compiled code, from `size` rows at a time.
+
+    Blocks need a model that treats its rows alone, and uses no random numbers.
+    """
     if size is None:
         return jax.grad(target.log_density)(position)
     rows = jnp.arange(len(target.x))

@@ -24,9 +24,6 @@ _EXACT_TURN = 0.85  # a ReLU network's curvature wanders: at 1.2 its chains ofte
 # Of its tensor's mean curvature. The prior's is at most that, so its ratio to a mass stays within
 # the hundreds that the stiffest direction has anyway.
 _LEAST_MASS = 0.01
-# Times the curvature that a kink stands for. Each step across one heats the chain: at the default
-# friction, by about 1% with this mass, and by its -3/2 power.
-_KINK_MASS = 64
 
 
 def probe_size(num_rows: int) -> int:
@@ -41,7 +38,8 @@ class NoiselessSampler(WhitenedSampler):
         super().__init__(settings, target)
         self.probe_size = probe_size(self.num_rows)
         size = max(_LEAST_BLOCK, _CACHED_VALUES // target.program.footprint)
-        if self.num_rows > _FEW_BLOCKS * size and not on_accelerator():
+        is_cut = not on_accelerator() and not target.program.is_random
+        if is_cut and self.num_rows > _FEW_BLOCKS * size:
             self.block_size = size
         if target.start:  # a survey costs thirty steps, and this chain is past its first descent
             self.first_wait = self.least_wait
@@ -72,10 +70,6 @@ class NoiselessSampler(WhitenedSampler):
 
     def _mass_rule(self, state: Chain) -> MassRule:
         """A tensor's curvature is shared among its directions as its gradient's noise is."""
-        kinks = jax.device_get(tuning.kinks(self.target, state.phase.position, self.scales))
-
-        def rule(name: str, curvature: float, noise: float) -> tuple[float, float]:
-            share, gain = (_LEAST_MASS, curvature / noise) if noise > 0 else (1.0, 0.0)
-            return share * curvature + _KINK_MASS * float(kinks[name]), gain
-
-        return rule
+        return lambda _, curvature, noise: (
+            (_LEAST_MASS * curvature, curvature / noise) if noise > 0 else (curvature, 0.0)
+        )

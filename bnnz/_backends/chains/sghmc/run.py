@@ -12,7 +12,7 @@ from bnnz._backends.base import OneRound, Outcome, host_seed
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.chunks import gradients_per_call
 from bnnz._backends.chains.schedules import Cycles
-from bnnz._backends.chains.sghmc import tuning
+from bnnz._backends.chains.sghmc import kinks, tuning
 from bnnz._backends.kernels import hyperparameters
 from bnnz._backends.kernels.langevin import (
     Phase,
@@ -225,9 +225,12 @@ class SGHMCSampler(OneRound[Chain]):
         bearable = target.dynamics_temperature * lenience
         sizes, decay = np.array(list(self.sizes.values())), self.settings.momentum_decay
         cool = tuning.cool_step(found, sizes, decay, bearable, self.cycles.heat_at_draw(decay))
-        kinks = jax.device_get(tuning.kinks(target, state.phase.position, self.scales))
-        smooth = tuning.smooth_step(kinks, state.phase.mass, decay, lenience)
-        return self._with_step(state, min(stable, smooth, max(cool, _LEAST_COOL_STEP * stable)))
+        step = min(stable, max(cool, _LEAST_COOL_STEP * stable))
+        for name, curvature in kinks.curvatures(target, state.phase.position).items():
+            if curvature > 0:
+                frequency = math.sqrt(curvature / float(state.phase.mass[name]))
+                step = min(step, kinks.longest_turn(decay, lenience) / frequency)
+        return self._with_step(state, step)
 
     def _with_step(self, state: Chain, wanted: float) -> Chain:
         annealing = state.step < self.cycles.first_burn_in_step

@@ -1,6 +1,5 @@
 """Measure the potential around a chain, to set its preconditioner and its step."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import optax
 
 from bnnz._backends.kernels.langevin import Phase
 from bnnz._backends.kernels.noise import quick_noise
-from bnnz._compile.cache import jit_loop, jit_once
+from bnnz._compile.cache import jit_loop
 from bnnz._target.batches import on_batch
 from bnnz._target.statistics import as_in_prediction
 from bnnz._target.target import Target, Values
@@ -23,9 +22,6 @@ _RESTART = (
 )
 TURN = 0.6  # radians a step, of the fastest oscillation. At 2 it would diverge
 _MOST_HEATING = 0.05  # of the temperature, by minibatch noise: half of what a thermometer passes
-# Steps across a kink that turn it by x radians heat a chain by this times x^3 / (1 - decay), as
-# measured under Laplace's prior. No thermometer tells those weights from the rest of their tensor.
-_KINK_HEAT, _MOST_KINK_HEAT = 0.14, 0.02
 
 
 class Survey(NamedTuple):
@@ -177,22 +173,3 @@ def cool_step(
     """
     allowed = temperature * np.minimum(_MOST_HEATING, unreadable_heat(sizes) / heat_at_draw)
     return float(np.sqrt(np.min(allowed * (1 - decay**2) / np.maximum(found.noise, 1e-30))))
-
-
-@jit_once("scales")
-def kinks(target: Target, position: Values, scales: tuple[str, ...]) -> Values:
-    """Laplace's prior has no curvature to measure, but its squared force over T stands for one.
-
-    The `scales` are held still, or their pull on the weights would pass for a curvature.
-    """
-    move = {name: jnp.full_like(part, name not in scales) for name, part in position.items()}
-    slope, bend = jax.jvp(jax.grad(lambda point: target.densities(point)[0]), (position,), (move,))
-    temperature = target.dynamics_temperature
-    return {n: jnp.where(bend[n].any(), 0.0, temperature * jnp.mean(slope[n] ** 2)) for n in slope}
-
-
-def smooth_step(kinks: Values, mass: Values, decay: float, lenience: float) -> float:
-    """The step at which the priors' kinks heat a chain by little."""
-    frequency = max(math.sqrt(float(kinks[name]) / float(mass[name])) for name in mass)
-    turn = (lenience * _MOST_KINK_HEAT * (1 - decay) / _KINK_HEAT) ** (1 / 3)
-    return turn / frequency if frequency > 0 else math.inf

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from scipy import stats
 
-from bnnz._backends.chains.sghmc import tuning
+from bnnz._backends.chains.sghmc import kinks, tuning
 from bnnz._backends.chains.sghmc.run import Chain, SGHMCSampler
 from bnnz._backends.kernels.langevin import Phase, kinetic_temperatures, shaped
 from bnnz._compile.cache import jit_loop
@@ -66,8 +66,14 @@ class WhitenedSampler(SGHMCSampler):
             batch = None if is_full else rows[0]
             return jax.device_get(_bend(target, position, direction, batch, words[0])[1])
 
+        def rule(name: str, curvature: float, noise: float) -> tuple[float, float]:
+            least, gain = if_smooth(name, curvature, noise)
+            return least + slowing**2 * kinked[name], gain
+
+        if_smooth, kinked = self._mass_rule(state), kinks.curvatures(target, position)
+        slowing = self._turn(state) / kinks.longest_turn(self.settings.momentum_decay)
         rng, widest = np.random.default_rng(words[0]), _INPUTS_PER_ROW * len(rows[0])
-        phase = weighed(state.phase, bend, rng, self._mass_rule(state), widest, self.scales)
+        phase = weighed(state.phase, bend, rng, rule, widest, self.scales)
         state = state._replace(next_survey=self._next_survey(state.step))
         curvature = math.nan if phase is None else _greatest_curvature(phase, hessian, rng)
         if phase is None or not math.isfinite(curvature):
