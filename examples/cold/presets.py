@@ -129,7 +129,7 @@ PRESETS = {
     # The CIFAR-10 sweep whose figures the authors published with their code.
     "short": _PAPER._replace(cifar10=_RESNET.but(num_draws=12, seeds=(0,))),
     "small": Preset(
-        _SMALL_RESNET,
+        _SMALL_RESNET.but(epochs_per_cycle=15),
         _LSTM.but(
             num_test=10_000,
             epochs_per_cycle=2,
