@@ -4,6 +4,7 @@ Stop it at any time, and run it again to resume. docs/cold.md describes it, and 
 """
 
 import argparse
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,17 @@ PRIORS = {
 }
 TEMPERATURES = (1.0, 0.7, 0.5, 0.3, 0.1)
 APPROACH = bnnz.SGHMC(batch_size=1024, cycle_length=500, num_burn_in=4, num_cycles=1, num_chains=2)
+# The priors whose runs go on from their first draws, and how. Wide weights need less friction.
+FURTHER: dict[str, dict[str, Any]] = {
+    "N(0, 1)": {"momentum_decay": 0.996, "cycle_length": 350, "num_burn_in": 2},
+    "He": {},
+}
 ADAM, SEEDS = bnnz.MAP(learning_rate=0.003, batch_size=512, num_steps=4000), range(4)
 
 
-def sampler(num_rows: int) -> bnnz.SGHMC:
-    """All the rows in each step. The burn-in sheds the heat that the minibatches left."""
-    return bnnz.SGHMC(
+def stages(prior: str, num_rows: int) -> list[bnnz.SGHMC]:
+    """Minibatches, and then all the rows in each step, which sheds the heat that those left."""
+    whole = bnnz.SGHMC(
         batch_size=num_rows,
         preconditioner="directions",
         schedule="constant",
@@ -40,6 +46,25 @@ def sampler(num_rows: int) -> bnnz.SGHMC:
         num_cycles=4,
         num_chains=2,
     )
+    further = [dataclasses.replace(whole, **FURTHER[prior])] if prior in FURTHER else []
+    return [APPROACH, whole, *further]
+
+
+def sampled(study: Study, label: str, job: dict[str, Any], test: Data) -> list[dict[str, Any]]:
+    """A row for each temperature, from the last stage. Each stage starts where the last ended."""
+    starts: dict[float, bnnz.Result | None] = dict.fromkeys(TEMPERATURES)
+    for stage, backend in enumerate(stages(label, len(job["x"]))):
+        jobs = {
+            (label, level, stage): job | {"backend": backend, "temperature": level, "start": start}
+            for level, start in starts.items()
+        }
+        results = study.fit_all(jobs)
+        starts = {level: result for (_, level, _), result in results.items()}
+    return [
+        {"backend": "SGHMC", "temperature": level, "seed": 0}
+        | measured(results, (label, level, stage), test)
+        for level in TEMPERATURES
+    ]
 
 
 def tabulate(study: Study, train: Data, test: Data) -> pd.DataFrame:
@@ -48,19 +73,14 @@ def tabulate(study: Study, train: Data, test: Data) -> pd.DataFrame:
     for label, prior in PRIORS.items():
         net = bnnz.MLP((100, 100), activation="relu", prior=prior, likelihood=bnnz.Classification())
         job = {"model": net, "x": train[0], "y": train[1], "standardize": False}
-        at = {level: job | {"temperature": level} for level in TEMPERATURES}
-        starts = study.fit_all({(label, level): at[level] | {"backend": APPROACH} for level in at})
-        backend = sampler(len(train[0]))
-        jobs = {
-            (label, "SGHMC", level, 0): at[level] | {"backend": backend, "start": start}
-            for (_, level), start in starts.items()
-        } | {(label, "MAP", None, seed): job | {"backend": ADAM, "seed": seed} for seed in SEEDS}
-        results, common = study.fit_all(jobs), {"prior": label, "tempering": "full"}
+        common = {"prior": label, "tempering": "full"}
+        rows += [common | row for row in sampled(study, label, job, test)]
+        jobs = {(label, "MAP", seed): job | {"backend": ADAM, "seed": seed} for seed in SEEDS}
+        optima = study.fit_all(jobs)
         for name in jobs:
-            keys = dict(zip(("backend", "temperature", "seed"), name[1:], strict=True))
-            rows.append(common | keys | measured(results, name, test))
-        if optima := [results[name] for name in results if name[1] == "MAP"]:
-            ensemble = bnnz.Ensemble(optima, weights="equal")
+            rows.append(common | {"backend": "MAP", "seed": name[2]} | measured(optima, name, test))
+        if optima:
+            ensemble = bnnz.Ensemble(list(optima.values()), weights="equal")
             verdict = {"backend": "MAP ensemble", "ok": ensemble.diagnose().ok}
             rows.append(common | ensemble.score(*test) | verdict)
     table = pd.DataFrame(rows).astype({"seed": "Int64"})
@@ -73,8 +93,8 @@ def draw(table: pd.DataFrame) -> Figure:
     figure, axes = pyplot.subplots(1, 2, figsize=(11, 4), layout="constrained")
     for score, ax in zip(("cross_entropy", "accuracy"), axes, strict=True):
         for (label, rows), marker in zip(table.groupby("prior", sort=False), "os^D", strict=False):
-            sampled = rows[rows["backend"] == "SGHMC"]
-            (line,) = ax.plot(sampled["temperature"], sampled[score], f"{marker}-", label=label)
+            chains = rows[rows["backend"] == "SGHMC"]
+            (line,) = ax.plot(chains["temperature"], chains[score], f"{marker}-", label=label)
             for level in rows.loc[rows["backend"] == "MAP ensemble", score]:
                 ax.axhline(level, color=line.get_color(), linestyle=":")
         ax.set(xscale="log", xlabel="Temperature", ylabel=f"Test {score.replace('_', '-')}")

@@ -61,11 +61,12 @@ def test_experiments_share_their_runs(study, runs):
 
 @pytest.mark.end_to_end
 @pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
-def test_the_fashion_study_has_the_columns_of_its_stored_table(study, monkeypatch):
+def test_the_fashion_study_has_the_columns_of_its_stored_table(study, monkeypatch, runs):
     shrink(monkeypatch.setattr)
-    monkeypatch.setattr(cold_fashion, "PRIORS", dict([*cold_fashion.PRIORS.items()][:1]))
+    monkeypatch.setattr(cold_fashion, "PRIORS", {"He": cold_fashion.HE})
     data = np.random.default_rng(0).random((1024, 4)), np.arange(1024) % 3
     table = cold_fashion.tabulate(study, data, data)
+    assert [bool(job.target.start) for job in runs] == [False] * 5 + [True] * 10 + [False] * 4
     stored = pd.read_csv(RESULTS / "cold_fashion.csv")
     assert [*table] == [*stored] == [*pd.read_csv(RESULTS / "cold_cifar10.csv"), "prior"]
     assert list(table["backend"]) == ["SGHMC"] * 5 + ["MAP"] * 4 + ["MAP ensemble"]
