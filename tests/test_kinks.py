@@ -4,6 +4,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy import stats
 
 import bnnz
 from bnnz._backends.chains.sghmc import kinks
@@ -31,6 +32,20 @@ def test_a_cold_weight_that_the_data_ignore_keeps_its_prior(temperature, options
     result = fit(net, X, Y, backend=backend, standardize=False, temperature=temperature)
     sizes = abs(result.draws["weight_1"][..., :10]) / temperature
     assert sizes.mean() == pytest.approx(1, abs=4 * (2 / sizes.size) ** 0.5)
+
+
+@pytest.mark.parametrize(("rate", "decay"), [(0.23, 0.98), (0.138, 0.996)])
+def test_weights_that_the_data_hold_at_the_kink_are_not_heated(rate, decay):
+    def lasso(x, y=None):
+        weights = numpyro.sample("w", dist.Laplace(0.0, 1 / rate).expand([100]))
+        numpyro.sample("y", dist.Normal(x @ weights), obs=y)
+
+    backend = bnnz.SGHMC(
+        num_chains=2, num_cycles=200, num_annealing=0, schedule="constant", momentum_decay=decay
+    )
+    draws = fit(lasso, np.eye(100), np.zeros(100), backend=backend).draws["w"]
+    exact = stats.truncnorm(rate, np.inf, loc=-rate).moment(2)
+    assert np.mean(draws**2) / exact == pytest.approx(1, abs=0.02 + 3 * 0.008)  # heat, and 3 errors
 
 
 def test_the_sharpest_kink_counts_even_if_its_scale_is_the_noise():

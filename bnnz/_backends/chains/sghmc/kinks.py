@@ -3,6 +3,8 @@
 No thermometer tells the weights that sit at the kink from the rest of their tensor.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -16,6 +18,14 @@ _HEAT, _MOST_HEAT = 0.14, 0.02
 def longest_turn(decay: float, lenience: float = 1.0) -> float:
     """The radians a step, at the frequency that a kink stands for, that add little heat."""
     return (lenience * _MOST_HEAT * (1 - decay) / _HEAT) ** (1 / 3)
+
+
+def crowded(kink: float, smooth: float) -> float:
+    """What a kink stands for where a smooth curvature holds weights near it, to cross more often.
+
+    The heat goes as the squared force times the density at the kink, to which each adds its own.
+    """
+    return (kink * (math.sqrt(kink) + math.sqrt(2 / math.pi * smooth))) ** (2 / 3)
 
 
 def curvatures(target: Target, position: Values) -> dict[str, float]:

@@ -220,17 +220,23 @@ class SGHMCSampler(OneRound[Chain]):
         stable = state.caution * tuning.stable_step(found)
         cycles_to_go = (self.cycles.first_sampling_step - state.step) / self.cycles.length
         if cycles_to_go < 0:
-            return state._replace(step_size=min(state.step_size, _SLACK * stable))
+            most = min(stable, self._kink_step(found, target, 1.0))
+            return state._replace(step_size=min(state.step_size, _SLACK * most))
         lenience = _LENIENCE ** min(_LENIENT_CYCLES, cycles_to_go)
         bearable = target.dynamics_temperature * lenience
         sizes, decay = np.array(list(self.sizes.values())), self.settings.momentum_decay
         cool = tuning.cool_step(found, sizes, decay, bearable, self.cycles.heat_at_draw(decay))
         step = min(stable, max(cool, _LEAST_COOL_STEP * stable))
-        for name, curvature in kinks.curvatures(target, state.phase.position).items():
-            if curvature > 0:
-                frequency = math.sqrt(curvature / float(state.phase.mass[name]))
-                step = min(step, kinks.longest_turn(decay, lenience) / frequency)
-        return self._with_step(state, step)
+        return self._with_step(state, min(step, self._kink_step(found, target, lenience)))
+
+    def _kink_step(self, found: tuning.Survey, target: Target, lenience: float) -> float:
+        smooth = abs(float(found.curvature))
+        sharpest = max(
+            kinks.crowded(curvature / float(found.phase.mass[name]), smooth)
+            for name, curvature in kinks.curvatures(target, found.phase.position).items()
+        )
+        turn = kinks.longest_turn(self.settings.momentum_decay, lenience)
+        return turn / math.sqrt(sharpest) if sharpest > 0 else math.inf
 
     def _with_step(self, state: Chain, wanted: float) -> Chain:
         annealing = state.step < self.cycles.first_burn_in_step

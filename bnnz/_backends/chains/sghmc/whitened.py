@@ -68,7 +68,7 @@ class WhitenedSampler(SGHMCSampler):
 
         def rule(name: str, curvature: float, noise: float) -> tuple[float, float]:
             least, gain = if_smooth(name, curvature, noise)
-            return least + slowing**2 * kinked[name], gain
+            return least + slowing**2 * kinks.crowded(kinked[name], curvature), gain
 
         if_smooth, kinked = self._mass_rule(state), kinks.curvatures(target, position)
         slowing = self._turn(state) / kinks.longest_turn(self.settings.momentum_decay)
