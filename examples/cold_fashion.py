@@ -28,10 +28,8 @@ PRIORS = {
 TEMPERATURES = (1.0, 0.7, 0.5, 0.3, 0.1)
 APPROACH = bnnz.SGHMC(batch_size=1024, cycle_length=500, num_burn_in=4, num_cycles=1, num_chains=2)
 # The priors whose runs go on from their first draws, and how. Wide weights need less friction.
-FURTHER: dict[str, dict[str, Any]] = {
-    "N(0, 1)": {"momentum_decay": 0.996, "cycle_length": 350, "num_burn_in": 2},
-    "He": {},
-}
+COAST = {"momentum_decay": 0.996, "cycle_length": 350, "num_burn_in": 2}
+FURTHER: dict[str, dict[str, Any]] = {"Layer hierarchy": COAST, "N(0, 1)": COAST, "He": {}}
 ADAM, SEEDS = bnnz.MAP(learning_rate=0.003, batch_size=512, num_steps=4000), range(4)
 
 
