@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from scipy import stats
 
 import bnnz
 from bnnz._core import archive
+from tests import stored
 from tests.problems import Conjugate, assert_evidence, fit
 from tests.test_masks import BY_COLUMN, KEPT, X, Y
 from tests.test_rounding import binomial
@@ -238,3 +240,47 @@ def test_format_2_with_shared_data_and_an_inferred_temperature():
     (path,) = (Path(__file__).parent / "data" / "directory_2_shared").glob("*.bnnz")
     mean = bnnz.load(path).predict([1.0, 7.0]).mean
     np.testing.assert_allclose(mean, [2.26317861, 13.34379689], rtol=1e-5)
+
+
+def stored_rows(name):
+    if name == "added_mode":
+        return bnnz.datasets.boston(split=4)[1].x[:4]
+    if name == "categories":
+        return stored.plain_table()[0][:4].assign(constant=[1, 1, 1, 2.0])
+    return stored.new_rows()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of the unseen categories
+@pytest.mark.parametrize("name", ["messy_regression", "messy_classes", "categories", "added_mode"])
+def test_format_2_predicts_as_it_did(name, tmp_path):
+    """With calibrations, coded columns and an added mode, also after it has been saved again."""
+    expected = json.loads((DATA / "format_2_predictions.json").read_text())[name]
+    bnnz.load(DATA / f"format_2_{name}.bnnz").save(tmp_path / name)
+    for path in (DATA / f"format_2_{name}.bnnz", tmp_path / name):
+        loaded = bnnz.load(path)
+        prediction = loaded.predict(stored_rows(name))
+        assert loaded.log_evidence == expected["log_evidence"]
+        np.testing.assert_allclose(prediction.mean, expected["mean"], rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(prediction.std, expected["std"], rtol=1e-4)
+        np.testing.assert_allclose(prediction.log_prob(expected["y"]), expected["log_prob"], 1e-3)
+    np.testing.assert_allclose(prediction.interval(0.9), expected["interval"], atol=2e-3)
+    if name == "added_mode":
+        assert loaded.diagnostics["annealed_log_evidence"] == expected["annealed_log_evidence"]
+
+
+@pytest.mark.parametrize("name", ["censored", "autoregression", "hidden_markov", "exposure_factor"])
+def test_format_2_opens_with_its_own_model_and_no_other(name, tmp_path):
+    path, model = DATA / f"format_2_{name}.bnnz", getattr(stored, name)
+    bnnz.load(path, model=model).save(tmp_path / name)
+    np.testing.assert_equal(*(bnnz.load(own, model=model).draws for own in (path, tmp_path / name)))
+    if name != "hidden_markov":  # whose likelihood that release did not record
+        with pytest.raises(ValueError, match="its likelihood differs"):
+            bnnz.load(path, model=lambda x, y=None: model(x, None if y is None else 2 * y))
+
+
+def test_a_format_2_directory_with_categories_is_not_fitted_again(tmp_path, runs):
+    folder = shutil.copytree(DATA / "directory_2_categories", tmp_path / "runs")
+    x, y = stored.plain_table()
+    job = {"model": bnnz.MLP(()), "x": x.drop(columns="grade"), "y": y, "backend": "map"}
+    assert bnnz.fit_many({"coded": job}, directory=folder, progress=False)["coded"].dimension == 8
+    assert not runs
