@@ -112,7 +112,7 @@ def chains(y, means, parameters_per_row):
     return calibration.spread([member], np.ones(1), DF).factor
 
 
-@pytest.mark.parametrize("truth", [0.5, 1.0, 1.5])
+@pytest.mark.parametrize("truth", [1.0, 1.5])
 def test_the_scale_that_made_the_residuals_is_found(truth):
     y = truth * np.random.default_rng(0).standard_t(DF, 4000)
     assert chains(y, np.zeros((400, len(y))), 0.0) == pytest.approx(truth, rel=0.07)
@@ -125,3 +125,10 @@ def test_a_true_posterior_that_follows_its_rows_is_not_narrowed():
     posterior = special.softmax(stats.t(DF, grid).logpdf(y[:, None]) - grid**2 / 2, axis=1)
     means = np.transpose([rng.choice(grid, 400, p=row) for row in posterior])
     assert chains(y, means, 1.0) == pytest.approx(1, abs=0.07)
+
+
+@pytest.mark.parametrize("parameters_per_row", [0.0, 10.0])
+def test_residuals_that_look_small_never_narrow_the_intervals(parameters_per_row):
+    """Those of a network with more weights than rows do, whatever it makes of new rows."""
+    y = 0.3 * np.random.default_rng(0).standard_t(DF, 1000)
+    assert chains(y, np.zeros((400, len(y))), parameters_per_row) == 1

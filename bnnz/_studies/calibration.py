@@ -1,8 +1,7 @@
-"""The one number, for each output, that corrects a mixture's doubt, from training rows left out.
+"""Recalibrate a mixture's predictions, from training rows that importance sampling leaves out.
 
-A posterior's doubt is right only if its model is. A chain takes what its network cannot fit for
-noise, though that averages out over the chains. And where classes lie apart, a likelihood learns
-nothing from the width of the gap.
+A posterior's uncertainty is right only if its model is. So intervals that cover too few rows are
+widened, and class probabilities are raised to a power.
 """
 
 from collections.abc import Sequence
@@ -43,7 +42,11 @@ def sharpness(members: Sequence[LeftOut], weights: np.ndarray) -> Sharpness:
 
 
 def spread(members: Sequence[LeftOut], weights: np.ndarray, df: float) -> Spread:
-    """The stretch under which the central intervals hold their share of the rows.
+    """The least stretch under which the central intervals cover their share of the rows.
+
+    It never narrows them. A flexible network fits a row so closely that importance sampling cannot
+    leave it out, so the residuals here can show that an interval is too narrow, but not that it is
+    too wide.
 
     Args:
         df: That of the members' Student-t noise.
@@ -81,5 +84,5 @@ def _stretch(y: np.ndarray, means: np.ndarray, noise: np.ndarray, shares: np.nda
     centre, tails = np.sum(shares * means, axis=0), [(1 - _COVERAGE) / 2, (1 + _COVERAGE) / 2]
     ends = np.quantile(means + noise, tails, axis=0, weights=shares, method="inverted_cdf")
     needed = np.max((y - centre) / (ends - centre), axis=0)[~np.isnan(y)]
-    found = np.clip(np.quantile(needed, _COVERAGE), 1 / _MOST_STRETCH, _MOST_STRETCH)
+    found = np.clip(np.quantile(needed, _COVERAGE), 1, _MOST_STRETCH)
     return found ** (len(needed) / (len(needed) + _PRIOR_ROWS))
