@@ -1,5 +1,7 @@
 """Bayesian neural networks as scikit-learn estimators, for pipelines and cross-validation."""
 
+import copy
+import datetime
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Self
@@ -18,8 +20,7 @@ except ImportError as error:
     ) from error
 
 from bnnz._backends.base import Backend
-from bnnz._core import tables
-from bnnz._core.columns import has_levels
+from bnnz._core.errors import each_warning_once
 from bnnz._core.temperature import Temperature
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
@@ -27,6 +28,8 @@ from bnnz._networks.priors import HierarchicalPrior, Prior
 from bnnz._results.prediction import Prediction
 from bnnz._running.fit import fit
 from bnnz._studies import auto
+from bnnz._tables import arrays, frames, pairing
+from bnnz._tables.reading import Targets
 
 __all__ = ["AutoBNNClassifier", "AutoBNNRegressor", "BNNClassifier", "BNNRegressor"]
 
@@ -34,7 +37,7 @@ __all__ = ["AutoBNNClassifier", "AutoBNNRegressor", "BNNClassifier", "BNNRegress
 class _Paired:
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """scikit-learn's score: R squared, or the accuracy."""
-        tables.require_same_order(X, y)
+        pairing.require_same_order(X, y)
         return super().score(X, y, sample_weight)  # type: ignore[misc]
 
 
@@ -46,13 +49,24 @@ class _Estimator(BaseEstimator):
         """The central interval `(lower, upper)` of y, or of each class's probability."""
         return self._prediction(X).interval(prob)
 
-    def _fit(self, x: Any, y: np.ndarray, are_labels: bool) -> Self:
+    def fit(self, X: Any, y: Any) -> Self:
+        """Sample the posterior. A run that fails a check gives a `SamplingWarning`.
+
+        If it raises an error, the estimator stays as it was.
+        """
         state: Any = self.random_state
         seed = state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
-        self.result_ = self._sample(x, y, are_labels, int(seed))
+        fitted = copy.copy(self)
+        with each_warning_once():
+            pairing.require_same_order(X, y)
+            fitted._fit(X, frames.as_pandas(y), int(seed))
+        self.__dict__ = fitted.__dict__
         return self
 
-    def _sample(self, x: Any, y: np.ndarray, are_labels: bool, seed: int) -> Any:
+    def _fit(self, x: Any, y: Any, seed: int) -> None:
+        raise NotImplementedError
+
+    def _sample(self, x: Any, y: Any, are_labels: bool, seed: int) -> Any:
         raise NotImplementedError
 
     def _prediction(self, x: Any) -> Prediction:
@@ -60,34 +74,28 @@ class _Estimator(BaseEstimator):
         return self.result_.predict(self._inputs(x, reset=False))
 
     def _inputs(self, x: Any, reset: bool) -> Any:
-        """A table of mixed types is left to our own checks, which name a fault's column and row."""
-        x, allow_nan = tables.as_pandas(x), self.__sklearn_tags__().input_tags.allow_nan
+        """A frame is left to our own checks, which name a fault's column and row."""
+        x, allow_nan = frames.as_pandas(x), self.__sklearn_tags__().input_tags.allow_nan
         if isinstance(x, pd.DataFrame):
-            validate_data(self, x, reset=reset, skip_check_array=True)
-            if allow_nan or any(has_levels(column) for _, column in x.items()):
-                return x
-            tables.as_numbers("x", x)
-        elif allow_nan and _holds_text(x):
-            return validate_data(
-                self, np.asarray(x, object), reset=reset, dtype=None, ensure_all_finite=False
-            )
+            return validate_data(self, x, reset=reset, skip_check_array=True)
+        if allow_nan and _holds_labels_or_dates(x):
+            array = np.asarray(x, object)
+            return validate_data(self, array, reset=reset, dtype=None, ensure_all_finite=False)
         finite = "allow-nan" if allow_nan else True
-        array = validate_data(self, x, reset=reset, ensure_all_finite=finite)
-        names = getattr(self, "feature_names_in_", None)
-        return array if names is None else pd.DataFrame(array, columns=names)
+        return validate_data(self, x, reset=reset, ensure_all_finite=finite)
 
     def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
-        tables.require_same_order(x, y)
-        if isinstance(y := tables.as_pandas(y), pd.Series):
-            tables.refuse_missing("y", y.to_numpy())
+        if isinstance(y, pd.Series):
+            arrays.refuse_missing("y", y)
         y = validate_data(self, y=y, **options)
         check_consistent_length(x := self._inputs(x, reset=True), y)
         return x, y
 
 
-def _holds_text(x: Any) -> bool:
+def _holds_labels_or_dates(x: Any) -> bool:
     is_mixed = isinstance(x, list) or getattr(x, "dtype", np.dtype(float)).kind in "OU"
-    return is_mixed and any(isinstance(value, str) for value in np.asarray(x, object).flat)
+    kinds = str | datetime.date | datetime.time
+    return is_mixed and any(isinstance(value, kinds) for value in np.asarray(x, object).flat)
 
 
 class _Chosen(_Estimator):
@@ -110,7 +118,7 @@ class _Chosen(_Estimator):
         self.random_state = random_state
         self.progress = progress
 
-    def _sample(self, x: Any, y: np.ndarray, are_labels: bool, seed: int) -> Any:
+    def _sample(self, x: Any, y: Any, are_labels: bool, seed: int) -> Any:
         prior = HierarchicalPrior("layer") if self.prior is None else self.prior
         likelihood = Classification() if are_labels else Regression()
         return fit(
@@ -141,23 +149,22 @@ class _Automatic(_Estimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _sample(self, x: Any, y: np.ndarray, are_labels: bool, seed: int) -> Any:
+    def _sample(self, x: Any, y: Any, are_labels: bool, seed: int) -> Any:
         likelihood = Classification() if are_labels else auto.NOISE
         return auto.fit_table(x, y, likelihood, self.effort, seed, self.progress)
 
 
 class _Regressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
-    def fit(self, X: Any, y: Any) -> Self:
-        """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
-        if isinstance(y := tables.as_pandas(y), pd.Series) and not pd.api.types.is_numeric_dtype(
-            y.infer_objects()
-        ):
+    def _fit(self, x: Any, y: Any, seed: int) -> None:
+        if isinstance(y, pd.Series) and len(y) and Targets(y).holds_text:
             other = "Auto" * isinstance(self, _Automatic) + "BNNClassifier"
-            raise ValueError(f"y has the dtype {y.dtype}. For class labels, use {other}.")
-        if not (isinstance(y, pd.DataFrame | np.ndarray) and y.ndim == 2 and y.shape[1] > 1):
-            return self._fit(*self._checked(X, y, y_numeric=True, multi_output=True), False)
-        tables.require_same_order(X, y)  # scikit-learn would refuse a gap among several targets
-        return self._fit(self._inputs(X, reset=True), tables.as_targets(y), are_labels=False)
+            raise ValueError(f"y holds text, such as {y.iloc[0]!r}. For class labels, use {other}.")
+        if isinstance(y, pd.DataFrame | np.ndarray) and y.ndim == 2 and y.shape[1] > 1:
+            x = self._inputs(x, reset=True)  # y keeps its names, and may have missing entries
+        else:
+            y = arrays.as_numbers("y", y) if isinstance(y, pd.Series) else y
+            x, y = self._checked(x, y, y_numeric=True, multi_output=True)
+        self.result_ = self._sample(x, y, False, seed)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and with `return_std` also the sd of y, noise included."""
@@ -166,15 +173,12 @@ class _Regressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
 
 
 class _Classifier(_Paired, ClassifierMixin, _Estimator):
-    def fit(self, X: Any, y: Any) -> Self:
-        """Sample the posterior. A run that fails a check gives a `SamplingWarning`."""
+    def _fit(self, x: Any, y: Any, seed: int) -> None:
         if isinstance(y, pd.Series):
-            tables.as_labels("y", y)
-        X, y = self._checked(X, y)
+            arrays.as_labels("y", y)
+        x, y = self._checked(x, y)
         check_classification_targets(y)
-        self._fit(X, y, are_labels=True)
-        self.classes_ = np.unique(y)
-        return self
+        self.result_, self.classes_ = self._sample(x, y, True, seed), np.unique(y)
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest labels."""
@@ -214,10 +218,11 @@ class BNNClassifier(_Classifier, _Chosen):
 class AutoBNNRegressor(_Regressor, _Automatic):
     """Bayesian networks for a table, with nothing to choose. It whitens X and y itself.
 
-    X may hold numbers, categories, text, dates and gaps. It samples two networks, each with
-    Student-t noise that depends on X. Training rows, left out in turn, give their weights and
-    calibrate the intervals. A y with many ties gets constant, normal noise. The table's size fixes
-    the sampler and its effort. Save it with `pickle`, or for any later release with `result_.save`.
+    X may hold numbers, categories, text, dates and missing values. It samples two networks, each
+    with Student-t noise that depends on X. Training rows, left out in turn, give their weights, and
+    widen the intervals if they cover too few. A y with many ties gets constant, normal noise. The
+    table's size fixes the sampler and its effort. Save it with `pickle`, or for any later release
+    with `result_.save`.
 
     Args:
         effort: A factor on the sampling, and so on its time.

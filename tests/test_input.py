@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import bnnz
-from bnnz._core.encoding import Numbers
 from bnnz._running.preparation import prepare
+from bnnz._tables.encoding import Numbers
 from tests.problems import fit
 
 X = pd.DataFrame({"a": [1.0, 2, 4, 3], "b": [0.5, 0.1, 0.2, 0.9]})

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -12,6 +13,7 @@ from sklearn.utils.estimator_checks import (
     check_dataframe_column_names_consistency,
     parametrize_with_checks,
 )
+from sklearn.utils.validation import check_is_fitted
 
 import bnnz
 from bnnz.sklearn import AutoBNNClassifier, AutoBNNRegressor, BNNClassifier, BNNRegressor
@@ -91,3 +93,25 @@ def test_data_that_skipped_the_pipeline_warn():
     pipeline.predict(3 * raw)
     with pytest.warns(UserWarning, match="column 1 of x.* Check its units"):
         pipeline[-1].result_.predict(raw)
+
+
+def test_targets_are_matched_by_name():
+    y = pd.DataFrame({"u": PROBLEM.y, "v": -3 * PROBLEM.y})
+    result = BNNRegressor(**CHEAP).fit(X, y).result_
+    assert result.score(X, y[["v", "u"]]) == result.score(X, y)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y"), [(BNNRegressor(**CHEAP), PROBLEM.y), (BNNClassifier(**CHEAP), LABELS)]
+)
+def test_a_fit_that_raises_leaves_the_estimator_as_it_was(estimator, y):
+    bad = X.rename(columns=str.upper).assign(extra=np.nan)
+    with pytest.raises(ValueError, match="'extra'"):
+        estimator.fit(bad, y)
+    with pytest.raises(NotFittedError):
+        check_is_fitted(estimator)
+    before = estimator.fit(X, y).predict(X)
+    with pytest.raises(ValueError, match="'extra'"):
+        estimator.fit(bad, y)
+    np.testing.assert_array_equal(estimator.predict(X), before)
+    assert "feature_names_in_" not in vars(estimator.fit(X.to_numpy(), y))

@@ -1,4 +1,4 @@
-"""Errors, checked and scaled data, and the temperature."""
+"""Errors, the temperature, and the archive format."""
 
 import warnings
 

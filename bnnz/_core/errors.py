@@ -1,10 +1,12 @@
 """The package's error and warning, and the checks that settings share."""
 
+import contextlib
 import inspect
 import math
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from numbers import Integral, Real
 from pathlib import Path
 
@@ -17,8 +19,25 @@ class SamplingWarning(UserWarning):
     """A run gave a result that failed a check. `Result.diagnose` has the details."""
 
 
+_GIVEN: ContextVar[set[str] | None] = ContextVar("given", default=None)
+
+
+@contextlib.contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Within this, `warn` drops repeats, such as those from the members of an ensemble."""
+    token = _GIVEN.set(set() if (given := _GIVEN.get()) is None else given)
+    try:
+        yield
+    finally:
+        _GIVEN.reset(token)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, and name as the source the nearest line outside bnnz."""
+    if (given := _GIVEN.get()) is not None:
+        if message in given:
+            return
+        given.add(message)
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "bnnz":
         frame, level = frame.f_back, level + 1

@@ -11,9 +11,9 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
-from bnnz._core.bundles import Absent, Bundle
-from bnnz._core.encoding import Encoding
 from bnnz._model import observed
+from bnnz._tables.bundles import Absent, Bundle
+from bnnz._tables.encoding import Encoding
 
 Model = Callable[..., Any]
 _TARGETS = ("y", "obs")  # the usual names of the argument that is observed

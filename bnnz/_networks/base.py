@@ -8,8 +8,9 @@ from typing import Any, get_args
 import jax
 import numpy as np
 
-from bnnz._core.encoding import Labels
 from bnnz._networks.likelihoods import Likelihood
+from bnnz._tables.labels import Labels
+from bnnz._tables.reading import Targets
 
 Model = Callable[..., Any]
 
@@ -54,7 +55,7 @@ class BuiltIn(abc.ABC):
         """How it takes its data."""
 
     @abc.abstractmethod
-    def _adapted(self, y: Any) -> tuple[Model, Labels | None]:
+    def _adapted(self, y: Targets) -> tuple[Model, Labels | None]:
         """See `adapted`."""
 
     @abc.abstractmethod
@@ -82,7 +83,7 @@ class Network(BuiltIn):
             dims={"y": ("row", "output"), **self.likelihood._dims},
         )
 
-    def _adapted(self, y: Any) -> tuple[Model, Labels | None]:
+    def _adapted(self, y: Targets) -> tuple[Model, Labels | None]:
         likelihood, labels = self.likelihood._adapted(y)
         return _with_likelihood(self, likelihood), labels
 
@@ -106,7 +107,7 @@ def conventions_of(model: Model) -> Conventions:
     return model._conventions() if isinstance(model, BuiltIn) else Conventions()
 
 
-def adapted(model: Any, y: Any) -> tuple[Model, Labels | None]:
+def adapted(model: Any, y: Targets) -> tuple[Model, Labels | None]:
     """The model with what it takes from the user's y filled in, and any classes that it found."""
     return model._adapted(y) if isinstance(model, BuiltIn) else (model, None)
 

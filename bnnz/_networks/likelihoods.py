@@ -12,11 +12,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from bnnz._core import tables
-from bnnz._core.encoding import Labels
 from bnnz._core.errors import require_count, require_flag, require_positive
 from bnnz._core.records import stored_as
 from bnnz._networks.priors import gamma_scale
+from bnnz._tables.labels import Labels
+from bnnz._tables.reading import Targets
 
 # From the first share of the noise's variance on, its prior widens intervals by half or more. The
 # second is beyond any posterior, and so shows a fit that left the prior out.
@@ -69,12 +69,12 @@ class Likelihood(abc.ABC):
         """Whether `_adapted` has anything to fill in."""
         return False
 
-    def _adapted(self, y: Any) -> tuple["Likelihood", Labels | None]:
+    def _adapted(self, y: Targets) -> tuple["Likelihood", Labels | None]:
         """Check the user's y. Return this likelihood as it applies to them, and any classes."""
         try:
-            targets = tables.as_targets(y)
+            targets = y.numbers
         except ValueError as error:
-            if not tables.holds_text("y", y):
+            if not y.holds_text:
                 raise
             advice = "For class labels, use likelihood=Classification()."
             raise ValueError(f"{error} {advice}") from None
@@ -164,9 +164,9 @@ class Regression(Likelihood):
     def _rescales_targets(self) -> bool:
         return self.positive
 
-    def _adapted(self, y: Any) -> tuple[Likelihood, Labels | None]:
+    def _adapted(self, y: Targets) -> tuple[Likelihood, Labels | None]:
         found = super()._adapted(y)
-        if self.positive and (outside := (targets := tables.as_targets(y)) <= 0).any():
+        if self.positive and (outside := (targets := y.numbers) <= 0).any():
             row = int(np.argwhere(outside)[0, 0])
             raise ValueError(
                 f"y is {targets[row]} in row {row}, but positive=True needs values above zero. "
@@ -259,7 +259,7 @@ class Classification(Likelihood):
     def _needs_targets(self) -> bool:
         return self.num_classes is None
 
-    def _adapted(self, y: Any) -> tuple[Likelihood, Labels]:
+    def _adapted(self, y: Targets) -> tuple[Likelihood, Labels]:
         labels = Labels.learn(y, self.num_classes)
         return dataclasses.replace(self, num_classes=len(labels.classes)), labels
 

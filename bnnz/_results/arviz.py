@@ -8,7 +8,6 @@ import numpy as np
 
 from bnnz._backends.base import traits_of
 from bnnz._compile.blocks import take
-from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import warn
 from bnnz._model import tempering
 from bnnz._model.inspection import require_unchanged
@@ -17,6 +16,8 @@ from bnnz._results import replicas
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.mixture import require_response
 from bnnz._results.parts import Parts
+from bnnz._tables.encoding import Encoding, Numbers
+from bnnz._tables.labels import Labels
 from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.rows import head
 from bnnz._target.target import Target, map_points

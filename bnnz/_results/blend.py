@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnz._core.encoding import Labels, Numbers
 from bnnz._results.mixture import Mixture
+from bnnz._tables.encoding import Numbers
+from bnnz._tables.labels import Labels
 
 
 class _Member(NamedTuple):

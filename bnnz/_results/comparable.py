@@ -5,9 +5,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bnnz._core.encoding import Encoding, Labels
 from bnnz._core.errors import warn
 from bnnz._model.inspection import require_unchanged
+from bnnz._tables.encoding import Encoding
+from bnnz._tables.labels import Labels
 from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.target import Target
 

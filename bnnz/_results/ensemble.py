@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
-from bnnz._core import archive, tables
-from bnnz._core.errors import SamplingWarning, require_choice, warn
+from bnnz._core import archive
+from bnnz._core.errors import SamplingWarning, each_warning_once, require_choice, warn
 from bnnz._diagnostics import settling
 from bnnz._diagnostics.report import Report, combined
 from bnnz._results import importance, scores, storage
@@ -20,6 +20,8 @@ from bnnz._results.calibrated import Calibration
 from bnnz._results.comparable import require_comparable
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result
+from bnnz._tables import arrays, frames, pairing
+from bnnz._tables.reading import Table
 
 _NEGLIGIBLE = 1e-9  # a member with less weight is left out of predictions
 
@@ -107,7 +109,14 @@ class Ensemble:
         self, x: Any, site: str | None = None, calibration: Calibration | None = None
     ) -> Prediction:
         kept = self._shares > _NEGLIGIBLE
-        parts = [r.predict(x, site=site) for r in itertools.compress(self._results.values(), kept)]
+        tables: dict[Any, Table] = {}  # members that read x alike share one reading
+        parts = []
+        with each_warning_once():
+            for result in itertools.compress(self._results.values(), kept):
+                encoding = result._encoding.x
+                if (key := (encoding.reader, encoding.allow_nan)) not in tables:
+                    tables[key] = encoding.read(x)
+                parts.append(result.predict(tables[key], site=site))
         encodings = [part._encoding for part in parts]
         mixtures: list[Any] = [part._mixture for part in parts]
         blend = Blend(mixtures, encodings, self._shares[kept])
@@ -117,8 +126,8 @@ class Ensemble:
 
     def score(self, x: Any, y: Any, *, site: str | None = None) -> dict[str, float]:
         """The scores of `Result.score`, for the mixture."""
-        tables.require_same_order(x, y)
-        return scores.score(self.predict(tables.inputs_for(x, y), site=site), y)
+        pairing.require_same_order(x, y)
+        return scores.score(self.predict(frames.inputs_for(x, y), site=site), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """The table of `Result.importance`, for the mixture."""
@@ -179,7 +188,7 @@ def _shares(what: str, numbers: Any, names: list[Any]) -> np.ndarray:
         if numbers.keys() != set(names):
             raise ValueError(f"{what} must have the names {names}, not {list(numbers)}.")
         numbers = [numbers[name] for name in names]
-    values = tables.as_numbers(what, numbers).astype(float)
+    values = arrays.as_numbers(what, numbers).astype(float)
     if values.shape != (len(names),) or values.min() < 0 or not values.any():
         raise ValueError(
             f"{what} must be {len(names)} numbers, none negative and not all zero, not {numbers}."

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bnnz._core.encoding import Labels, Read
 from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction, count_points, some_means
 from bnnz._results.unknown_inputs import completions
+from bnnz._tables.labels import Labels
+from bnnz._tables.reading import Table
 
 _NUM_DRAWS = 100
 _MOST_ROWS, _LEAST_PAIRS = 2000, 1000  # few rows are shuffled several times, to make so many pairs
@@ -32,13 +33,10 @@ def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd
         rows = rows[rng.choice(len(rows), _MOST_ROWS, replace=False)]
     table, unit = rows.reshape(len(rows), -1), _unit(parts)
 
-    sources = encoding.reader.sources if encoding.reader else encoding.columns
-    places, names = pd.factorize(
-        pd.Index(list(sources or range(table.shape[1])), tupleize_cols=False)
-    )
+    places, names = pd.factorize(pd.Index(list(encoding.sources), tupleize_cols=False))
 
     def means(table: np.ndarray) -> np.ndarray:
-        prediction = predict(Read(table.reshape(rows.shape)))
+        prediction = predict(Table(table.reshape(rows.shape)))
         found = some_means(prediction, min(_NUM_DRAWS, count_points(prediction)))
         return found.reshape(*found.shape[:2], -1).astype(float) / unit
 

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from bnnz._backends.base import Backend, Outcome
-from bnnz._core import records, tables
-from bnnz._core.encoding import Encoding
+from bnnz._core import records
 from bnnz._diagnostics.contours import Contours
 from bnnz._model.inspection import require_unchanged
+from bnnz._tables import pairing
+from bnnz._tables.encoding import Encoding
 from bnnz._target.target import Target
 
 
@@ -40,7 +41,7 @@ class Parts(NamedTuple):
 
     def target_on(self, x: Any, y: Any) -> Target:
         """The target, for more sampling, if these are its data and the model is unchanged."""
-        tables.require_same_order(x, y)
+        pairing.require_same_order(x, y)
         for name, table in (("x", x), ("y", y)):
             given, fitted = getattr(self.encoding, name).encode(table), getattr(self.target, name)
             if given.shape != fitted.shape or not np.allclose(

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import elementwise
 
-from bnnz._core import tables
-from bnnz._core.encoding import Labels, Numbers
 from bnnz._core.errors import require_count, require_flag, require_fraction, require_seed
 from bnnz._core.memory import require_memory
 from bnnz._results.blend import Blend
 from bnnz._results.calibrated import Sharpened, Stretched
 from bnnz._results.mixture import Mixture
+from bnnz._tables import pairing
+from bnnz._tables.encoding import Numbers
+from bnnz._tables.labels import Labels
 
 _FALLBACK_DRAWS = 4000
 
@@ -85,7 +86,7 @@ class Prediction:
 
         An entry that is masked or missing is left out, so a row with no other has 0.
         """
-        tables.check_pairing(self._rows.index, y, refuses=False)
+        pairing.check_pairing(self._rows.index, y, refuses=False)
         return self._log_prob(y, self._seen(y))
 
     def sample(self, n: int, seed: int = 0, *, noise: bool = True) -> np.ndarray:
@@ -111,7 +112,7 @@ class Prediction:
     def _seen(self, y: Any) -> np.ndarray | None:
         """Check y, and find the entries that no model's mask hides. None means all."""
         targets = self._encoding.encode(self._rows.pick(y))
-        tables.require_equal_rows(self._mixture.shape[0], len(targets))
+        pairing.require_equal_rows(self._mixture.shape[0], len(targets))
         masks = [mask for find in self._rows.masks if (mask := find(y)) is not None]
         masks += [~gaps] if (gaps := np.isnan(targets)).any() else []
         seen = np.all(masks, axis=0) if masks else None

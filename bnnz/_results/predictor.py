@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from bnnz._core import tables
 from bnnz._results import new_rows, unknown_inputs
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.mixture import PRIOR_TEMPERATURE
 from bnnz._results.prediction import Prediction, Rows
 from bnnz._results.sites import Site
+from bnnz._tables import scale_checks
 
 
 def predict_site(
@@ -21,14 +21,16 @@ def predict_site(
     if weights is None:
         count = len(next(iter(points.values())))
         weights = np.full(count, 1 / count)
-    inputs = encoding.x.encode(x)
+    table = encoding.x.read(x)
+    inputs = encoding.x.encode(table)
     dropped = new_rows.fresh_sites(target, inputs, fresh)
     new_rows.require_rows(target, inputs, bool(dropped))
-    encoding.x.warn_if_far(inputs, target.x)
+    scale_checks.warn_if_far(encoding.x, inputs, target.x)
+    scale_checks.warn_if_constants_vary(encoding.x, table.numbers)
     points = {name: values for name, values in points.items() if name not in dropped}
     if dropped and target.temperature.prior != 1:
         points[PRIOR_TEMPERATURE] = np.full(len(weights), target.temperature.prior)
-    rows = Rows(tables.index_of(x), (partial(_seen, site, inputs, not dropped),), site.own_targets)
+    rows = Rows(table.row_index, (partial(_seen, site, inputs, not dropped),), site.own_targets)
     if encoding.x.unknown_in(inputs) is None:
         return Prediction(make_mixture(target, points, weights, inputs), encoding.y, rows)
     blend = unknown_inputs.averaged(target, points, weights, inputs, encoding.y)

@@ -14,8 +14,7 @@ from bnnz._backends.base import Backend, Outcome, traits_of
 from bnnz._backends.evidence.nested_run import reweigh
 from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
-from bnnz._core import archive, tables
-from bnnz._core.encoding import Encoding
+from bnnz._core import archive
 from bnnz._core.errors import SamplingWarning, require_flag, warn
 from bnnz._core.temperature import Temperature
 from bnnz._diagnostics.evidence import effective_size
@@ -28,6 +27,8 @@ from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction
 from bnnz._results.predictor import predict_site
 from bnnz._results.sites import Site, find_site
+from bnnz._tables import frames, pairing
+from bnnz._tables.encoding import Encoding
 from bnnz._target.discrete import with_discrete
 from bnnz._target.target import Target, map_points
 
@@ -176,8 +177,8 @@ class Result:
             `accuracy`; `cross_entropy`; `brier`, summed over the classes; and `ece`, the expected
             calibration error of the top class in ten equal bins.
         """
-        tables.require_same_order(x, y)
-        rows = tables.inputs_for(x, y)
+        pairing.require_same_order(x, y)
+        rows = frames.inputs_for(x, y)
         return scores.score(self.predict(rows, draws=draws, site=site, fresh=fresh), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:

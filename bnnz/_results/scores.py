@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bnnz._core.encoding import Labels
 from bnnz._results.prediction import Prediction
+from bnnz._tables.labels import Labels
 
 _CALIBRATION_BINS = 10
 
@@ -40,7 +40,7 @@ def targets(prediction: Prediction, y: Any) -> np.ndarray:
     encoded = encoding.encode(y)
     if isinstance(encoding, Labels):
         return encoded.ravel()
-    return encoding.read(y).reshape(encoded.shape)
+    return encoding.read(y).numbers.reshape(encoded.shape)
 
 
 def counted(prediction: Prediction, y: Any) -> np.ndarray:

@@ -9,13 +9,14 @@ import numpy as np
 from numpyro.primitives import Messenger
 
 from bnnz._compile.cache import jit_once
-from bnnz._core import tables
-from bnnz._core.bundles import Bundle
-from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._model import observed
 from bnnz._model.adapters import Adapter
 from bnnz._model.execution import SUMMED, execute, from_values, probing
 from bnnz._model.inspection import inspect_model, require_unchanged
+from bnnz._tables import arrays, frames
+from bnnz._tables.bundles import Bundle
+from bnnz._tables.encoding import Encoding, Numbers
+from bnnz._tables.labels import Labels
 from bnnz._target.data_checks import some_points, with_rows
 from bnnz._target.target import Target, Values
 
@@ -41,10 +42,10 @@ class Site(NamedTuple):
             key = self.whole.reader.sources[self.columns[0]]
             if self.whole.reader.sources.count(key) == len(self.columns) and key in y:
                 return y[key]
-        elif tables.as_array("y", y)[0:1].size == len(self.columns):
+        elif frames.as_array("y", y)[0:1].size == len(self.columns):
             names = self.whole.columns
-            return tables.match_columns("y", y, names and tuple(names[i] for i in self.columns))
-        table = dataclasses.replace(self.whole, allow_nan=True).read(y)
+            return frames.match_columns("y", y, names and tuple(names[i] for i in self.columns))
+        table = dataclasses.replace(self.whole, allow_nan=True).read(y).numbers
         own = table.reshape(len(table), -1)[:, self.columns]
         return own.reshape(len(table), *self.encoding.y.row_shape)
 
@@ -109,7 +110,7 @@ def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
     columns, y = found[matches[0]], np.asarray(target.y)
     row = np.nan_to_num(y[0]).ravel()
     model = _OneSite(target.program.model, matches[0], tuple(columns), tuple(row), y.shape[1:])
-    own = tables.drop_unit_column(y.reshape(len(y), -1)[:, columns])
+    own = arrays.drop_unit_column(y.reshape(len(y), -1)[:, columns])
     program = inspect_model(model, target.x, own)
     assert program.response is not None
     part: Numbers | Labels = Numbers(

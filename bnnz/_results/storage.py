@@ -16,8 +16,6 @@ import numpy as np
 from bnnz._backends.base import Backend, Outcome
 from bnnz._compile.blocks import take
 from bnnz._core import archive
-from bnnz._core.bundles import Absent
-from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.records import flatten, rebuild, typed
 from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model, require_model, require_unchanged
@@ -25,11 +23,15 @@ from bnnz._networks.base import BuiltIn, adapted, conventions_of, unadapted
 from bnnz._results import shared_data
 from bnnz._results.calibrated import Calibration
 from bnnz._results.parts import Parts
+from bnnz._tables.bundles import Absent
+from bnnz._tables.encoding import Encoding, Numbers
+from bnnz._tables.labels import Labels
+from bnnz._tables.reading import Targets
 from bnnz._target.data_checks import some_points, weights_in
 from bnnz._target.identity import Identity, identify
 from bnnz._target.target import Target
 
-KIND, VERSION = "bnnz result", 2
+KIND, VERSION = "bnnz result", 3
 _NUM_PROBES = 4
 _TYPES = {
     "network": BuiltIn | None,
@@ -161,7 +163,7 @@ def _parts(path: Path, content: Any, model: Any) -> Parts:
             "in load(path, model=my_model)."
         )
     elif conventions_of(model).needs_targets and isinstance(encoding.y, Labels):
-        model = adapted(model, encoding.y.classes)[0]
+        model = adapted(model, Targets(encoding.y.classes))[0]
     readers = (getattr(part, "reader", None) for part in (encoding.x, encoding.y))
     require_model(model, *(not isinstance(reader, Absent) for reader in readers))
     try:

@@ -4,9 +4,10 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from bnnz._compile.blocks import take
-from bnnz._core.encoding import Labels, Numbers
 from bnnz._results.blend import Blend
 from bnnz._results.blockwise import make_mixture
+from bnnz._tables.encoding import Numbers
+from bnnz._tables.labels import Labels
 from bnnz._target.target import Target
 
 _NUM_DONORS = 16

@@ -1,124 +1,162 @@
 """Learn how a model wants its tables: the kind and shape of y, and the rows that count."""
 
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from bnnz._core import tables
-from bnnz._core.encoding import Encoding, Labels, Numbers, Read
 from bnnz._core.errors import warn
 from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model
 from bnnz._model.program import Response
-from bnnz._networks.base import adapted, conventions_of
+from bnnz._networks.base import Conventions, adapted, conventions_of
+from bnnz._tables import scale_checks
+from bnnz._tables.encoding import Encoding, Numbers
+from bnnz._tables.labels import Labels
+from bnnz._tables.reading import Table, Targets
 from bnnz._target.data_checks import observes_inputs, some_points, weights_in, with_rows
 from bnnz._target.rows import SIZE_ERRORS
 from bnnz._target.target import Target
 
 
 def encoded(
-    model: Callable[..., Any], x: Read, x_encoding: Numbers, y: Any, whiten: bool, allow_nan: bool
+    model: Callable[..., Any], x: Table, y: Table | Targets, whiten: bool
 ) -> tuple[Target, Encoding]:
     """The model on the encoded tables, and their encoding."""
-    inputs, weights, trial = x_encoding.encode(x), None, None
-    if isinstance(y, Read):  # a dict or None, which stays as it is
-        packed = Numbers("y", None, y.numbers.shape[1:], reader=y.reader)
-        allow_nan = allow_nan or y.numbers.shape[1] > 1
-        y_encoding: Numbers | Labels | None = dataclasses.replace(packed, allow_nan=allow_nan)
-    else:
-        model, y_encoding = adapted(model, y)
-    rescales = conventions_of(model).rescales_targets
-    if y_encoding is None:
-        plain, trial = _trial(model, x_encoding, inputs, y, allow_nan)
-        response = trial.program.response
-        if response and response.is_weighted:
-            weights = weights_in(trial, some_points(trial, 1)[0])
-        if whiten and not trial.program.is_built_in and observes_inputs(trial):
-            warn(
-                "The model observes x, whose density then counts in standardised units. So its "
-                "evidence compares only with that of other models under standardize=True."
-            )
-        # A factor of y has no known Jacobian.
-        whitens_y = whiten and not trial.program.likelihood_factors
-        y_encoding = _encode_targets(plain, response, y, weights, whitens_y)
-        if whiten and isinstance(y_encoding, Numbers) and rescales:
-            y_encoding = y_encoding.rescaling(plain.read(y))
-    encoding = Encoding(x_encoding, y_encoding)
-    if trial and weights is not None and whiten:
-        encoding = _whitened_by_weights(trial, encoding, x, y, weights)
-        inputs = encoding.x.encode(x)
-    targets = encoding.y.encode(y)
-    encoding.x.warn_if_rounded(x.numbers, inputs)
-    encoding.x.warn_if_squeezed(x.numbers, weights)
+    model, labels = adapted(model, y) if isinstance(y, Targets) else (model, None)
+    conventions = conventions_of(model)
+    forms = itertools.product(_input_forms(x, conventions, whiten), _target_forms(y, labels))
+    target, encoding = _in_accepted_form(model, x, y, [Encoding(*form) for form in forms])
+    weights = None
+    if isinstance(y, Targets) and labels is None:
+        if (response := target.program.response) and response.is_weighted:
+            weights = weights_in(target, some_points(target, 1)[0])
+        target, encoding = _fitted_to_response(model, target, encoding, x, y, weights, whiten)
+    scale_checks.warn_if_rounded(encoding.x, x.numbers, np.asarray(target.x))
+    scale_checks.warn_if_squeezed(encoding.x, x.numbers, weights)
     if isinstance(encoding.y, Numbers):
-        encoding.y.warn_if_rounded(numbers := encoding.y.read(y), targets)
-        if not rescales:
-            encoding.y.warn_if_squeezed(numbers, weights)
-    if trial and trial.y.dtype == targets.dtype:  # its program serves
-        return Target(trial.program, *jax.device_put((inputs, targets))), encoding
-    return _target(model, encoding, inputs, targets), encoding
+        scale_checks.warn_if_rounded(encoding.y, y.numbers, np.asarray(target.y))
+        if not conventions.rescales_targets:
+            scale_checks.warn_if_squeezed(encoding.y, y.numbers, weights)
+    return target, encoding
 
 
-def _target(model: Callable[..., Any], encoding: Encoding, x: np.ndarray, y: np.ndarray) -> Target:
+def _input_forms(x: Table, conventions: Conventions, whiten: bool) -> list[Numbers]:
+    """Integers go in as floats, whose arithmetic cannot overflow, unless they serve as indices."""
+    shape, takes_integers = conventions.row_shape(x.numbers), conventions.takes_integers
+    form = Numbers("x", x.columns, shape, takes_integers, reader=x.reader, allow_nan=x.allow_nan)
+    if whiten and not takes_integers:
+        return [form.whitening(x.numbers)]
+    if takes_integers or x.numbers.dtype.kind == "f":
+        return [form]
+    return [form, dataclasses.replace(form, keeps_integers=True)]
+
+
+def _target_forms(y: Table | Targets, labels: Labels | None) -> list[Numbers | Labels]:
+    """A y of one column goes in as a vector, unless the model takes only the column."""
+    if labels is not None:
+        return [labels]
+    if isinstance(y, Table):
+        allow_nan = y.allow_nan or y.numbers.shape[1] > 1
+        return [Numbers("y", None, y.numbers.shape[1:], reader=y.reader, allow_nan=allow_nan)]
+    if y.shape[1:] == (1,):
+        return [Numbers("y", None, shape, True, allow_nan=y.allow_nan) for shape in ((), (1,))]
+    return [
+        Numbers("y", y.columns if y.shape[1:] else None, y.shape[1:], True, allow_nan=y.allow_nan)
+    ]
+
+
+def _in_accepted_form(
+    model: Callable[..., Any], x: Table, y: Table | Targets, forms: list[Encoding]
+) -> tuple[Target, Encoding]:
+    """The model on the data in the first of these forms that it can be traced with.
+
+    There are several only for integer inputs or a y of shape (n, 1). Nothing but the model's own
+    code can say whether it indexes with the one, or slices the other.
+    """
+
+    def traced(form: Encoding) -> tuple[Target, Encoding]:
+        targets = y if isinstance(y, Table) or isinstance(form.y, Labels) else _stand_in(y)
+        return _target(model, form, form.x.encode(x), form.y.encode(targets)), form
+
+    for form in forms[:-1]:
+        with contextlib.suppress(*SIZE_ERRORS, AttributeError):
+            return traced(form)
+    return traced(forms[-1])
+
+
+def _stand_in(y: Targets) -> Table:
+    """Numbers to trace with, before it is known whether y holds labels or will be standardised."""
+    if y.holds_text:
+        return Table(np.zeros(y.shape, int))
+    limit = np.finfo(np.float32).max
+    return Table(np.clip(y.numbers, -limit, limit) if y.numbers.dtype.kind == "f" else y.numbers)
+
+
+def _target(model: Callable[..., Any], encoding: Encoding, x: Any, y: np.ndarray) -> Target:
     if np.isnan(y).all(axis=0).any():
         raise ValueError("A column of y has no value in any row. Drop it.")
     return Target(inspect_model(for_tables(model, encoding, y), x, y), *jax.device_put((x, y)))
 
 
-def _trial(
-    model: Callable[..., Any], x_encoding: Numbers, inputs: np.ndarray, y: Any, allow_nan: bool
-) -> tuple[Numbers, Target]:
-    """The model on y as it stands: one column as a vector, or else as the column that it was."""
-    is_text = tables.holds_text("y", y)
-    given = np.zeros(np.shape(y), int) if is_text else tables.as_targets(y, allow_nan)
-    row_shape = tables.drop_unit_column(given).shape[1:]
-    names = tables.column_names(y) if row_shape else None
-    plain = Numbers("y", names, row_shape, True, allow_nan=allow_nan)
-    limit = np.finfo(np.float32).max  # larger values may yet be standardised
-    given = np.clip(given, -limit, limit) if given.dtype.kind == "f" else given
-    try:
-        return plain, _target(model, Encoding(x_encoding, plain), inputs, plain.encode(given))
-    except (*SIZE_ERRORS, AttributeError):
-        if given.shape[1:] == row_shape:
-            raise
-    plain = dataclasses.replace(plain, row_shape=(1,))
-    return plain, _target(model, Encoding(x_encoding, plain), inputs, plain.encode(given))
+def _fitted_to_response(
+    model: Callable[..., Any],
+    trial: Target,
+    plain: Encoding,
+    x: Table,
+    y: Targets,
+    weights: np.ndarray | None,
+    whiten: bool,
+) -> tuple[Target, Encoding]:
+    """The final target and encoding, once a trace has shown which site observes y."""
+    assert isinstance(plain.y, Numbers)
+    program, inputs = trial.program, trial.x
+    if whiten and not program.is_built_in and observes_inputs(trial):
+        warn(
+            "The model observes x, whose density then counts in standardised units. So its "
+            "evidence compares only with that of other models under standardize=True."
+        )
+    whitens_y = whiten and not program.likelihood_factors  # a factor of y has no known Jacobian
+    y_encoding = _encode_targets(plain.y, program.response, y, weights, whitens_y)
+    if whiten and isinstance(y_encoding, Numbers) and conventions_of(model).rescales_targets:
+        y_encoding = y_encoding.rescaling(y.numbers)
+    encoding = Encoding(plain.x, y_encoding)
+    if weights is not None and whiten:
+        encoding = _whitened_by_weights(trial, encoding, x, y, weights)
+        inputs = jax.device_put(encoding.x.encode(x))
+    targets = encoding.y.encode(y)
+    if trial.y.dtype == targets.dtype and not np.isnan(targets).any():  # its program serves
+        return Target(program, inputs, jax.device_put(targets)), encoding
+    return _target(model, encoding, inputs, targets), encoding
 
 
 def _encode_targets(
-    plain: Numbers, response: Response | None, y: Any, weights: np.ndarray | None, whiten: bool
+    plain: Numbers, response: Response | None, y: Targets, weights: np.ndarray | None, whiten: bool
 ) -> Numbers | Labels:
     """The kind of target follows from the site that observes it."""
     if response is None:
-        plain.read(y)
         return plain
     seen = True if weights is None else weights != 0
-    if response.num_classes is not None and _has_gaps(plain, y):
-        return Labels(np.arange(response.num_classes), plain.row_shape, True, True)
     if response.num_classes is not None:
-        codes, labels = np.arange(response.num_classes), tables.as_labels("y", y)
-        if (
-            weights is not None
-            and labels.dtype.kind in "biuf"
-            and np.isin(labels[np.ravel(seen)], codes).all()
-        ):
+        codes = np.arange(response.num_classes)
+        if y.allow_nan and not y.holds_text and np.isnan(y.numbers).any():
+            return Labels(codes, plain.row_shape, has_fillers=True, allow_nan=True)
+        are_numbers = weights is not None and y.labels.dtype.kind in "biuf"
+        if are_numbers and np.isin(y.labels[np.ravel(seen)], codes).all():
             return Labels(codes, plain.row_shape, has_fillers=True)
         return dataclasses.replace(Labels.learn(y, len(codes)), row_shape=plain.row_shape)
-    targets = plain.read(y).reshape(-1, *plain.row_shape)
+    targets = y.numbers.reshape(-1, *plain.row_shape)
     _require_support(response, targets, seen)
     encoding = dataclasses.replace(plain, keeps_integers=response.discrete)
     return encoding.whitening(targets, weights) if whiten and response.unbounded else encoding
 
 
-def _has_gaps(plain: Numbers, y: Any) -> bool:
-    return plain.allow_nan and not tables.holds_text("y", y) and np.isnan(plain.read(y)).any()
-
-
 def _whitened_by_weights(
-    trial: Target, encoding: Encoding, x: Read, y: Any, weights: np.ndarray
+    trial: Target, encoding: Encoding, x: Table, y: Targets, weights: np.ndarray
 ) -> Encoding:
     """Standardise x as if each row came as often as its weight, and count y's for the Jacobian."""
     points, targets = some_points(trial, 2), encoding.y.encode(y)
@@ -129,7 +167,7 @@ def _whitened_by_weights(
     own = encoding.x.whitening(x.numbers, weights.reshape(len(weights), -1).mean(axis=1))
     final = weights_under(encoding.x)
     x_encoding = own if np.allclose(weights_under(own), final) else encoding.x
-    raw = dataclasses.replace(encoding.x, shift=None, scale=None)
+    raw = dataclasses.replace(encoding.x, shift=None, scale=None, constant=None)
     if not np.allclose(weights_under(raw, trial.y), final):
         warn(
             "The model's mask or scale is computed from x or y, and changes when they are "
@@ -148,7 +186,7 @@ def _whitened_by_weights(
 
 
 def _require_support(response: Response, targets: np.ndarray, seen: Any) -> None:
-    outside = seen & ((targets < response.lower_bound) | (response.discrete & (targets % 1 != 0)))
+    outside = seen & ((targets < response.lower_bound) | (response.discrete & (targets % 1 > 0)))
     if outside.any():
         row = int(np.argwhere(outside)[0, 0])
         raise ValueError(

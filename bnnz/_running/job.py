@@ -13,11 +13,12 @@ import numpy as np
 
 from bnnz._backends.base import Backend, as_backend, traits_of, warm_started
 from bnnz._core import archive, jax_settings, records
-from bnnz._core.encoding import Encoding, Labels, Numbers
 from bnnz._core.errors import require_seed
 from bnnz._core.temperature import Temperature, as_temperature
 from bnnz._results.result import Result
 from bnnz._running.preparation import prepare, with_start
+from bnnz._tables.encoding import Encoding, Numbers
+from bnnz._tables.labels import Labels
 from bnnz._target.identity import code_digest
 from bnnz._target.target import Target
 

@@ -8,15 +8,14 @@ import jax
 import numpy as np
 
 from bnnz._backends.base import traits_of
-from bnnz._core import tables
-from bnnz._core.columns import Columns
-from bnnz._core.encoding import Encoding, Numbers, Read, Reader
 from bnnz._core.errors import require_flag
 from bnnz._model.inspection import require_model
-from bnnz._networks.base import conventions_of
+from bnnz._networks.base import Conventions, conventions_of
 from bnnz._results.result import Result, parts_of
 from bnnz._running.encoded import encoded
-from bnnz._running.reading import read_bundle, read_inputs
+from bnnz._tables import pairing, reading
+from bnnz._tables.encoding import Encoding
+from bnnz._tables.reading import Table, Targets
 from bnnz._target.data_checks import require_gaps_observed, require_indices
 from bnnz._target.discrete import require_true_sum
 from bnnz._target.target import Target
@@ -30,37 +29,21 @@ def prepare(
         require_flag("standardize", standardize)
     require_flag("allow_nan", allow_nan)
     require_model(model, x is not None, y is not None)
-    tables.require_same_order(x, y)
+    pairing.require_same_order(x, y)
     conventions = conventions_of(model)
     if allow_nan and not conventions.takes_bundles:
         raise ValueError(
-            "A built-in network cannot take NaN. Leave out allow_nan, and fill the gaps or use "
+            "A built-in network cannot take NaN. Leave out allow_nan, and fill them in or use "
             "bnnz.sklearn.AutoBNNRegressor or AutoBNNClassifier."
         )
-    inputs = read_inputs(x, y, conventions, allow_nan)
-    if conventions.takes_bundles and (y is None or isinstance(y, Mapping)):
-        y = read_bundle("y", y, x, allow_nan or len(y or ()) > 1)
-    num_targets = len(y.numbers) if isinstance(y, Read) else len(tables.as_array("y", y))
-    tables.require_equal_rows(len(inputs.numbers), num_targets)
-    whiten = conventions.whitens if standardize is None else standardize
-    x_encoding = Numbers(
-        "x",
-        _names(x, inputs.reader),
-        conventions.row_shape(inputs.numbers),
-        keeps_integers=conventions.takes_integers,
-        reader=inputs.reader,
-        allow_nan=allow_nan or inputs.allow_nan,
+    inputs, targets = (
+        _read_inputs(x, y, conventions, allow_nan),
+        _read_targets(y, x, conventions, allow_nan),
     )
-    if whiten and not conventions.takes_integers:
-        x_encoding = x_encoding.whitening(inputs.numbers)
-    try:
-        target, encoding = encoded(model, inputs, x_encoding, y, whiten, allow_nan)
-    except (TypeError, IndexError, ValueError):
-        # Integers go in as floats, whose arithmetic cannot overflow, unless they serve as indices.
-        if whiten or inputs.numbers.dtype.kind == "f":
-            raise
-        x_encoding = dataclasses.replace(x_encoding, keeps_integers=True)
-        target, encoding = encoded(model, inputs, x_encoding, y, whiten, allow_nan)
+    num_targets = len(targets.numbers) if isinstance(targets, Table) else targets.shape[0]
+    pairing.require_equal_rows(len(inputs.numbers), num_targets)
+    whiten = conventions.whitens if standardize is None else standardize
+    target, encoding = encoded(model, inputs, targets, whiten)
     if np.isnan(target.y).any() and not target.program.is_built_in:
         require_gaps_observed(target)
     if target.program.discrete:
@@ -70,10 +53,20 @@ def prepare(
     return target, encoding
 
 
-def _names(x: Any, reader: Reader | None) -> tuple[Any, ...] | None:
-    if isinstance(reader, Columns):
-        return reader.names if reader.is_named else None
-    return tables.column_names(x)
+def _read_inputs(x: Any, y: Any, conventions: Conventions, allow_nan: bool) -> Table:
+    if isinstance(x, Table):
+        return x
+    if conventions.takes_bundles and (x is None or isinstance(x, Mapping)):
+        return reading.read_bundle("x", x, y, allow_nan)
+    if conventions.codes_categories:
+        return reading.read_categories(x)
+    return reading.read_numbers(x, allow_nan)
+
+
+def _read_targets(y: Any, x: Any, conventions: Conventions, allow_nan: bool) -> Table | Targets:
+    if conventions.takes_bundles and (y is None or isinstance(y, Mapping)):
+        return reading.read_bundle("y", y, x, allow_nan or len(y or ()) > 1)
+    return Targets(y, allow_nan)
 
 
 def with_start(target: Target, start: Any, num_chains: int) -> Target:

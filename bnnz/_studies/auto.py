@@ -22,8 +22,8 @@ from bnnz._results.result import Result
 from bnnz._results.stacking import stacking_weights
 from bnnz._running.fit import run
 from bnnz._running.job import make_job
-from bnnz._running.reading import read_columns
 from bnnz._studies import calibration
+from bnnz._tables.reading import read_columns
 
 # Heavy tails cost little on clean rows, and one surprise costs normal noise many nats.
 NOISE = Regression(heteroscedastic=True, df=5, noise_rate=1e-4)
@@ -91,7 +91,7 @@ def fit_table(
     """Fit the networks, and combine them."""
     require_positive("effort", effort)
     require_flag("progress", progress)
-    members, inputs = _members(likelihood, y), read_columns(x, takes_all=True)
+    members, inputs = _members(likelihood, y), read_columns(x, automatic=True)
     num_rows, num_inputs = inputs.numbers.shape
     jobs = {
         name: make_job(

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bnnz._core import tables
-from bnnz._core.encoding import Labels
 from bnnz._core.errors import require_count
 from bnnz._model.inspection import inspect_model
 from bnnz._results.new_rows import seen_entries
 from bnnz._results.sites import find_site
 from bnnz._running.job import Job
 from bnnz._studies.held_out import require_test
+from bnnz._tables import arrays, frames, pairing
+from bnnz._tables.labels import Labels
 from bnnz._target.rows import SIZE_ERRORS
 
 
@@ -83,16 +83,16 @@ def _named(job: Job, labels: Any, *paired: Any) -> np.ndarray:
             f"folds must be a whole number, or a label for each row, not {reprlib.repr(labels)}. "
             "From a scikit-learn splitter, label each row with the number of its test set."
         )
-    if np.any(gaps := pd.isna(tables.as_array("folds", labels))):
+    if np.any(gaps := pd.isna(frames.as_array("folds", labels))):
         raise ValueError(f"folds has no label for row {np.argmax(gaps)}. Give each row one.")
-    numbers, names = pd.factorize(tables.as_labels("folds", labels))
+    numbers, names = pd.factorize(arrays.as_labels("folds", labels))
     if len(numbers) != len(job.target.x) or len(names) < 2:
         raise ValueError(
             f"folds must give each of the {len(job.target.x)} rows one of two or more labels, but "
             f"has {len(numbers)} entries, with {len(names)} distinct."
         )
-    if (own := tables.index_of(labels)) is not None:
-        for index in map(tables.index_of, paired):
+    if (own := pairing.index_of(labels)) is not None:
+        for index in map(pairing.index_of, paired):
             if index is not None and not index.equals(own) and set(index) == set(own):
                 raise ValueError(
                     "folds has the index of x and y in another order. Pass folds.loc[x.index] to "
@@ -118,6 +118,6 @@ def _rows(name: str, table: Any, rows: np.ndarray) -> Any:
         return None
     if isinstance(table, Mapping):
         return {key: _rows(name, entry, rows) for key, entry in table.items()}
-    if isinstance(table := tables.as_pandas(table), pd.Series | pd.DataFrame):
+    if isinstance(table := frames.as_pandas(table), pd.Series | pd.DataFrame):
         return table.iloc[rows].reset_index(drop=True)
-    return tables.as_array(name, table)[rows]
+    return frames.as_array(name, table)[rows]

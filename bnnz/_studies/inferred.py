@@ -11,13 +11,14 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
-from bnnz._core.encoding import Labels
 from bnnz._core.errors import require_choice, require_flag, require_positive
 from bnnz._core.records import stored_as
 from bnnz._model import reparameterised, tempering
 from bnnz._model.execution import IN_LOOP
 from bnnz._model.inspection import require_model
 from bnnz._networks.base import BuiltIn, Conventions, adapted, conventions_of, unadapted
+from bnnz._tables.labels import Labels
+from bnnz._tables.reading import Targets
 
 # For each choice, the sites of the likelihood's temperature and of the prior's.
 _SITES = {
@@ -98,7 +99,7 @@ class InferredTemperature(BuiltIn):
         is_noise_free = _SITES[self.tempering][0] is not None  # of the floor that its prior sets
         return dataclasses.replace(conventions, advice=None) if is_noise_free else conventions
 
-    def _adapted(self, y: Any) -> tuple["InferredTemperature", Labels | None]:
+    def _adapted(self, y: Targets) -> tuple["InferredTemperature", Labels | None]:
         model, labels = adapted(self.model, y)
         return self if model is self.model else dataclasses.replace(self, model=model), labels
 

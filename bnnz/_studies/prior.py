@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from bnnz._core import tables
 from bnnz._core.errors import require_count, require_seed
 from bnnz._core.memory import require_memory
 from bnnz._model.execution import random_words
@@ -13,6 +12,7 @@ from bnnz._networks.base import conventions_of
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.prediction import Prediction, Rows
 from bnnz._running.preparation import prepare
+from bnnz._tables import frames, pairing
 from bnnz._target.origin import values_from_prior
 from bnnz._target.rows import blocks_of
 from bnnz._target.statistics import with_statistics
@@ -51,7 +51,7 @@ def prior_predictive(
     if y is None:
         if conventions_of(model).needs_targets:
             raise ValueError("The number of classes is unknown. Pass y, or give num_classes.")
-        y = np.zeros(tables.count_rows("x", x), int)
+        y = np.zeros(frames.count_rows("x", x), int)
     target, encoding = prepare(model, x, y, standardize, allow_nan)
     for name in target.program.prior_factors:
         raise ValueError(
@@ -63,4 +63,4 @@ def prior_predictive(
     points = with_statistics(target, map_points(values_from_prior, target.centred(), words), blocks)
     weights = np.full(num_draws, 1 / num_draws)
     mixture = make_mixture(target, points, weights, target.x)
-    return Prediction(mixture, encoding.y, Rows(tables.index_of(x)))
+    return Prediction(mixture, encoding.y, Rows(pairing.index_of(x)))

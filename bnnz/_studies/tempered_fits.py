@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnnz._backends.base import Backend, traits_of
-from bnnz._core import tables
 from bnnz._core.errors import SamplingError, SamplingWarning, require_positive
 from bnnz._core.temperature import Temperature
 from bnnz._results import scores
@@ -18,6 +17,7 @@ from bnnz._running.directory import Directory
 from bnnz._running.job import Job
 from bnnz._running.pool.scheduler import Ended, run_jobs
 from bnnz._studies.folds import Fold
+from bnnz._tables import frames
 
 PARTS = {"full": ("likelihood", "prior"), "likelihood": ("likelihood",), "prior": ("prior",)}
 # A fit's figures, and how those of several folds make one.
@@ -150,7 +150,7 @@ def _measure(ended: Ended, served: tuple[float, ...], test: tuple[Any, Any]) -> 
 
 
 def _describe(result: Result, test: tuple[Any, Any], seconds: float) -> Scored:
-    report, prediction = result.diagnose(), result.predict(tables.inputs_for(*test))
+    report, prediction = result.diagnose(), result.predict(frames.inputs_for(*test))
     figures = {name: value for name, value in result.diagnostics.items() if name in FIGURES}
     if result.log_evidence is not None:
         figures |= {

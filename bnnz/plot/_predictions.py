@@ -11,13 +11,12 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from bnnz._core import tables
-from bnnz._core.column_types import DATE, dates_of, kind_of
-from bnnz._core.errors import require_count
+from bnnz._core.errors import each_warning_once, require_count
 from bnnz._results import scores
 from bnnz._results.ensemble import Ensemble
 from bnnz._results.prediction import Prediction, count_points, output_names, some_means
 from bnnz._results.result import Result, parts_of
+from bnnz._tables import arrays, dates, frames, kinds, pairing
 from bnnz.plot._shared import (
     STYLES,
     add_legend,
@@ -58,8 +57,9 @@ def bands(
         prob: The bands' probability.
     """
     require_result(result, Ensemble)
-    name, values, grid, inputs = _slice(result, x, along, limits)
-    prediction = result.predict(inputs)
+    with each_warning_once():
+        name, values, grid, inputs = _slice(result, x, along, limits)
+        prediction = result.predict(inputs)
     classes, outer = prediction.classes, prediction.interval(prob)
     means = some_means(prediction, _CURVES)
     inner = np.quantile(means, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
@@ -68,8 +68,8 @@ def bands(
     )
     targets = None if y is None or classes is not None else scores.targets(prediction, y)
     if targets is not None:
-        tables.require_same_order(x, y)
-        tables.require_equal_rows(len(values), len(targets))
+        pairing.require_same_order(x, y)
+        pairing.require_equal_rows(len(values), len(targets))
     ax = given_or_new(ax)
     columns = output_names(prediction) or range(len(mean))
     labels = classes if classes is not None else columns if len(mean) > 1 else ["mean"]
@@ -84,7 +84,7 @@ def bands(
         if targets is not None:
             points = targets.reshape(len(values), -1)[:, i]
             ax.plot(values, points, marker, color="k", markersize=3, label=f"{hidden}data")
-    y_names = tables.column_names(y) or ()
+    y_names = frames.column_names(y) or ()
     y_name = str(y_names[0]) if len(y_names) == 1 else "y"
     label_axes(ax, name, y_name if classes is None else "Probability")
     if grid.dtype.kind == "M":
@@ -106,7 +106,7 @@ def calibration(result: Result | Ensemble, x: Any, y: Any, *, ax: Axes | None = 
     interval for the observed share. Intervals for counts hold more than they claim.
     """
     require_result(result, Ensemble)
-    tables.require_same_order(x, y)
+    pairing.require_same_order(x, y)
     prediction = result.predict(x)
     targets, seen = scores.targets(prediction, y), scores.counted(prediction, y)
     if prediction.classes is None:
@@ -146,7 +146,7 @@ def prior_predictive(
     means = some_means(prediction, min(num_draws, count_points(prediction)))
     if classes is None:
         num_rows = means.shape[1]
-        places = np.arange(num_rows) if x is None else np.ravel(tables.as_numbers("x", x))
+        places = np.arange(num_rows) if x is None else np.ravel(arrays.as_numbers("x", x))
         if len(places) != num_rows:
             raise ValueError(f"x must hold one number for each of the {num_rows} rows.")
         curves = np.moveaxis(means, 1, 0).reshape(num_rows, -1)
@@ -166,8 +166,8 @@ def prior_predictive(
 
 def _slice(result: Any, x: Any, along: Any, limits: Any) -> tuple[str, np.ndarray, np.ndarray, Any]:
     """The chosen input's name and values, a grid of it, and whole rows for that grid."""
-    x = pd.DataFrame(x) if isinstance(x, dict) else tables.as_pandas(x)
-    shape, names = tables.as_array("x", x).shape, list(tables.column_names(x) or ())
+    x = pd.DataFrame(x) if isinstance(x, dict) else frames.as_pandas(x)
+    shape, names = frames.as_array("x", x).shape, list(frames.column_names(x) or ())
     if len(shape) > 2:
         raise ValueError(f"x must be a table, but has shape {shape}.")
     frame, numbers = pd.DataFrame(x), list(range(math.prod(shape[1:])))
@@ -179,23 +179,26 @@ def _slice(result: Any, x: Any, along: Any, limits: Any) -> tuple[str, np.ndarra
     values, grid = _grid(name, frame.iloc[:, place], limits)
     rows = frame.iloc[[_typical_row(result, x)] * _GRID].reset_index(drop=True)
     rows.isetitem(place, grid)
+    if isinstance(grid, pd.DatetimeIndex):  # the axis shows local time
+        grid = grid.tz_localize(None).to_numpy()
     return name, values, grid, rows if names else rows.to_numpy().reshape(_GRID, *shape[1:])
 
 
-def _grid(name: str, column: pd.Series, limits: Any) -> tuple[np.ndarray, np.ndarray]:
+def _grid(name: str, column: pd.Series, limits: Any) -> tuple[np.ndarray, Any]:
     if limits is not None and np.shape(limits) != (2,):
         raise ValueError(f"limits must be a pair of numbers, not {limits!r}.")
-    if kind_of(f"Column {name!r} of x", column) == DATE:
-        column = dates_of(f"Column {name!r} of x", column)
+    where, cleaned = arrays.column_of("x", name), kinds.cleaned(column)
+    kind, date_format = kinds.kind_of(where, column, cleaned)
+    if kind == kinds.DATE:
+        column = dates.as_dates(where, cleaned, date_format)
         margin = (column.max() - column.min()) / 4
         ends = (column.min() - margin, column.max() + margin) if limits is None else limits
-        return column.to_numpy(), pd.date_range(*ends, periods=_GRID).to_numpy()
-    try:
-        values = tables.as_numbers("x", column, allow_nan=True).astype(float)
-    except ValueError as error:
-        raise ValueError(
-            f"along must be an input of numbers or dates, and {name!r} is not."
-        ) from error
+        grid = pd.date_range(*ends, periods=_GRID)
+        grid = grid.tz_localize(column.dt.tz) if grid.tz is None else grid.tz_convert(column.dt.tz)
+        return column.dt.tz_localize(None).to_numpy(), grid
+    if kind != kinds.NUMBER:
+        raise ValueError(f"along must be an input of numbers or dates, and {name!r} is not.")
+    values = kinds.as_floats(where, cleaned).to_numpy()
     least, most = np.nanmin(values), np.nanmax(values)
     margin = (most - least) / 4 or 1.0
     first, last = (least - margin, most + margin) if limits is None else limits

@@ -21,7 +21,6 @@ import jax
 from bnnz._backends.base import Backend, Outcome
 from bnnz._core import jax_settings
 from bnnz._core.child import Child
-from bnnz._core.encoding import Encoding
 from bnnz._core.errors import SamplingError
 from bnnz._core.temperature import Temperature
 from bnnz._model.inspection import inspect_model
@@ -29,6 +28,7 @@ from bnnz._results.result import parts_of
 from bnnz._running.checkpoint import seconds_spent
 from bnnz._running.fit import run
 from bnnz._running.job import Job, environment
+from bnnz._tables.encoding import Encoding
 from bnnz._target.identity import code_digest
 from bnnz._target.target import Target
 

@@ -9,9 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._core import tables
 from bnnz._core.errors import require_count
 from bnnz._core.records import stored_as
+from bnnz._tables import frames, pairing
+from bnnz._tables.arrays import as_numbers
 
 
 @stored_as("Bundle")
@@ -24,14 +25,16 @@ class Bundle:
     kinds: tuple[str, ...]
 
     @classmethod
-    def learn(cls, name: str, arrays: Mapping[Any, Any], allow_nan: bool) -> "Bundle":
-        """The layout of this dict."""
+    def learn(
+        cls, name: str, arrays: Mapping[Any, Any], allow_nan: bool
+    ) -> tuple["Bundle", np.ndarray]:
+        """The layout of this dict, and its table."""
         if not arrays:
             raise ValueError(f"{name} is an empty dict. Pass None if the model has no {name}.")
         found = _entries(name, arrays, tuple(arrays), allow_nan)
-        return cls(
-            tuple(arrays), tuple(a.shape[1:] for a in found), tuple(a.dtype.kind for a in found)
-        )
+        shapes, kinds = tuple(a.shape[1:] for a in found), tuple(a.dtype.kind for a in found)
+        bundle = cls(tuple(arrays), shapes, kinds)
+        return bundle, bundle._joined(name, found)
 
     @property
     def sources(self) -> tuple[Any, ...]:
@@ -47,10 +50,12 @@ class Bundle:
 
     def numbers(self, name: str, arrays: Any, allow_nan: bool) -> np.ndarray:
         """The table. A data frame may stand for the dict."""
-        arrays = tables.as_pandas(arrays)
+        arrays = frames.as_pandas(arrays)
         if not hasattr(arrays, "keys") or any(key not in arrays for key in self.keys):
             raise ValueError(f"{name} must be a dict with the training keys {list(self.keys)}.")
-        found = _entries(name, arrays, self.keys, allow_nan)
+        return self._joined(name, _entries(name, arrays, self.keys, allow_nan))
+
+    def _joined(self, name: str, found: list[np.ndarray]) -> np.ndarray:
         for key, shape, kind, array in zip(
             self.keys, self.row_shapes, self.kinds, found, strict=True
         ):
@@ -109,11 +114,11 @@ def _entries(name: str, arrays: Any, keys: tuple[Any, ...], allow_nan: bool) -> 
     for key in keys:
         if np.isscalar(arrays[key]):
             raise ValueError(f"{name}[{key!r}] is a single value. {advice}")
-    found = [tables.as_numbers(f"{name}[{key!r}]", arrays[key], allow_nan) for key in keys]
+    found = [as_numbers(f"{name}[{key!r}]", arrays[key], allow_nan) for key in keys]
     if len({len(array) for array in found}) > 1:
         lengths = dict(zip(keys, map(len, found), strict=True))
         raise ValueError(f"The entries of {name} have different lengths, {lengths}. {advice}")
-    indexes = [index for key in keys if (index := tables.index_of(arrays[key])) is not None]
+    indexes = [index for key in keys if (index := pairing.index_of(arrays[key])) is not None]
     if any(not index.equals(indexes[0]) and set(index) == set(indexes[0]) for index in indexes):
         raise ValueError(
             f"The entries of {name} have the same index in different orders. Sort them alike, or "
