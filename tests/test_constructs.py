@@ -1,6 +1,5 @@
 """Factors, loops, discrete latents, obs_mask, reparameterisers and params, by exact answers."""
 
-import itertools
 from functools import partial
 
 import flax.linen as nn
@@ -126,12 +125,6 @@ def test_smc_has_the_exact_answer(model, tmp_path):
     if model is walk:
         assert loaded.draws["z"].shape[1:] == X.shape
         np.testing.assert_allclose(loaded.predict(X).mean, loaded.draws["z"].mean(axis=0), atol=0.1)
-        with pytest.warns(UserWarning, match="start afresh"):
-            loaded.predict(X[:3])
-    if model is autoregression:  # from its own start, each step resting on a drawn one
-        with pytest.warns(UserWarning, match="start afresh"):
-            sds = loaded.predict(X[:2]).std
-        np.testing.assert_allclose(sds**2, [1, 1 + np.mean(loaded.draws["a"] ** 2)], rtol=0.05)
 
 
 @pytest.mark.slow
@@ -164,6 +157,45 @@ def test_a_factor_that_is_not_of_y_is_prior():
     assert densities(stated, a=1.0)[1] == pytest.approx(plain(1.0) - 1, rel=1e-5)
     with pytest.warns(UserWarning, match="'penalty' is a factor of the likelihood"):
         fit(stated, X, Y, backend="map").predict(X)
+
+
+def censored_by_a_factor(x, y=None):
+    """x holds a flag of censoring, and the time. The rows that are not censored have y."""
+    rate = numpyro.sample("rate", dist.Exponential())
+    numpyro.factor("c", jnp.where(x[:, 0] == 1, -rate * x[:, 1], 0).sum())
+    numpyro.sample("y", dist.Exponential(rate).mask(x[:, 0] == 0), obs=y)
+
+
+TIMES = np.array([0.5, 1.0, 0.7, 1.3, 3.0, 2.5])
+FLAGGED = np.c_[TIMES > 2, TIMES]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": bnnz.MAP(use_prior=False)},
+        {"backend": "hmc", "temperature": bnnz.Temperature(likelihood=0.1)},
+        {"backend": "hmc", "temperature": bnnz.Temperature(prior=0.1)},
+    ],
+)
+def test_a_factor_of_x_must_be_declared_where_its_role_matters(options):
+    with pytest.raises(ValueError, match=r"whether the factor 'c' is part of the likelihood"):
+        fit(censored_by_a_factor, FLAGGED, TIMES, **options)
+
+
+def test_a_declared_factor_is_tempered_with_the_likelihood():
+    declared = handlers.infer_config(censored_by_a_factor, lambda site: {"likelihood": True})
+    likeliest = fit(declared, FLAGGED, TIMES, backend=bnnz.MAP(use_prior=False))
+    assert likeliest.draws["rate"][0] == pytest.approx(4 / TIMES.sum(), abs=1e-3)
+    cold = fit(declared, FLAGGED, TIMES, temperature=bnnz.Temperature(likelihood=0.1))
+    posterior = stats.gamma(1 + 4 / 0.1, scale=1 / (1 + TIMES.sum() / 0.1))
+    error = posterior.std() / 200**0.5
+    assert cold.draws["rate"].mean() == pytest.approx(posterior.mean(), abs=4 * error)
+
+
+def test_a_factor_of_x_needs_no_declaration_for_the_bayes_posterior():
+    mode = fit(censored_by_a_factor, FLAGGED, TIMES, backend="map").draws["rate"][0]
+    assert mode == pytest.approx(4 / (1 + TIMES.sum()), abs=1e-3)
 
 
 def test_a_lone_factor_is_the_likelihood_of_bound_data():
@@ -213,29 +245,6 @@ def test_a_step_with_no_quantile_formula_has_the_right_gradient():
     np.testing.assert_allclose(gradient, [-(Y - z) @ z, *by_step], rtol=2e-3)
     with pytest.raises(ValueError, match="'z_innovation'"):
         target.at(bnnz.Temperature(prior=0.5))
-
-
-def test_a_hidden_markov_model_is_summed_over_every_path():
-    moves = np.array([[0.8, 0.2], [0.3, 0.7]])
-
-    def chain(x, y=None):
-        a = slope()
-
-        def step(last, now):
-            state = numpyro.sample("state", dist.Categorical(jnp.asarray(moves)[last]))
-            numpyro.sample("y", dist.Normal(a * state), obs=now)
-            return state, None
-
-        scan(step, 0, y, length=len(x))
-
-    paths = np.array(list(itertools.product((0, 1), repeat=6)))
-    logs = np.log(moves[np.insert(paths[:, :-1], 0, 0, axis=1), paths]).sum(axis=1)
-    total = special.logsumexp(logs + stats.norm.logpdf(Y, 1.5 * paths).sum(axis=1))
-    assert densities(chain, a=1.5)[1] == pytest.approx(total, rel=1e-5)
-    result = fit(chain, X, Y, backend="map")
-    assert list(result.draws) == ["a"]
-    with pytest.warns(UserWarning, match="'state' has no posterior draws"):
-        result.predict(X)
 
 
 def test_one_discrete_latent_for_all_rows_predicts_by_its_posterior():

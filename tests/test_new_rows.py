@@ -116,17 +116,6 @@ def test_intervals_keep_to_the_support(noise, exact):
     np.testing.assert_allclose(exact.cdf(ends), [0.05, 0.95], atol=4 * (0.05 / 4000) ** 0.5)
 
 
-def test_a_gaussian_process_says_that_it_is_not_conditioned():
-    def process(x, y=None):
-        length = numpyro.sample("length", dist.LogNormal())
-        covariance = jnp.exp(-((x[:, None] - x) ** 2) / length) + jnp.eye(len(x))
-        numpyro.sample("y", dist.MultivariateNormal(0.0, covariance), obs=y)
-
-    with pytest.warns(UserWarning, match="not conditioned on the training rows"):
-        scores = fit(process, X, Y, backend=QUICK).score(X[:3], Y[:3])
-    assert scores["log_density"] == pytest.approx(stats.norm.logpdf(Y[:3], 0, 2**0.5).mean())
-
-
 def test_rows_as_one_event_are_scored_or_refused_before_any_fit(runs):
     problem = Conjugate()
 
@@ -141,10 +130,7 @@ def test_rows_as_one_event_are_scored_or_refused_before_any_fit(runs):
     test = problem.test_x, problem.test_y
     scores = fit(independent, problem.x, problem.y, backend=QUICK).score(*test)
     assert scores == pytest.approx(problem.fit(QUICK).score(*test), rel=1e-4)
-    with (
-        pytest.raises(ValueError, match="no densities of their own"),
-        pytest.warns(match="one event"),
-    ):
+    with pytest.raises(ValueError, match="no densities of their own"):
         bnnz.compare({"walk": walk}, problem.x, problem.y, test=test)
     assert not runs
 

@@ -1,13 +1,14 @@
 """Questions about a traced computation."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 CONVOLUTION = "conv_general_dilated"
 _CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
@@ -87,3 +88,21 @@ def digest(traced: Any) -> str:
         is_key = jnp.issubdtype(jnp.result_type(constant), jax.dtypes.prng_key)
         found.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     return found.hexdigest()
+
+
+def pruned(jaxpr: Any, outputs: Sequence[bool]) -> tuple[Any, list[bool]]:
+    """The part of a jaxpr that computes these outputs, and which of its inputs that needs.
+
+    Unlike `dependants`, this follows each value through loops and calls.
+    """
+    return partial_eval.dce_jaxpr(jaxpr, list(outputs))
+
+
+def arguments_used(function: Callable[..., Any], *arguments: Any) -> tuple[list[bool], bool]:
+    """Whether the function's result is computed from each argument, and from a captured array."""
+    whole = jax.make_jaxpr(function)(*arguments).jaxpr
+    jaxpr, used = pruned(whole, [True] * len(whole.outvars))
+    flags = jax.tree.unflatten(jax.tree.structure(arguments), used)
+    known = {id(v) for v in jaxpr.invars} | {id(v) for e in jaxpr.eqns for v in e.outvars}
+    captures = any(v.aval.size > 1 and id(v) not in known for e in jaxpr.eqns for v in e.invars)
+    return [any(jax.tree.leaves(own)) for own in flags], captures

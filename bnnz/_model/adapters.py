@@ -11,9 +11,9 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
-from bnnz._model import observed
+from bnnz._model import imputation, observed
 from bnnz._tables.bundles import Absent, Bundle
-from bnnz._tables.encoding import Encoding
+from bnnz._tables.encoding import Encoding, Imputation
 
 Model = Callable[..., Any]
 _TARGETS = ("y", "obs")  # the usual names of the argument that is observed
@@ -36,7 +36,8 @@ def for_tables(model: Model, encoding: Encoding, y: Any) -> Model:
     readers = [getattr(part, "reader", None) for part in (encoding.x, encoding.y)]
     bundles = [reader if isinstance(reader, Absent | Bundle) else None for reader in readers]
     model = _Unpacking(model, *bundles) if any(bundles) else model
-    return WithGaps(model) if np.isnan(y).any() else model
+    model = _Imputing(model, encoding.imputation) if encoding.imputation else model
+    return _MaskingMissing(model) if np.isnan(y).any() else model
 
 
 def arguments_of(model: Model, has_x: bool, has_y: bool) -> tuple[int, ...]:
@@ -73,15 +74,26 @@ class _Unpacking(Adapter):
 
 
 @dataclasses.dataclass(frozen=True)
-class WithGaps(Adapter):
+class _Imputing(Adapter):
+    imputation: Imputation
+
+    def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
+        if y is None:
+            self.model(x, None)
+        else:
+            imputation.run(self.model, self.imputation, x, y)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MaskingMissing(Adapter):
     """The model with every observed NaN masked."""
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
-        with _GapMask():
+        with _MissingMask():
             self.model(x, y)
 
 
-class _GapMask(Messenger):
+class _MissingMask(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] != "sample" or not msg["is_observed"] or observed.is_factor(msg):
             return

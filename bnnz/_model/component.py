@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from bnnz._model import observed, special_cdfs
+from bnnz._model import censoring, moments, observed, special_cdfs
 
-_JOINT_NORMALS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+# The joint distributions whose marginals and conditionals are known.
+PROCESSES = (dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.MultivariateStudentT)
 
 
 def joins_rows(fn: dist.Distribution, shape: tuple[int, ...]) -> bool:
@@ -23,17 +25,21 @@ class Component:
 
     Its methods are the statistics that a posterior can average. Each takes one argument, whether it
     needs it or not, and gives rows on the leading axis. A mask hides a row's y, not its prediction.
+    A censored distribution predicts the true value, and scores what was observed.
+
+    With `key_data`, moments that have no formula are estimated.
     """
 
     fn: dist.Distribution
     shape: tuple[int, ...]
     num_classes: int | None
+    key_data: jax.Array | None = None
 
     def moments(self, _: None) -> tuple[jax.Array, jax.Array]:
         """The mean and variance of y, or of each class's indicator."""
         if self.num_classes is None:
-            fn = observed.unmasked(self.fn)
-            return self._as_rows(fn.mean), self._as_rows(fn.variance)
+            mean, variance = moments.of(self._uncensored, self._base_shape, self.key_data)
+            return self._as_rows(self._widened(mean)), self._as_rows(self._widened(variance))
         seen = jnp.ones(self.shape, bool) if observed.is_masked(self.fn) else None
         labels = [(jnp.full(self.shape, label), seen) for label in range(self.num_classes)]
         probabilities = jnp.exp(jnp.stack([self.log_prob(label) for label in labels], axis=1))
@@ -49,7 +55,7 @@ class Component:
             seen = observed.mask_of(self.fn, y.shape)
         base = observed.base_of(self.fn)
         if joins_rows(base, self.shape):
-            if not isinstance(base, _JOINT_NORMALS):
+            if not isinstance(base, PROCESSES):
                 raise ValueError(
                     f"y is one event of a {type(base).__name__}, whose rows have no densities of "
                     "their own to score. Put the rows on the distribution's batch axis."
@@ -61,8 +67,10 @@ class Component:
         """The marginal distribution function of y or of the class probabilities, to be finished."""
         if self.num_classes is not None:
             return (self.moments(None)[0] <= y).astype(y.dtype)
-        base, y = observed.base_of(self.fn), self._as_site(y)
-        base = _marginals(base) if isinstance(base, _JOINT_NORMALS) else base
+        base, y = self._uncensored, self._as_site(y)
+        if self._has_two_ends:
+            base = jax.tree.map(lambda parameter: jnp.expand_dims(parameter, -1), base)
+        base = _marginals(base) if isinstance(base, PROCESSES) else base
         if base.event_shape:
             raise NotImplementedError
         y = jnp.floor(y) if base.support.is_discrete else y
@@ -77,9 +85,40 @@ class Component:
         if isinstance(base, dist.BinomialLogits | dist.BinomialProbs):  # whose trials may be floats
             trials = jnp.asarray(base.total_count).astype(int)
             fn = dist.BinomialProbs(base.probs, trials).expand(fn.shape())
+        if self._has_two_ends:
+            return self._as_rows(
+                self._widened(self._uncensored.expand(self._base_shape).sample(key))
+            )
         if self._is_whole:
             return fn.sample(key).reshape(self.shape)
         return fn.expand(self.shape[: len(self.shape) - fn.event_dim]).sample(key)
+
+    def bounds(self, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The least and the greatest true value that a censored distribution allows for y."""
+        low, high = censoring.bounds(observed.base_of(self.fn), self._as_site(y))
+        return self._as_rows(low), self._as_rows(high)
+
+    def samples_moments(self) -> bool:
+        """Whether `moments` would estimate them from draws."""
+        return moments.need_samples(self._uncensored, self._base_shape)
+
+    @property
+    def _uncensored(self) -> dist.Distribution:
+        base = observed.base_of(self.fn)
+        return observed.base_of(censoring.uncensored(base)) if censoring.is_censored(base) else base
+
+    @property
+    def _has_two_ends(self) -> bool:
+        """Whether y's last axis holds the two ends of an interval. Both predict its one value."""
+        return type(observed.base_of(self.fn)) is dist.IntervalCensoredDistribution
+
+    @property
+    def _base_shape(self) -> tuple[int, ...]:
+        shape = self.fn.shape() if self._is_whole else self.shape
+        return shape[:-1] if self._has_two_ends else shape
+
+    def _widened(self, values: jax.Array) -> jax.Array:
+        return jnp.expand_dims(values, -1) if self._has_two_ends else values
 
     @property
     def _is_whole(self) -> bool:
@@ -95,5 +134,8 @@ class Component:
         return jnp.broadcast_to(values, self.shape)
 
 
-def _marginals(normal: dist.Distribution) -> dist.Distribution:
-    return dist.Normal(normal.mean, jnp.sqrt(normal.variance))
+def _marginals(joint: Any) -> dist.Distribution:
+    if isinstance(joint, dist.MultivariateStudentT):
+        scale = jnp.linalg.norm(joint.scale_tril, axis=-1)
+        return dist.StudentT(jnp.expand_dims(joint.df, -1), joint.loc, scale)
+    return dist.Normal(joint.mean, jnp.sqrt(joint.variance))

@@ -4,16 +4,18 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro
+import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
-from bnnz._model import factors, loops, observed
+from bnnz._model import factors, loops, markov, observed
 from bnnz._model.adapters import Adapter, Model
 from bnnz._model.execution import (
     DERIVED,
@@ -27,7 +29,6 @@ from bnnz._model.execution import (
 
 MARGINAL = "/marginal"  # the factor that is the whole likelihood
 _FORCED = "/forced"
-_FIRST_STEPS = "_PREV_"  # NumPyro's prefix for the sites of a scan's unrolled steps
 _IMPOSSIBLE = -1e30  # a log probability that sums with no NaN
 _RULES = (
     "To sum out a discrete latent, NumPyro needs a plate for each batch axis of it and of the "
@@ -40,14 +41,17 @@ class Summed(Adapter):
     """The model runs once for its continuous latents, and again for the sum over `names`.
 
     No density rests on its other discrete latents. With `forced` values, the sum has one term.
-    NumPyro cannot draw a latent that it summed in a loop. Then `undrawn` names the discrete sites,
-    and the deterministic ones that rest on them. The prior's factors stay `apart` from the sum.
+    The prior's factors stay `apart` from the sum. If latents in a loop are not one Markov chain,
+    they cannot be drawn. Then `undrawn` names the discrete sites, and the deterministic ones that
+    rest on them. Without `own_formulas`, the observed sites have NumPyro's densities.
     """
 
     names: tuple[str, ...] = ()
     undrawn: tuple[str, ...] = ()
     apart: tuple[str, ...] = ()
     forced: Mapping[str, jax.Array] | None = None
+    is_chain: bool = False
+    own_formulas: bool = True
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
         if y is None or not self.names:
@@ -63,8 +67,12 @@ class Summed(Adapter):
 
     def draw(self, x: jax.Array, y: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
         """The summed sites, from their posterior given the other latents."""
-        from numpyro.contrib.funsor import infer_discrete
+        from numpyro.contrib.funsor import enum, infer_discrete, log_density
 
+        if self.is_chain:
+            with self._given_the_rest(x, y) as (model, first_dim):
+                _, trace = log_density(enum(model, first_dim), (x, y), {}, {})
+            return markov.draw_states(trace, self.names, key)
         with self._given_the_rest(x, y) as (model, _), warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", "Explicitly requested dtype"
@@ -87,12 +95,12 @@ class Summed(Adapter):
         hidden = {*held, *self.apart}
         model = handlers.block(
             handlers.substitute(self.model, held),
-            hide_fn=lambda site: site.get("name", "").replace(_FIRST_STEPS, "") in hidden,
+            hide_fn=lambda site: site.get("name", "").replace(loops.FIRST_STEPS, "") in hidden,
         )
-        weighing = _Weighing(model, self.names, self.forced or {})
+        terms = _Terms(model, self.names, self.forced or {}, self.own_formulas)
         try:
             with handlers.block():
-                yield config_enumerate(weighing), -1 - survey.depth
+                yield config_enumerate(terms), -1 - survey.depth
         except (ValueError, TypeError, IndexError, KeyError, AssertionError) as error:
             raise ValueError(f"The sum over {list(self.names)} failed. {_RULES}") from error
 
@@ -112,7 +120,7 @@ def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -
         }
 
     names, followers = set[str](), list(discrete)
-    apart = factors.of_prior(Summed(model), x, y, values, sites)
+    apart = factors.roles(Summed(model), x, y, values, sites).prior
     for name, sources in eval_provenance(dependants, **values, **{"/x": x, "/y": y}).items():
         parents = set().union(*jax.tree.leaves(sources)).intersection(discrete) - {name}
         site = sites[name]
@@ -137,8 +145,22 @@ def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -
                 f"Site {name!r} is a discrete latent with no end to its values, or one inside "
                 "to_event. Give it a Categorical over those that matter, in a plate."
             )
-    undrawn = followers if any(IN_LOOP in sites[name] for name in names) else ()
-    return Summed(model, tuple(name for name in discrete if name in names), tuple(undrawn), apart)
+    found = Summed(model, tuple(name for name in discrete if name in names), apart=apart)
+    if not any(IN_LOOP in sites[name] for name in names):
+        return found
+    chain = dataclasses.replace(found, is_chain=True)
+    try:
+        jax.eval_shape(partial(draw_given, chain), x, y, values, jax.random.key(0))
+    except NotImplementedError:
+        return dataclasses.replace(found, undrawn=tuple(followers))
+    return chain
+
+
+def draw_given(model: Summed, x: Any, y: Any, point: dict[str, jax.Array], key: jax.Array) -> Any:
+    """The summed sites, from their posterior given the continuous latents of this point."""
+    drawn = {}
+    execute(lambda x, y: drawn.update(model.draw(x, y, key)), x, y, from_values(point))
+    return drawn
 
 
 def one_term(model: Summed, x: Any, y: Any, point: dict[str, jax.Array]) -> jax.Array:
@@ -182,18 +204,37 @@ class _Survey(Messenger):
                 self.latents[msg["name"]] = msg["value"]
 
 
-class _Weighing(Messenger):
+class _Terms(Messenger):
     def __init__(
-        self, model: Model, names: tuple[str, ...], forced: Mapping[str, jax.Array]
+        self,
+        model: Model,
+        names: tuple[str, ...],
+        forced: Mapping[str, jax.Array],
+        own_formulas: bool,
     ) -> None:
         super().__init__(model)
-        self.names, self.forced = names, forced
+        self.names, self.forced, self.own_formulas = names, forced, own_formulas
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "sample" and msg["name"].removesuffix(_FORCED) in self.names:
+        if msg["type"] != "sample":
+            return
+        if msg["name"].removesuffix(_FORCED) in self.names:
             msg["fn"] = observed.unmasked(msg["fn"])  # masked, each value would count as 1
+        elif msg["is_observed"] and self.own_formulas and observed.has_own_formula(msg["fn"]):
+            msg["fn"] = _OwnFormula(msg["fn"])
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample" and msg["name"] in self.forced:
             is_chosen = msg["value"] == self.forced[msg["name"]]
             numpyro.factor(msg["name"] + _FORCED, jnp.where(is_chosen, 0.0, _IMPOSSIBLE))
+
+
+class _OwnFormula(dist.Distribution):
+    """An observed site's distribution, with the density that bnnz would give it."""
+
+    def __init__(self, fn: dist.Distribution) -> None:
+        self.fn = fn
+        super().__init__(fn.batch_shape, fn.event_shape, validate_args=False)
+
+    def log_prob(self, value: jax.Array) -> jax.Array:
+        return observed.log_prob(self.fn, value)

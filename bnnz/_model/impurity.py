@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from numpyro.ops.provenance import eval_provenance
 
+from bnnz._compile import jaxprs
 from bnnz._model.execution import WORDS, execute, log_density_of, state_of
 
 
@@ -34,4 +35,13 @@ def find(
             f"The likelihood depends on the mutable state {name!r}, which the model also updates. "
             "Use running statistics only to predict, which is when y is None."
         )
-    return "/words" in used, statistics
+
+    # A loop carries a key whether it draws or not, and provenance cannot tell those apart.
+    def densities_under(words: jax.Array, inputs: dict[str, Any]) -> Any:
+        return run(**inputs | {"/words": words})[0]
+
+    is_random = (
+        "/words" in used
+        and (jaxprs.arguments_used(densities_under, WORDS, values | state | others)[0][0])
+    )
+    return is_random, statistics

@@ -15,12 +15,13 @@ import numpyro.distributions as dist
 
 from bnnz._compile import indices, jaxprs
 from bnnz._core import records
-from bnnz._model import enumeration, factors, impurity, observed, tempering
+from bnnz._model import censoring, enumeration, factors, impurity, imputation, observed, tempering
 from bnnz._model.adapters import arguments_of, source_of
 from bnnz._model.component import joins_rows
 from bnnz._model.coordinates import CENTRED, constrain, coordinate_shape
 from bnnz._model.execution import (
     DERIVED,
+    IN_LOOP,
     WORDS,
     DiscreteLatentError,
     Sites,
@@ -49,6 +50,7 @@ class _Training(NamedTuple):
     values: dict[str, Any]
     discrete: dict[str, Any]
     state: dict[str, Any]
+    reads_y: tuple[str, ...]
 
 
 def inspect_model(model: Callable[..., Any], x: Any, y: Any) -> Program:
@@ -87,7 +89,7 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
     jaxpr, values, state = training.traced.jaxpr.jaxpr, training.values, training.state
     modes = tempering.plan(model, x, y, values)
     latents = tuple(dataclasses.replace(s, tempering=modes[s.name]) for s in training.latents)
-    prior_factors = factors.of_prior(model, x, y, values, training.sites)
+    prior_factors, undeclared = factors.roles(model, x, y, values, training.sites)
     likelihood = likelihood_sites(training.sites, prior_factors)
     if not likelihood:
         raise ValueError(_OBSERVES_NOTHING)
@@ -123,14 +125,19 @@ def _inspect(model: Callable[..., Any], x: Any, y: Any, x64: bool) -> Program:
         latents=latents,
         response=training.response,
         prior_factors=prior_factors,
+        undeclared_factors=undeclared
+        + (imputation.CORRECTION,) * (imputation.CORRECTION in likelihood),
+        reads_y=training.reads_y,
+        censored=tuple(n for n, s in training.sites.items() if _is_censored(s)),
         likelihood_factors=tuple(
             name
             for name, site in training.sites.items()
             if site.get("is_observed")
             and observed.is_factor(site)
-            and name not in (*prior_factors, enumeration.MARGINAL)
+            and name not in (*prior_factors, enumeration.MARGINAL, imputation.CORRECTION)
         ),
         discrete=tuple((name, value.shape) for name, value in training.discrete.items()),
+        looped=tuple(name for name, site in training.sites.items() if site.get(IN_LOOP)),
         undrawn=model.undrawn if isinstance(model, enumeration.Summed) else (),
         settings=settings,
         deterministic=tuple(n for n, s in training.sites.items() if s["type"] in DERIVED),
@@ -176,7 +183,8 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
             _require_matching_shape(site)
         everything = {n: site["value"] for n, site in sites.items() if site["type"] != "mutable"}
         densities = log_priors, log_likelihood(sites)
-        return [site["value"] for site in seen], densities, state_of(sites), everything
+        parameters = {s["name"]: _traced_parameters(s) for s in seen if not observed.is_factor(s)}
+        return [s["value"] for s in seen], densities, parameters, state_of(sites), everything
 
     try:
         traced = jax.jit(probe).trace(WORDS, 0.0, x, y)
@@ -197,12 +205,32 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
     of_y = [
         site
         for site, value in zip(watched, jaxpr.outvars, strict=False)
-        if jaxprs.origin(jaxpr, value) is jaxpr.invars[-1]
+        if jaxprs.origin(jaxpr, value) is jaxpr.invars[-1] or site.get(imputation.OBSERVES_Y)
     ]
     response = _describe_response(of_y[0], y) if len(of_y) == 1 else None
     values = {latent.name: traced.out_info[-1][latent.name] for latent in latents}
     discrete = {n: traced.out_info[-1][n] for n, s in sites.items() if s["type"] == "discrete"}
-    return _Training(traced, latents, response, sites, values, discrete, traced.out_info[-2])
+    reads_y = tuple(name for name in traced.out_info[2] if _reads_y(traced, name))
+    return _Training(
+        traced, latents, response, sites, values, discrete, traced.out_info[-2], reads_y
+    )
+
+
+def _traced_parameters(site: dict[str, Any]) -> list[jax.Array]:
+    """Those of an observed site's distribution, without its masks."""
+    leaves = jax.tree.leaves(observed.base_of(site["fn"]))
+    return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+
+
+def _reads_y(traced: Any, name: str) -> bool:
+    """Whether a site's parameters, in the third output of the trace, are computed from y."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(traced.out_info)]
+    wanted = [path[0].idx == 2 and path[1].key == name for path in paths]
+    return jaxprs.pruned(traced.jaxpr.jaxpr, wanted)[1][-1]
+
+
+def _is_censored(site: dict[str, Any]) -> bool:
+    return bool(site.get("is_observed")) and censoring.is_censored(observed.base_of(site["fn"]))
 
 
 def _as_json(infer: dict[str, Any]) -> str:
@@ -257,11 +285,14 @@ def _describe_response(site: dict[str, Any], y: Any) -> Response:
         num_classes = int(base.support.upper_bound) + 1
     elif y.size == y.shape[0] and isinstance(base, dist.BernoulliLogits | dist.BernoulliProbs):
         num_classes = 2
-    unbounded = (
+    # Standardising has a Jacobian for densities, and none for a censored row's probability.
+    unbounded = not censoring.is_censored(base) and (
         base.support is dist.constraints.real or base.support is dist.constraints.real_vector
     )
     bound = getattr(base.support, "lower_bound", None)  # traced, if it depends on a latent
     lower_bound = bound if isinstance(bound, int | float) else -math.inf
+    if type(base) is dist.IntervalCensoredDistribution:  # an open end may hold any filler
+        lower_bound = -math.inf
     return Response(
         name,
         bool(base.support.is_discrete),

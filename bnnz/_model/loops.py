@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from bnnz._model import observed, quantiles
@@ -16,6 +17,7 @@ from bnnz._model.prior import Prior, prior_of
 
 INNOVATION = "_innovation"
 STANDS_FOR = "stands_for"  # in an innovation's `infer`: its site's family
+FIRST_STEPS = "_PREV_"  # NumPyro's prefix for the sites of a scan's unrolled steps
 _STEP = "_scan_current_index"
 
 
@@ -45,6 +47,9 @@ def supply(
         name, prior = site["name"], prior_of(site)
         if name in innovations:
             return quantiles.of_innovation(prior, _now(msg, site, innovations[name]))
+        if name in given and steps and len(given[name]) < steps[0]:  # the series has been extended
+            is_known, new = site["infer"][_STEP] < len(given[name]), site["kwargs"]["rng_key"]
+            return jnp.where(is_known, _now(msg, site, given[name]), prior.sample(new))
         if name in given:
             return _now(msg, site, given[name])
         return prior.filler() if key is None else None

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from bnnz._model import counts
+from bnnz._model import censoring, counts
 
 _WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
 
@@ -50,12 +50,18 @@ def weights_of(site: dict[str, Any], shape: tuple[int, ...]) -> jax.Array:
 
 
 def log_prob(fn: dist.Distribution, value: jax.Array) -> jax.Array:
-    """`fn.log_prob(value)`, without its loss of digits at large counts."""
-    if not counts.is_known(base := base_of(fn)):
+    """`fn.log_prob(value)`, without its loss of digits at large counts and in censored tails."""
+    if not has_own_formula(fn):
         return fn.log_prob(value)
+    base = base_of(fn)
     value = jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), fn.shape()))
     terms = weighted_terms(base, value, mask_of(fn, value.shape) if is_masked(fn) else None)
     return terms.sum(axis=tuple(range(base.event_dim - fn.event_dim, 0)))
+
+
+def has_own_formula(fn: dist.Distribution) -> bool:
+    """Whether `log_prob` replaces NumPyro's formula for this distribution."""
+    return counts.is_known(base_of(fn)) or censoring.is_censored(base_of(fn))
 
 
 def weighted_terms(
@@ -64,7 +70,10 @@ def weighted_terms(
     """The log density of each of a bare distribution's events, times its mask or weight."""
     if weights is not None:  # the gradient of a masked NaN would be NaN
         value = jnp.where((weights == 0) & jnp.isnan(value), 0, value)
-    terms = counts.log_prob(base, value) if counts.is_known(base) else base.log_prob(value)
+    if censoring.is_censored(base):
+        terms = censoring.log_prob(base, value)
+    else:
+        terms = counts.log_prob(base, value) if counts.is_known(base) else base.log_prob(value)
     if weights is None:
         return terms
     weights = weights.max(tuple(range(-base.event_dim, 0)))

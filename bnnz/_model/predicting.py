@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
 
 from bnnz._compile import jaxprs
 from bnnz._model import observed
@@ -11,6 +13,9 @@ from bnnz._model.component import Component
 from bnnz._model.execution import WORDS, execute, for_prediction, site_named
 from bnnz._model.prior import Prior
 from bnnz._model.program import Predicting, Response
+
+# The events over all the rows whose later entries can be drawn given their earlier ones.
+_EXTENDED = (dist.MultivariateNormal, dist.GaussianRandomWalk)
 
 
 def inspect_predicting(
@@ -26,20 +31,26 @@ def inspect_predicting(
     shapes: dict[int, dict[str, tuple[int, ...]]] = {}  # by the number of rows
     events: dict[str, set[tuple[int, ...]]] = {}
     looped: set[str] = set()
+    sampled: list[bool] = []
+    families: dict[str, type] = {}
 
     def probe(words: jax.Array, given: Any, x: jax.Array, y: jax.Array) -> Any:
-        draw, own = for_prediction(given, words, response.name), shapes.setdefault(len(x), {})
+        own = shapes.setdefault(len(x), {})
+        draw = for_prediction(given, words, response.name)
 
         def choose(prior: Prior) -> jax.Array:
             own[prior.name] = prior.shape
             events.setdefault(prior.name, set()).add(tuple(prior.base.event_shape))
-            return draw(prior)
+            families[prior.name] = type(prior.base)
+            value = draw(prior)
+            return value if value.shape == prior.shape else jnp.resize(value, prior.shape)
 
         sites = execute(model, x, None, choose, words)
         for name in (name for name, site in sites.items() if site["type"] == "innovated"):
             own[name] = sites[name]["value"].shape
             looped.update([name] if len(x) in own[name] else [])
         fn = site_named(sites, response.name)["fn"]
+        sampled.append(Component(fn, y.shape, None).samples_moments())
         if response.joins_rows:
             return observed.log_prob(fn, y.reshape(fn.shape()))
         return Component(fn, y.shape, None).log_prob((y, None))
@@ -61,12 +72,16 @@ def inspect_predicting(
     held = jaxprs.constant_shapes(same.jaxpr) if same else []
     held += [value.shape for value in values.values()]
     captures = same and not more and any(x.shape[0] in shape for shape in held)
+    joint = [name for name in row_latents if len(events.get(name, ())) > 1]
     predicting = Predicting(
         works=bool(same),
         takes_any_rows=bool(more),
         captures_rows=bool(captures),
         row_latents=row_latents,
-        ties_rows=bool(looped) or any(len(events.get(name, ())) > 1 for name in row_latents),
+        ties_rows=bool(looped or joint),
+        extends_latents=all(families[name] in _EXTENDED for name in joint),
+        is_process=bool(same) and not looped and jaxprs.uses_lapack(same.jaxpr),
+        samples_moments=response.num_classes is None and any(sampled),
         is_random=bool(same) and jaxprs.uses_first_argument(same.jaxpr.jaxpr),
     )
     return predicting, [same, more]

@@ -60,6 +60,9 @@ class Predicting:
         row_latents: The latent sites whose size follows the number of rows.
         is_random: Whether the distribution of y depends on random numbers, or on new latents.
         ties_rows: Whether such a site is one event over the rows, or is drawn in a loop.
+        is_process: Whether it factorises a matrix and has no such loop, as a Gaussian process does.
+        extends_latents: Whether such sites can be drawn for more rows, given their first entries.
+        samples_moments: Whether the mean and variance of y can only be estimated from draws.
     """
 
     works: bool = True
@@ -68,6 +71,9 @@ class Predicting:
     row_latents: tuple[str, ...] = ()
     is_random: bool = False
     ties_rows: bool = False
+    is_process: bool = False
+    extends_latents: bool = True
+    samples_moments: bool = False
 
 
 @jax.tree_util.register_static
@@ -80,7 +86,11 @@ class Program:
             constants, in training and in prediction. A function whose captured values have changed
             is thus another program, though Python sees the same function.
         prior_factors, likelihood_factors: The names of its `factor` sites.
+        undeclared_factors: Those of them whose role is only a guess.
+        reads_y: The observed sites whose distribution is itself computed from y.
+        censored: The observed sites whose distribution is censored.
         discrete: The name and shape of each discrete latent, which no position holds.
+        looped: The sites inside a scan or a cond.
         undrawn: As in `enumeration.Summed`.
         settings: The `infer` settings of each site that has any, as JSON.
         is_built_in: Whether its fields say all that the model computes.
@@ -103,7 +113,11 @@ class Program:
     response: Response | None
     prior_factors: tuple[str, ...]
     likelihood_factors: tuple[str, ...]
+    undeclared_factors: tuple[str, ...]
+    reads_y: tuple[str, ...]
+    censored: tuple[str, ...]
     discrete: tuple[tuple[str, tuple[int, ...]], ...]
+    looped: tuple[str, ...]
     undrawn: tuple[str, ...]
     settings: dict[str, str]
     deterministic: tuple[str, ...]

@@ -47,7 +47,12 @@ def of_innovation(prior: Prior, scores: jax.Array) -> jax.Array:
         ) from error
 
 
-def _quantile(base: dist.Distribution, scores: jax.Array) -> jax.Array:
+def by_formula(base: dist.Distribution, scores: jax.Array) -> jax.Array:
+    """Likewise for any distribution. Raises NotImplementedError where that would take a search."""
+    return _quantile(base, scores, searches=False)
+
+
+def _quantile(base: dist.Distribution, scores: jax.Array, searches: bool = True) -> jax.Array:
     if type(base) is dist.Normal:
         return base.loc + base.scale * scores
     if type(base) is dist.Exponential:
@@ -58,9 +63,9 @@ def _quantile(base: dist.Distribution, scores: jax.Array) -> jax.Array:
     if isinstance(base, dist.Dirichlet):
         return _break_stick(base.concentration, scores)
     if isinstance(base, dist.FoldedDistribution):
-        return jnp.abs(_quantile(unwrap(base.base_dist), scores))
+        return jnp.abs(_quantile(unwrap(base.base_dist), scores, searches))
     if isinstance(base, dist.TransformedDistribution):
-        value = _quantile(unwrap(base.base_dist), scores)
+        value = _quantile(unwrap(base.base_dist), scores, searches)
         for transform in base.transforms:
             value = transform(value)
         return value
@@ -69,7 +74,7 @@ def _quantile(base: dist.Distribution, scores: jax.Array) -> jax.Array:
     try:
         return base.icdf(cube)
     except (NotImplementedError, ImportError):  # several need TensorFlow Probability
-        if base.event_shape:
+        if base.event_shape or not searches:
             raise NotImplementedError from None
         return _invert_cdf(base, cube)
 

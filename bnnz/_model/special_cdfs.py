@@ -14,7 +14,7 @@ Arguments = dict[str, tuple[Any, ...]]  # one entry, under the name of its funct
 
 _FUNCTIONS = {
     "poisson": special.pdtr,
-    "negative binomial": lambda k, shape, rate: special.betainc(shape, k + 1, rate / (1 + rate)),
+    "negative binomial": lambda k, shape, rate: special.betainc(shape, k + 1, 1 / (1 + 1 / rate)),
     "binomial": lambda k, n, p: np.where(k < n, special.betaincc(k + 1, n - k, p), 1.0),
     "gamma": lambda y, shape, rate: special.gammainc(shape, rate * y),
     "beta": lambda y, a, b: special.betainc(a, b, np.minimum(y, 1)),

@@ -66,6 +66,9 @@ class Blend:
     def cdf(self, y: np.ndarray) -> np.ndarray:
         return np.tensordot(self._weights, [m.mixture.cdf(m.own(y)) for m in self._members], 1)
 
+    def bounds(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        return self._members[0].mixture.bounds(y)
+
     def sample(self, count: int, seed: int, noise: bool = True) -> np.ndarray:
         rng, parts = np.random.default_rng(seed), []
         for member, share in zip(self._members, rng.multinomial(count, self._weights), strict=True):

@@ -9,10 +9,10 @@ import numpy as np
 
 from bnnz._compile.blocks import Blocks, even_size, join, take
 from bnnz._compile.cache import jit
-from bnnz._model.component import Component
+from bnnz._model.execution import POINT_WORDS
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
-from bnnz._results.mixture import Mixture, Statistic, distribution, require_response
+from bnnz._results.mixture import Mixture, Statistic, component, distribution
 from bnnz._target.data_checks import with_rows
 from bnnz._target.rows import treats_rows_alone
 from bnnz._target.target import Target
@@ -64,8 +64,9 @@ class _Blockwise(Mixture):
             self._room -= sum(np.size(leaf) for leaf in jax.tree.leaves(fn))
             if self._room >= 0:
                 self._kept[draw, number] = fn
+        words = take(self._points.get(POINT_WORDS), draw)
         own = keys[number] if keys is not None else take(argument, rows)
-        return _apply(self.program, statistic, (len(rows), *self.shape[1:]), fn, own)
+        return _apply(self.program, statistic, (len(rows), *self.shape[1:]), fn, words, own)
 
 
 @jit()
@@ -75,5 +76,7 @@ def _distribution(program: Program, point: dict[str, jax.Array], x: jax.Array, r
 
 
 @jit("statistic", "shape")
-def _apply(program: Program, statistic: Statistic, shape: Any, fn: Any, argument: Any) -> Any:
-    return statistic(Component(fn, shape, require_response(program).num_classes), argument)
+def _apply(
+    program: Program, statistic: Statistic, shape: Any, fn: Any, words: Any, argument: Any
+) -> Any:
+    return statistic(component(program, fn, shape, words), argument)

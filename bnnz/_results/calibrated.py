@@ -62,6 +62,9 @@ class _Corrected:
         self._blend = blend
         self.shape, self.discrete, self.num_points = blend.shape, blend.discrete, blend.num_points
 
+    def bounds(self, y: np.ndarray) -> None:
+        """The automatic estimators have no censored rows."""
+
 
 class Stretched(_Corrected):
     """The averages of a `Blend`, under a `Spread`."""

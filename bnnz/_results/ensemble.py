@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,7 @@ class Ensemble:
         return self._predict(x, site, self._calibration)
 
     def _predict(
-        self, x: Any, site: str | None = None, calibration: Calibration | None = None
+        self, x: Any, site: str | None = None, calibration: Calibration | None = None, y: Any = None
     ) -> Prediction:
         kept = self._shares > _NEGLIGIBLE
         tables: dict[Any, Table] = {}  # members that read x alike share one reading
@@ -116,18 +117,20 @@ class Ensemble:
                 encoding = result._encoding.x
                 if (key := (encoding.reader, encoding.allow_nan)) not in tables:
                     tables[key] = encoding.read(x)
-                parts.append(result.predict(tables[key], site=site))
+                parts.append(result._predict(tables[key], site=site, y=y))
         encodings = [part._encoding for part in parts]
         mixtures: list[Any] = [part._mixture for part in parts]
         blend = Blend(mixtures, encodings, self._shares[kept])
         masks = tuple(mask for part in parts for mask in part._rows.masks)
         mixture = calibration(blend) if calibration else blend
-        return Prediction(mixture, encodings[0], parts[0]._rows._replace(masks=masks))
+        needs_y = any(part._rows.given for part in parts)
+        given = partial(self._predict, x, site, calibration) if needs_y else None
+        return Prediction(mixture, encodings[0], parts[0]._rows._replace(masks=masks, given=given))
 
     def score(self, x: Any, y: Any, *, site: str | None = None) -> dict[str, float]:
         """The scores of `Result.score`, for the mixture."""
         pairing.require_same_order(x, y)
-        return scores.score(self.predict(frames.inputs_for(x, y), site=site), y)
+        return scores.score(self._predict(frames.inputs_for(x, y), site, self._calibration, y), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """The table of `Result.importance`, for the mixture."""

@@ -15,9 +15,17 @@ import numpy as np
 
 from bnnz._compile.blocks import Blocks, take
 from bnnz._compile.cache import jit
-from bnnz._model import special_cdfs, tempering
+from bnnz._model import moments, special_cdfs, tempering
 from bnnz._model.component import Component
-from bnnz._model.execution import POINT_WORDS, execute, for_prediction, random_words, site_named
+from bnnz._model.execution import (
+    POINT_WORDS,
+    Choose,
+    Sites,
+    execute,
+    for_prediction,
+    random_words,
+    site_named,
+)
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.prior import Prior
 from bnnz._model.program import Program, Response
@@ -43,7 +51,20 @@ def require_response(program: Program) -> Response:
 
 def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) -> Any:
     """The distribution of y at x, under one point and its running statistics."""
-    name, words = require_response(program).name, point.get(POINT_WORDS)
+    name = require_response(program).name
+    return site_named(sites_at(program, point, x, None, name), name)["fn"]
+
+
+def sites_at(
+    program: Program,
+    point: dict[str, jax.Array],
+    x: jax.Array,
+    y: jax.Array | None,
+    name: str,
+    wrap: Callable[[Choose], Choose] = lambda choose: choose,
+) -> Sites:
+    """The sites of a run that predicts the site `name`. Latents that the point lacks are drawn."""
+    words = point.get(POINT_WORDS)
     tempered = [s.name for s in program.latents if s.tempering != tempering.UNTOUCHED]
 
     def temper(prior: Prior) -> Prior:
@@ -57,16 +78,25 @@ def distribution(program: Program, point: dict[str, jax.Array], x: jax.Array) ->
             )
         return prior._replace(base=base)
 
-    choose = for_prediction(point, words, name, temper)
+    choose = wrap(for_prediction(point, words, name, temper))
     try:
-        sites = execute(program.model, x, None, choose, words, point)
+        return execute(program.model, x, y, choose, words, point)
     except (TypeError, AttributeError) as error:
         error.add_note(
             "To predict, bnnz calls model(x, None), with x as floats. Take sizes from x, not y, "
             "and cast any counts in x with .astype(int)."
         )
         raise
-    return site_named(sites, name)["fn"]
+
+
+def component(program: Program, fn: Any, shape: Any, words: jax.Array | None) -> Component:
+    """The response's distribution under one point, which has these random numbers, if any."""
+    if math.prod(fn.shape()) > math.prod(shape):
+        raise ValueError(
+            f"For a y of shape {shape}, the model gives a distribution of {fn.shape()}."
+        )
+    words = jnp.zeros(2, jnp.uint32) if words is None else words
+    return Component(fn, shape, require_response(program).num_classes, words)
 
 
 def statistic_at(
@@ -74,11 +104,7 @@ def statistic_at(
 ) -> Any:
     """A statistic of y, which has this shape, under one point."""
     fn = distribution(program, point, x)
-    if math.prod(fn.shape()) > math.prod(shape):
-        raise ValueError(
-            f"For a y of shape {shape}, the model gives a distribution of {fn.shape()}."
-        )
-    return statistic(Component(fn, shape, require_response(program).num_classes), argument)
+    return statistic(component(program, fn, shape, point.get(POINT_WORDS)), argument)
 
 
 class Mixture:
@@ -88,14 +114,20 @@ class Mixture:
     """
 
     def __init__(
-        self, target: Target, points: dict[str, np.ndarray], weights: np.ndarray, x: np.ndarray
+        self,
+        target: Target,
+        points: dict[str, np.ndarray],
+        weights: np.ndarray,
+        x: np.ndarray,
+        is_random: bool = False,
     ) -> None:
         program, row_shape = target.program, target.y.shape[1:]
         self.discrete = require_response(program).discrete
         lightest = np.argsort(weights, kind="stable")
         kept = lightest[np.cumsum(weights[lightest]) > _NEGLIGIBLE]
         names = (*(latent.name for latent in program.latents), *dict(program.discrete))
-        is_random = program.predicting.is_random or any(name not in points for name in names)
+        is_random |= program.predicting.is_random or program.predicting.samples_moments
+        is_random |= any(name not in points for name in names)
         repeats = is_random and not program.is_heavy(len(x))
         self._copies = math.ceil(_RANDOM_DRAWS * np.sum(weights**2)) if repeats else 1
         kept = np.repeat(kept, self._copies)
@@ -117,7 +149,10 @@ class Mixture:
                 origin = means[0].astype(np.float64)
             offsets = means - origin
             sums = sums + [np.tensordot(weights, a, 1) for a in (offsets, offsets**2, variances)]
-        return origin + sums[0], np.maximum(sums[1] - sums[0] ** 2, 0.0), sums[2]
+        between = sums[1] - sums[0] ** 2
+        if self.program.predicting.samples_moments:  # each mean has a sampling error of its own
+            between -= sums[2] / moments.NUM_SAMPLES
+        return origin + sums[0], np.maximum(between, 0.0), sums[2]
 
     def log_prob(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
         """Each row's log density, of the entries that are `seen`."""
@@ -135,6 +170,13 @@ class Mixture:
             (np.tensordot(w, special_cdfs.finished(found), 1) for w, found in blocks),
             start=np.zeros(()),
         )
+
+    def bounds(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """The least and the greatest true value of each entry of y, if the site is censored."""
+        if require_response(self.program).name not in self.program.censored:
+            return None
+        ((_, found),) = self._blocks(Component.bounds, np.zeros(1, int), jax.device_put(y), False)
+        return take(found, 0)
 
     def sample(self, count: int, seed: int, noise: bool = True) -> np.ndarray:
         """Draws of y, or of its mean. All rows of one draw come from the same point."""

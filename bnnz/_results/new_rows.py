@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bnnz._compile.blocks import count_rows
 from bnnz._compile.cache import jit_once
 from bnnz._core.errors import warn
 from bnnz._model.component import Component
@@ -15,7 +16,7 @@ from bnnz._model.execution import execute, from_values, log_likelihood, probing
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
 from bnnz._networks.base import conventions_of
-from bnnz._results.mixture import require_response, statistic_at
+from bnnz._results.mixture import PRIOR_TEMPERATURE, require_response, statistic_at
 from bnnz._target.data_checks import require_indices, some_points, weights_in, with_rows
 from bnnz._target.rows import SIZE_ERRORS, predicted_terms, treats_rows_alone
 from bnnz._target.target import Target, Values
@@ -25,20 +26,52 @@ _MOST_MOVED = 0.2  # of the rows: a group is smaller, and a process reaches fart
 _MIXES: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
 
 
-def fresh_sites(target: Target, x: np.ndarray, asked: Any) -> set[str]:
-    """The latents to draw from their priors: those asked for, and any of one for each new row."""
+def fresh_sites(target: Target, asked: Any) -> set[str]:
+    """The sites that the user asks to draw anew. The observed one starts a series afresh."""
     program = target.program
     names = [*(latent.name for latent in program.latents), *dict(program.discrete)]
-    asked = [asked] if isinstance(asked, str) else list(asked)
-    if unknown := [name for name in asked if name not in names]:
+    asked = {asked} if isinstance(asked, str) else set(asked)
+    if unknown := sorted(asked - {*names, require_response(program).name}):
         raise ValueError(f"fresh names {unknown[0]!r}, but the latent sites are {names}.")
-    return {*asked, *(() if _are_training_rows(target, x) else program.predicting.row_latents)}
+    if require_response(program).name in asked:
+        return asked | set(program.predicting.row_latents)
+    return asked
+
+
+def unfitted(target: Target, x: np.ndarray) -> set[str]:
+    """The latents for each row, unless these are the rows that they were fitted to."""
+    return set(() if are_training_rows(target, x) else target.program.predicting.row_latents)
+
+
+def without(
+    target: Target, points: dict[str, np.ndarray], names: set[str]
+) -> dict[str, np.ndarray]:
+    """The points without these sites, which are then drawn from their tempered priors."""
+    kept = {name: values for name, values in points.items() if name not in names}
+    if target.temperature.prior != 1 and (names or target.program.predicting.row_latents):
+        kept[PRIOR_TEMPERATURE] = np.full(count_rows(points), target.temperature.prior)
+    return kept
+
+
+def latents_tie_rows(target: Target) -> bool:
+    """Whether it has latents for each row that reach other rows too, as a random walk's do."""
+    predicting = target.program.predicting
+    return bool(predicting.row_latents) and (predicting.ties_rows or _latents_mix_rows(target))
+
+
+def warn_of_following(target: Target) -> None:
+    """Nothing in x says whether new rows go on from the training rows."""
+    warn(
+        "The model's latents tie its rows together, as in a random walk, so these rows are taken "
+        "to follow the training rows. To say so yourself, pass the training x with the new rows "
+        f"after it. For a separate series, pass fresh={require_response(target.program).name!r}."
+    )
 
 
 def warn_of_other_targets(target: Target, x: np.ndarray, y: np.ndarray) -> None:
     """The training rows keep their own latents, which have nothing to do with another y."""
     names = target.program.predicting.row_latents
-    if names and _are_training_rows(target, x) and not _are_same(y, target.y):
+    if names and are_training_rows(target, x) and not are_same(y, target.y):
         warn(
             f"x is the training x, so its rows keep their fitted {names[0]!r}, but y is another. "
             f"If these are new cases, pass fresh={list(names)}."
@@ -46,18 +79,10 @@ def warn_of_other_targets(target: Target, x: np.ndarray, y: np.ndarray) -> None:
 
 
 def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
-    """Raise if the model cannot predict at x, and warn if it would answer another question."""
+    """Raise if the model cannot predict at x, and warn if it would misread those rows."""
     program, response = target.program, require_response(target.program)
     conventions_of(program.source).row_shape(x)
-    if program.is_built_in or not program.predicting.works:
-        return
-    if response.joins_rows:
-        warn(
-            f"Site {response.name!r} observes all the rows as one event, as a Gaussian process "
-            "does. Predictions are not conditioned on the training rows' y, and so tend to the "
-            "prior's mean. Condition on them yourself, with Result.draws."
-        )
-    if _are_training_rows(target, x):
+    if program.is_built_in or not program.predicting.works or are_training_rows(target, x):
         return
     if not program.predicting.takes_any_rows:
         require_unchanged(program)
@@ -68,18 +93,13 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
                 f"The model cannot take {len(x)} rows. It has the {len(target.x)} training rows "
                 f"written into it, as in a plate's size or an array of error bars. {_ANY_ROWS}"
             ) from error
-    if program.predicting.ties_rows or _latents_mix_rows(target):
-        warn(
-            "The model's latents tie its rows together, as in a random walk or a latent Gaussian "
-            "process. These rows start afresh from the prior, and do not go on from the training "
-            "rows. To forecast, fit all the rows, with the unknown y as NaN and allow_nan=True."
-        )
-    elif program.predicting.captures_rows and not is_fresh:
+    is_tied = response.joins_rows or program.predicting.ties_rows or latents_tie_rows(target)
+    if program.predicting.captures_rows and not (is_fresh or is_tied):
         warn(
             "The model holds an array or a latent with one entry for each training row, such as "
             f"error bars or a mask, and applies it to these other rows too. {_ANY_ROWS}"
         )
-    elif program.predicting.takes_any_rows and not response.joins_rows and _mixes_rows(target):
+    elif program.predicting.takes_any_rows and not is_tied and _mixes_rows(target):
         warn(
             "The model's prediction for a row depends on the other rows of x, as it would with "
             "x.mean() or a lag. Here those are not the training rows. Unless you mean that, "
@@ -90,10 +110,32 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
         require_indices(target, x)
 
 
+def warn_if_unconditioned(target: Target, x: np.ndarray) -> None:
+    """Warn if the model ties its rows together, since these are predicted without the others."""
+    program, response = target.program, require_response(target.program)
+    if response.joins_rows:
+        warn(
+            f"Site {response.name!r} observes all the rows as one event, and bnnz cannot condition "
+            "that on the training rows' y, so the predictions tend to the prior's mean. It can for "
+            "a MultivariateNormal or MultivariateStudentT whose entries are each computed from "
+            "their own rows of x."
+        )
+    elif not are_training_rows(target, x) and (
+        program.predicting.ties_rows or latents_tie_rows(target)
+    ):
+        warn(
+            "The model ties its rows together, as in a random walk, and these rows start afresh "
+            "from the prior. To forecast, pass the training x with the new rows after it, or fit "
+            "all the rows, with the unknown y as NaN and allow_nan=True. To confirm that this is "
+            f"a separate series, pass fresh={response.name!r}."
+        )
+
+
 def require_scores(target: Target, x: np.ndarray, y: np.ndarray) -> None:
     """Raise what scoring these rows would raise, without a posterior."""
     require_rows(target, x)
-    _trace(target, x, y)
+    if require_response(target.program).name not in target.program.reads_y:
+        _trace(target, x, y)
 
 
 def seen_entries(target: Target, x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
@@ -105,7 +147,7 @@ def seen_entries(target: Target, x: np.ndarray, y: np.ndarray) -> np.ndarray | N
         return None
     require_unchanged(target.program)
     rows, point = with_rows(target, x, y), some_points(target, 1)[0]
-    if not _are_training_rows(target, x):
+    if not are_training_rows(target, x):
         longer = with_rows(target, np.resize(x, (len(target.x) + 1, *x.shape[1:])))
         try:
             jax.eval_shape(partial(_run, longer), point)
@@ -114,11 +156,13 @@ def seen_entries(target: Target, x: np.ndarray, y: np.ndarray) -> np.ndarray | N
     return weights_in(rows, point) != 0
 
 
-def _are_training_rows(target: Target, x: np.ndarray) -> bool:
-    return _are_same(x, target.x)
+def are_training_rows(target: Target, x: np.ndarray) -> bool:
+    """Whether x is the training x."""
+    return are_same(x, target.x)
 
 
-def _are_same(a: Any, b: Any) -> bool:
+def are_same(a: Any, b: Any) -> bool:
+    """Whether two arrays are equal, but for rounding."""
     return a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0, equal_nan=True)
 
 
@@ -139,7 +183,13 @@ def _share_moved(target: Target, names: tuple[str, ...], point: Values, other: V
 
 
 def _mixes_rows(target: Target) -> bool:
-    if len(target.x) < 3 or target.program.predicting.is_random or target.program.convolves:
+    predicting = target.program.predicting
+    if (
+        len(target.x) < 3
+        or predicting.is_random
+        or predicting.row_latents
+        or target.program.convolves
+    ):
         return False
     if (mixes := _MIXES.get(target.program)) is None:
         require_unchanged(target.program)

@@ -23,12 +23,14 @@ _FALLBACK_DRAWS = 4000
 class Rows(NamedTuple):
     """The pandas index of x, and for each model what finds the entries of a y that count.
 
-    `pick` takes a site's own targets out of a y that has those of several.
+    `pick` takes a site's own targets out of a y that has those of several. If the model needs y to
+    score it, as a series does, `given` predicts each row given the earlier rows of that y.
     """
 
     index: Any = None
     masks: tuple[Callable[[Any], np.ndarray | None], ...] = ()
     pick: Callable[[Any], Any] = lambda y: y
+    given: Callable[[Any], "Prediction"] | None = None
 
 
 class Prediction:
@@ -84,10 +86,11 @@ class Prediction:
     def log_prob(self, y: Any) -> np.ndarray:
         """The log predictive density, or probability, of each row of y.
 
-        An entry that is masked or missing is left out, so a row with no other has 0.
+        An entry that is masked or missing is left out, so a row with no other has 0. In an
+        autoregressive series, each row's density is given the rows before it.
         """
         pairing.check_pairing(self._rows.index, y, refuses=False)
-        return self._log_prob(y, self._seen(y))
+        return self._given(y)._log_prob(y, self._seen(y))
 
     def sample(self, n: int, seed: int = 0, *, noise: bool = True) -> np.ndarray:
         """`n` draws of y or of the labels, on a new leading axis. Each is joint over the rows.
@@ -104,6 +107,9 @@ class Prediction:
     def __repr__(self) -> str:
         classes = "" if self.classes is None else f", classes {self.classes.tolist()}"
         return f"<Prediction for {self._mixture.shape[0]} rows{classes}>"
+
+    def _given(self, y: Any) -> "Prediction":
+        return self._rows.given(y) if self._rows.given else self
 
     def _log_prob(self, y: Any, seen: np.ndarray | None) -> np.ndarray:
         gains = self._encoding.log_jacobians(1.0 if seen is None else seen)

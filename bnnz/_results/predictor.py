@@ -5,36 +5,54 @@ from typing import Any
 
 import numpy as np
 
-from bnnz._results import new_rows, unknown_inputs
+from bnnz._compile.blocks import count_rows
+from bnnz._results import contexts, new_rows, unknown_inputs
 from bnnz._results.blockwise import make_mixture
-from bnnz._results.mixture import PRIOR_TEMPERATURE
 from bnnz._results.prediction import Prediction, Rows
 from bnnz._results.sites import Site
-from bnnz._tables import scale_checks
+from bnnz._tables import pairing, scale_checks
 
 
 def predict_site(
-    site: Site, points: dict[str, np.ndarray], weights: np.ndarray | None, x: Any, fresh: Any
+    site: Site,
+    points: dict[str, np.ndarray],
+    weights: np.ndarray | None,
+    x: Any,
+    fresh: Any,
+    y: Any = None,
 ) -> Prediction:
-    """What `Result.predict` describes. With no weights, the points weigh alike."""
+    """What `Result.predict` describes. With no weights, the points count equally.
+
+    `y` is given if the rows are about to be scored, since some models need it.
+    """
     target, encoding = site.target, site.encoding
     if weights is None:
-        count = len(next(iter(points.values())))
-        weights = np.full(count, 1 / count)
+        weights = np.full(count := count_rows(points), 1 / count)
     table = encoding.x.read(x)
-    inputs = encoding.x.encode(table)
-    dropped = new_rows.fresh_sites(target, inputs, fresh)
+    inputs, fresh = encoding.x.encode(table), new_rows.fresh_sites(target, fresh)
+    dropped = fresh | new_rows.unfitted(target, inputs)
     new_rows.require_rows(target, inputs, bool(dropped))
     scale_checks.warn_if_far(encoding.x, inputs, target.x)
     scale_checks.warn_if_constants_vary(encoding.x, table.numbers)
-    points = {name: values for name, values in points.items() if name not in dropped}
-    if dropped and target.temperature.prior != 1:
-        points[PRIOR_TEMPERATURE] = np.full(len(weights), target.temperature.prior)
     rows = Rows(table.row_index, (partial(_seen, site, inputs, not dropped),), site.own_targets)
-    if encoding.x.unknown_in(inputs) is None:
-        return Prediction(make_mixture(target, points, weights, inputs), encoding.y, rows)
-    blend = unknown_inputs.averaged(target, points, weights, inputs, encoding.y)
-    return Prediction(blend, encoding.y, rows)
+    if encoding.x.unknown_in(inputs) is not None:
+        kept = new_rows.without(target, points, dropped)
+        blend = unknown_inputs.averaged(target, kept, weights, inputs, encoding.y)
+        return Prediction(blend, encoding.y, rows)
+
+    def prediction(y: Any) -> Prediction:
+        whole = site.encode_whole(y) if site.reads_y and y is not None else None
+        pairing.require_equal_rows(len(inputs), len(inputs if whole is None else whole))
+        mixture = contexts.conditioned(site, points, weights, inputs, whole, fresh)
+        if mixture is None:
+            if not fresh:
+                new_rows.warn_if_unconditioned(target, inputs)
+            kept = new_rows.without(target, points, dropped)
+            mixture = make_mixture(target, kept, weights, inputs)
+        given = prediction if site.reads_y and y is None else None
+        return Prediction(mixture, encoding.y, rows._replace(given=given))
+
+    return prediction(y)
 
 
 def _seen(site: Site, x: np.ndarray, keeps_latents: bool, y: Any) -> np.ndarray | None:

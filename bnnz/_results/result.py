@@ -141,8 +141,14 @@ class Result:
             draws: A number, a slice or a list that picks some of `Result.draws`, to use alone.
             site: Which observed site to predict, if there are several.
             fresh: Latent sites to draw anew from their priors, as for groups that training never
-                saw. A site with an entry for each row always is, unless x is the training x.
+                saw. Independent latents for each row always are, unless x is the training x. In a
+                series, the observed site's name makes x a separate series, and not a continuation.
         """
+        return self._predict(x, draws, site, fresh)
+
+    def _predict(
+        self, x: Any, draws: Any = None, site: str | None = None, fresh: Any = (), y: Any = None
+    ) -> Prediction:
         points, weights = self._points, self._outcome.weights
         if draws is not None:
             chosen = np.ravel(self._drawn[draws])
@@ -155,7 +161,7 @@ class Result:
             warn(f"Site {name!r} is a factor of the likelihood, which predictions leave out.")
         for name in self._target.program.undrawn[:1]:
             warn(f"Site {name!r} has no posterior draws, so predictions take it from its prior.")
-        return predict_site(self._sites[site], points, weights, x, fresh)
+        return predict_site(self._sites[site], points, weights, x, fresh, y)
 
     def score(
         self,
@@ -169,6 +175,8 @@ class Result:
         """Score the predictions at x against y. The other arguments are as for `predict`.
 
         Entries that are masked or missing are left out. With `site`, y may be whole, or its part.
+        In an autoregressive series, each row is scored given the rows before it. Censored rows are
+        left out of `mse`.
 
         Returns:
             `log_density`, the mean log predictive density of a row. For regression also `mse`;
@@ -179,7 +187,7 @@ class Result:
         """
         pairing.require_same_order(x, y)
         rows = frames.inputs_for(x, y)
-        return scores.score(self.predict(rows, draws=draws, site=site, fresh=fresh), y)
+        return scores.score(self._predict(rows, draws, site, fresh, y), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """A table of how much each input matters, the largest first, under any model and prior.

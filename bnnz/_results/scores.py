@@ -1,7 +1,6 @@
 """Scores of a prediction against held-out targets."""
 
 import contextlib
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ def score(prediction: Prediction, y: Any) -> dict[str, float]:
 
 def score_rows(prediction: Prediction, y: Any) -> tuple[dict[str, float], np.ndarray]:
     """Those scores, and the log density of each row that counts."""
+    prediction = prediction._given(y)
     seen = prediction._seen(y)
     log_densities, truth = prediction._log_prob(y, seen), targets(prediction, y)
     seen = np.ones(truth.shape, bool) if seen is None else seen.reshape(truth.shape)
@@ -32,6 +32,11 @@ def score_rows(prediction: Prediction, y: Any) -> tuple[dict[str, float], np.nda
         scores = _class_scores(prediction.mean[seen], truth[seen], log_density)
     means = {name: float(value) for name, value in scores.items()}
     return {"log_density": log_density, **means}, log_densities
+
+
+def given(prediction: Prediction, y: Any) -> Prediction:
+    """The prediction against which y is scored. In a series, each row is given the earlier ones."""
+    return prediction._given(y)
 
 
 def targets(prediction: Prediction, y: Any) -> np.ndarray:
@@ -49,8 +54,24 @@ def counted(prediction: Prediction, y: Any) -> np.ndarray:
     return np.ones(shape, bool) if seen is None else seen.reshape(shape)
 
 
-def covered(prediction: Prediction, y: np.ndarray, probs: Iterable[float]) -> np.ndarray:
-    """For each probability, which entries of y lie in their central interval."""
+def covered(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
+    """For each probability, which entries of y lie in their central interval.
+
+    A censored entry counts by the chance that its true value does, given what was observed.
+    """
+    inside = _inside(prediction, y, probs)
+    if (bounds := prediction._mixture.bounds(prediction._encoding.encode(y))) is None:
+        return inside
+    low, high = (
+        np.where(np.isinf(end), end > 0, prediction._mixture.cdf(np.where(np.isinf(end), 0, end)))
+        for end in bounds
+    )
+    tails = (1 - np.reshape(probs, (-1, *[1] * y.ndim))) / 2
+    shared = np.maximum(np.minimum(high, 1 - tails) - np.maximum(low, tails), 0)
+    return np.where(bounds[0] < bounds[1], shared / np.maximum(high - low, 1e-30), inside)
+
+
+def _inside(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
     if not prediction._mixture.discrete:  # one cdf serves, where each quantile takes ten
         with contextlib.suppress(NotImplementedError):
             levels = prediction._mixture.cdf(prediction._encoding.encode(y))
@@ -78,12 +99,12 @@ def _binned(probabilities: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _regression_scores(prediction: Prediction, y: np.ndarray, seen: np.ndarray) -> dict[str, Any]:
-    residuals = (y - prediction.mean)[seen]
+    bounds = prediction._mixture.bounds(prediction._encoding.encode(y))
+    exact = seen if bounds is None else seen & (bounds[0] == bounds[1])
+    residuals, count = (y - prediction.mean)[exact], exact.sum() or np.nan
     return {
-        "mse": np.mean(residuals**2),
-        "mse_error": 2
-        * np.linalg.norm(residuals * prediction.epistemic_std[seen])
-        / len(residuals),
+        "mse": np.sum(residuals**2) / count,
+        "mse_error": 2 * np.linalg.norm(residuals * prediction.epistemic_std[exact]) / count,
         "coverage_90": covered(prediction, y, [0.9])[0, seen].mean(),
     }
 

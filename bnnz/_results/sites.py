@@ -1,6 +1,8 @@
 """One of several observed sites, as a model of its own that observes its columns of y."""
 
 import dataclasses
+import math
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import jax
@@ -13,25 +15,62 @@ from bnnz._model import observed
 from bnnz._model.adapters import Adapter
 from bnnz._model.execution import SUMMED, execute, from_values, probing
 from bnnz._model.inspection import inspect_model, require_unchanged
+from bnnz._model.program import Program
+from bnnz._results.mixture import require_response
 from bnnz._tables import arrays, frames
 from bnnz._tables.bundles import Bundle
-from bnnz._tables.encoding import Encoding, Numbers
+from bnnz._tables.encoding import Encoding, Imputation, Numbers
 from bnnz._tables.labels import Labels
 from bnnz._target.data_checks import some_points, with_rows
+from bnnz._target.series import is_autoregressive
 from bnnz._target.target import Target, Values
 
 
 class Site(NamedTuple):
-    """What predicts a site. `columns` are its places in a row of y, or None if it has them all.
+    """What predicts one observed site.
 
-    If its mask rests on other columns of y, `masked_by_others` is the whole model's target.
+    Attributes:
+        target, encoding: Those of a model that observes this site alone.
+        whole_target, whole, imputation: The fitted target, the encoding of its y, and its plan.
+        observers: Each observed site's places in a row of the whole y, in the model's order.
+        columns: This site's places, or None if it has them all.
+        masked_by_others: Whether its mask rests on other columns of y.
+        is_autoregressive: Whether a row's distribution is computed from earlier rows of y.
     """
 
     target: Target
     encoding: Encoding
+    whole_target: Target
     whole: Numbers | Labels
+    imputation: Imputation | None
+    observers: dict[str, np.ndarray]
     columns: np.ndarray | None = None
-    masked_by_others: Target | None = None
+    masked_by_others: bool = False
+    is_autoregressive: bool = False
+
+    @property
+    def program(self) -> Program:
+        """That of the whole model."""
+        return self.whole_target.program
+
+    @property
+    def reads_y(self) -> bool:
+        """Whether scoring must give y to the model: for its lags, or for its flags of censoring."""
+        name = require_response(self.target.program).name
+        has_flags = name in self.program.censored and name in self.program.reads_y
+        return self.is_autoregressive or has_flags
+
+    def encode_whole(self, y: Any) -> np.ndarray:
+        """A whole y, which may have missing values, in the model's units."""
+        if self.columns is None and isinstance(self.whole, Labels):
+            return self.whole.encode(y)
+        try:
+            return dataclasses.replace(self.whole, allow_nan=True).encode(y)
+        except ValueError as error:
+            if self.columns is not None:
+                name = require_response(self.target.program).name
+                error.add_note(f"Site {name!r} depends on other parts of y, so pass all of y.")
+            raise
 
     def own_targets(self, y: Any) -> Any:
         """Its part of a whole y, with any index. Anything else is taken to be that part."""
@@ -51,19 +90,11 @@ class Site(NamedTuple):
 
     def seen_in_whole(self, x: np.ndarray, y: Any) -> np.ndarray:
         """Which of its entries count, by the mask that a whole y gives."""
-        assert isinstance(self.whole, Numbers)
-        assert self.masked_by_others
-        assert self.target.program.response
-        name = self.target.program.response.name
-        try:
-            table = dataclasses.replace(self.whole, allow_nan=True).encode(y)
-        except ValueError as error:
-            error.add_note(
-                f"The mask of site {name!r} rests on other parts of y, so pass all of y."
-            )
-            raise
-        point = some_points(self.masked_by_others, 1)[0]
-        mask = _mask(with_rows(self.masked_by_others, x, table), point, name)
+        name, point = (
+            require_response(self.target.program).name,
+            some_points(self.whole_target, 1)[0],
+        )
+        mask = _mask(with_rows(self.whole_target, x, self.encode_whole(y)), point, name)
         return np.asarray(mask).reshape(len(x), *self.encoding.y.row_shape)
 
 
@@ -93,7 +124,10 @@ def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
     """The site of this name, or the only one. Raises ValueError if there is no such site."""
     response, is_packed = target.program.response, getattr(encoding.y, "reader", None)
     if response and not is_packed and name in (None, response.name, _shown(response.name)):
-        return Site(target, encoding, encoding.y)
+        observers = {response.name: np.arange(math.prod(target.y.shape[1:]))}
+        is_series = not response.joins_rows and is_autoregressive(target, response.name)
+        whole = target, encoding.y, encoding.imputation, observers
+        return Site(target, encoding, *whole, is_autoregressive=is_series)
     found = columns_by_site(target)
     if not found:
         raise ValueError(
@@ -119,11 +153,13 @@ def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
     if program.response.num_classes:
         part = Labels(np.arange(program.response.num_classes), has_fillers=True, allow_nan=True)
     view = with_rows(dataclasses.replace(target, program=program), target.x, own)
-    site = Site(view, Encoding(encoding.x, part), encoding.y, columns)
+    whole = target, encoding.y, encoding.imputation, found
+    is_series = not program.response.joins_rows and is_autoregressive(target, matches[0])
+    site = Site(view, Encoding(encoding.x, part), *whole, columns, is_autoregressive=is_series)
     if program.response.is_weighted:
         point = some_points(target, 1)[0]
         if not np.array_equal(*(_mask(each, point, matches[0]) for each in (view, target))):
-            return site._replace(masked_by_others=target)
+            return site._replace(masked_by_others=True)
     return site
 
 
@@ -133,9 +169,9 @@ def _shown(name: str) -> str:
 
 
 @jit_once()
-def _observed(target: Target, point: Values) -> Values:
+def _observed(target: Target, point: Values) -> OrderedDict[str, jax.Array]:
     sites = execute(target.program.model, target.x, target.y, from_values(point))
-    return {name: site["value"] for name, site in sites.items() if site.get("is_observed")}
+    return OrderedDict((n, site["value"]) for n, site in sites.items() if site.get("is_observed"))
 
 
 @jit_once("name")

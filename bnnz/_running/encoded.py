@@ -18,6 +18,7 @@ from bnnz._tables import scale_checks
 from bnnz._tables.encoding import Encoding, Numbers
 from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Table, Targets
+from bnnz._target import series
 from bnnz._target.data_checks import observes_inputs, some_points, weights_in, with_rows
 from bnnz._target.rows import SIZE_ERRORS
 from bnnz._target.target import Target
@@ -36,6 +37,9 @@ def encoded(
         if (response := target.program.response) and response.is_weighted:
             weights = weights_in(target, some_points(target, 1)[0])
         target, encoding = _fitted_to_response(model, target, encoding, x, y, weights, whiten)
+    if imputation := series.imputation_for(target):
+        encoding = dataclasses.replace(encoding, imputation=imputation)
+        target = _target(model, encoding, target.x, np.asarray(target.y))
     scale_checks.warn_if_rounded(encoding.x, x.numbers, np.asarray(target.x))
     scale_checks.warn_if_squeezed(encoding.x, x.numbers, weights)
     if isinstance(encoding.y, Numbers):
@@ -129,7 +133,7 @@ def _fitted_to_response(
         encoding = _whitened_by_weights(trial, encoding, x, y, weights)
         inputs = jax.device_put(encoding.x.encode(x))
     targets = encoding.y.encode(y)
-    if trial.y.dtype == targets.dtype and not np.isnan(targets).any():  # its program serves
+    if trial.y.dtype == targets.dtype:  # its program serves
         return Target(program, inputs, jax.device_put(targets)), encoding
     return _target(model, encoding, inputs, targets), encoding
 

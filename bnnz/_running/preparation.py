@@ -16,7 +16,7 @@ from bnnz._running.encoded import encoded
 from bnnz._tables import pairing, reading
 from bnnz._tables.encoding import Encoding
 from bnnz._tables.reading import Table, Targets
-from bnnz._target.data_checks import require_gaps_observed, require_indices
+from bnnz._target.data_checks import require_indices, require_missing_observed
 from bnnz._target.discrete import require_true_sum
 from bnnz._target.target import Target
 
@@ -44,8 +44,8 @@ def prepare(
     pairing.require_equal_rows(len(inputs.numbers), num_targets)
     whiten = conventions.whitens if standardize is None else standardize
     target, encoding = encoded(model, inputs, targets, whiten)
-    if np.isnan(target.y).any() and not target.program.is_built_in:
-        require_gaps_observed(target)
+    if np.isnan(target.y).any() and not (target.program.is_built_in or encoding.imputation):
+        require_missing_observed(target)
     if target.program.discrete:
         require_true_sum(target)
     if target.program.looks_up:

@@ -160,6 +160,22 @@ def _moments(array: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray,
     return unit * mean, np.where(sd > _CONSTANT, unit * sd, 0.0)
 
 
+@stored_as("Imputation")
+@dataclasses.dataclass(frozen=True)
+class Imputation:
+    """How a series' missing values are filled in, since its later rows depend on them.
+
+    Attributes:
+        site: The site that observes the series.
+        count: So many of the missing values, from the first on, are latents.
+        is_positive: Whether the site's support is the positive numbers, and not the real line.
+    """
+
+    site: str
+    count: int
+    is_positive: bool
+
+
 @stored_as("Encoding")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Encoding:
@@ -167,3 +183,4 @@ class Encoding:
 
     x: Numbers
     y: Numbers | Labels
+    imputation: Imputation | None = None

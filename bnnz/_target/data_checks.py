@@ -38,7 +38,7 @@ def _values(target: Target, position: jax.Array) -> Values:
 
 def weights_in(target: Target, point: Values, predicting: bool = False) -> np.ndarray:
     """The weight of each entry of y, from `handlers.mask` and `handlers.scale`."""
-    return np.asarray(_weights(target, point, predicting), float)
+    return np.asarray(_weights(target, point, predicting), float) * ~np.isnan(target.y)
 
 
 def observes_inputs(target: Target) -> bool:
@@ -52,10 +52,10 @@ def observes_inputs(target: Target) -> bool:
     return {"x"} in eval_provenance(values, x=target.x, y=target.y, point=point)
 
 
-def require_gaps_observed(target: Target) -> None:
+def require_missing_observed(target: Target) -> None:
     """Raise unless the observed sites get as many NaNs as y has, or else mask as many entries."""
     found, wanted = (
-        _count_gaps(target, some_points(target, 1)[0]).tolist(),
+        _count_missing(target, some_points(target, 1)[0]).tolist(),
         np.isnan(target.y).sum(),
     )
     if wanted not in found:
@@ -66,11 +66,11 @@ def require_gaps_observed(target: Target) -> None:
 
 
 @jit_once()
-def _count_gaps(target: Target, point: Values) -> jax.Array:
+def _count_missing(target: Target, point: Values) -> jax.Array:
     sites = execute(target.program.model, target.x, target.y, from_values(point))
     seen = [(s["fn"], s["value"]) for s in sites.values() if s.get("is_observed")]
-    gaps = [(jnp.isnan(v).sum(), (~observed.mask_of(fn, jnp.shape(v))).sum()) for fn, v in seen]
-    return jnp.array(gaps).sum(axis=0)
+    counts = [(jnp.isnan(v).sum(), (~observed.mask_of(fn, jnp.shape(v))).sum()) for fn, v in seen]
+    return jnp.array(counts).sum(axis=0)
 
 
 def require_indices(target: Target, x: np.ndarray | None = None) -> None:

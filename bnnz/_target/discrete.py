@@ -48,11 +48,10 @@ def require_true_sum(target: Target) -> None:
 
 
 def _draw(target: Target, point: Values) -> Values:
-    model, given = target.program.model, {}
+    model = target.program.model
     assert isinstance(model, enumeration.Summed)
     key, other = jax.random.split(as_key(point[POINT_WORDS]))
-    if model.names:
-        execute(lambda x, y: given.update(model.draw(x, y, key)), *_at(target, point))
+    given = enumeration.draw_given(model, target.x, target.y, point, key) if model.names else {}
     shapes = dict(target.program.discrete)
     given = {name: value.reshape(shapes[name]) for name, value in given.items()}
     sites = execute(_unsummed(model), *_at(target, point), None, given | {DRAW_KEY: other})
@@ -64,7 +63,7 @@ def _one_term(target: Target, point: Values) -> jax.Array | None:
     model = target.program.model
     assert isinstance(model, enumeration.Summed)
     sites = execute(_unsummed(model), *_at(target, point), None, {DRAW_KEY: jax.random.key(0)})
-    if not model.names or model.undrawn:
+    if not model.names or model.is_chain or model.undrawn:
         return None
     drawn = {name: sites[name]["value"] for name, _ in target.program.discrete}
     return enumeration.one_term(model, target.x, target.y, point | drawn)

@@ -8,7 +8,7 @@ and NumPyro. So what is stored for good also has the model's values at a few poi
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from bnnz._compile.cache import jit
 from bnnz._core.records import stored_as
 from bnnz._core.temperature import Temperature
 from bnnz._model.coordinates import typical_value
+from bnnz._model.enumeration import Summed
 from bnnz._model.execution import execute, from_values, log_likelihood, log_prior_of
 from bnnz._model.prior import Prior
 from bnnz._target.rows import (
@@ -72,9 +73,12 @@ class Identity:
             old, new = (_effective(own, name) for own in (self.settings, program.settings))
             if old != new:
                 return f"site {name!r} has infer={new}, and had infer={old}"
-        found = identify(target, self.points, rounded=self.settings is None)
+        found = identify(target, self.points)
+        agrees = _close(found.densities, self.densities)
+        for earlier in () if agrees.all() else _earlier_densities(target, self.points):
+            agrees |= _close(earlier, self.densities)
         for column, part in enumerate(("prior", "likelihood")):
-            if not _close(found.densities, self.densities)[:, column].all():
+            if not agrees[:, column].all():
                 return f"its {part} differs"
         if self.predictions is not None and found.predictions is not None:
             unknown = np.isnan(self.predictions) | np.isnan(found.predictions)
@@ -83,14 +87,11 @@ class Identity:
         return ""
 
 
-def identify(target: Target, points: Points, rounded: bool = False) -> Identity:
-    """The identity of the target's model, probed at these points.
-
-    Format 1 has the densities of large counts `rounded`, as NumPyro's own formulas leave them.
-    """
+def identify(target: Target, points: Points) -> Identity:
+    """The identity of the target's model, probed at these points."""
     program = target.program
-    latents = {latent.name: points[latent.name] for latent in program.latents}
-    densities, predictions = _densities(target, latents, rounded), _predictions(target, points)
+    densities = _densities(target, points, _stated_densities)
+    predictions = _predictions(target, points)
     code = None if program.calls_back else program.digest
     return Identity(points, densities, predictions, program.settings, code)
 
@@ -123,12 +124,23 @@ def _effective(settings: dict[str, str] | None, site: str) -> dict[str, object]:
     return {k: v for k, v in infer if k not in _LABELS and (k, v) != ("tempered", True)}
 
 
-def _densities(target: Target, points: Points, rounded: bool) -> np.ndarray:
+def _earlier_densities(target: Target, points: Points) -> Iterator[np.ndarray]:
+    """What the files of earlier formats hold for the same model.
+
+    Format 1 has NumPyro's own densities of large counts, and format 2 those of censored rows.
+    Format 2 took a hidden Markov model's likelihood for a random one.
+    """
+    yield _densities(target, points, _numpyro_densities)
+    if set(dict(target.program.discrete)) & set(target.program.looped):
+        yield _on_first_rows(_impure_densities, target, points)
+
+
+def _densities(target: Target, points: Points, method: Callable[..., Values]) -> np.ndarray:
     """With chance or batch statistics there is no one likelihood, and predictions stand for it."""
+    points = {latent.name: points[latent.name] for latent in target.program.latents}
     num_rows, size = len(target.x), target.program.block_size
     if not target.program.is_pure:
         return _on_first_rows(_impure_densities, target, points)
-    method = _rounded_densities if rounded else _stated_densities
     if size < num_rows and treats_rows_alone(target, next(each(points)), size):
         blocks = blocks_of(num_rows, size)
         return np.array([mean_over(blocks, _on_block, target, p, method) for p in each(points)])
@@ -160,8 +172,10 @@ def _stated_densities(target: Target, values: Values) -> Values:
     return {"densities": jnp.stack([log_prior_of(sites), log_likelihood(sites)])}
 
 
-def _rounded_densities(target: Target, values: Values) -> Values:
-    sites = execute(target.program.model, target.x, target.y, lambda prior: values[prior.name])
+def _numpyro_densities(target: Target, values: Values) -> Values:
+    if isinstance(model := target.program.model, Summed):
+        model = dataclasses.replace(model, own_formulas=False)
+    sites = execute(model, target.x, target.y, lambda prior: values[prior.name])
     with jax.default_matmul_precision("highest"):
         terms = [
             jnp.sum(

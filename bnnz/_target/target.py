@@ -11,8 +11,9 @@ import numpy as np
 
 from bnnz._compile.blocks import in_blocks
 from bnnz._compile.cache import jit, jit_inner
+from bnnz._compile.singularities import guarded
 from bnnz._core.temperature import Temperature
-from bnnz._model import coordinates, quantiles, tempering
+from bnnz._model import coordinates, factors, quantiles, tempering
 from bnnz._model.execution import (
     Choose,
     Sites,
@@ -96,6 +97,8 @@ class Target:
         target = dataclasses.replace(
             self, likelihood_temperature=temperature.likelihood, prior_temperature=temperature.prior
         )
+        if temperature.likelihood != temperature.prior:
+            factors.require_roles(self.program.undeclared_factors, "These temperatures differ")
         if temperature.prior != 1:
             _require_temperable(target)
         return target
@@ -129,8 +132,8 @@ class Target:
     @jit_inner()
     def densities(self, position: Position) -> tuple[jax.Array, jax.Array]:
         """The log prior density of the position, and the log-likelihood there."""
-        sites, log_priors, log_jacobian = self._visit(position)
-        return sum(log_priors.values(), start=log_jacobian), self._log_likelihood(sites)
+        log_prior, log_likelihood, log_jacobian = self._terms(position)
+        return log_prior + log_jacobian, log_likelihood
 
     def log_density(self, position: Position) -> jax.Array:
         """The log posterior density of the position, but for a constant."""
@@ -139,8 +142,7 @@ class Target:
 
     def value_densities(self, position: Position) -> tuple[jax.Array, jax.Array]:
         """As `densities`, but of the sites' values, and so without the coordinates' Jacobian."""
-        sites, log_priors, _ = self._visit(position)
-        return sum(log_priors.values(), start=jnp.zeros(())), self._log_likelihood(sites)
+        return self._terms(position)[:2]
 
     def sites(self, position: Position) -> Sites:
         """The model's sites at a position."""
@@ -212,6 +214,17 @@ class Target:
             lambda prior: quantiles.from_scores(prior, self.program.latent(prior.name).read(scores))
         )
         return self._latent_values(sites), self._log_likelihood(sites)
+
+    def _terms(self, position: Position) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The log prior of the values, the log-likelihood, and the coordinates' log Jacobian."""
+
+        def terms(position: Position) -> tuple[jax.Array, jax.Array, jax.Array]:
+            sites, log_priors, log_jacobian = self._visit(position)
+            log_prior = sum(log_priors.values(), start=jnp.zeros(()))
+            return log_prior, self._log_likelihood(sites), log_jacobian
+
+        # The built-in networks keep clear of singular points by construction.
+        return terms(position) if self.program.is_built_in else guarded(terms, position)
 
     def _visit(self, position: Position) -> tuple[Sites, Values, jax.Array]:
         pieces = position if isinstance(position, dict) else self.split(position)

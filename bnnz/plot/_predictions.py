@@ -107,7 +107,7 @@ def calibration(result: Result | Ensemble, x: Any, y: Any, *, ax: Axes | None = 
     """
     require_result(result, Ensemble)
     pairing.require_same_order(x, y)
-    prediction = result.predict(x)
+    prediction = scores.given(result.predict(x), y)
     targets, seen = scores.targets(prediction, y), scores.counted(prediction, y)
     if prediction.classes is None:
         claimed, counts = _LEVELS, np.full(len(_LEVELS), seen.sum())
@@ -116,7 +116,7 @@ def calibration(result: Result | Ensemble, x: Any, y: Any, *, ax: Axes | None = 
     else:
         counts, confidence, hits = scores.by_confidence(prediction.mean[seen], targets[seen])
         claimed, ax_labels = confidence / counts, ("Probability of the top class", "Accuracy")
-    trials = [stats.binomtest(int(k), int(n)) for k, n in zip(hits, counts, strict=True)]
+    trials = [stats.binomtest(round(k), int(n)) for k, n in zip(hits, counts, strict=True)]
     ends = np.transpose([trial.proportion_ci(method="wilson") for trial in trials])
     ax = given_or_new(ax)
     ax.plot([0, 1], [0, 1], ":", color="0.3", label="calibrated")

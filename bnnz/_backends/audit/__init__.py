@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bnnz._backends.audit import modes, rounding
+from bnnz._backends.audit import censoring, modes, rounding
 from bnnz._backends.base import Outcome, Traits
 from bnnz._target.target import Target
 
@@ -10,6 +10,7 @@ from bnnz._target.target import Target
 def audited(outcome: Outcome, target: Target, traits: Traits, seed: int) -> Outcome:
     """The outcome with those checks. They need a likelihood that is cheap to take on all rows."""
     program = target.program
+    outcome = outcome.adding(censoring.check(outcome, target))
     if traits.is_point_estimate or not program.is_pure or program.is_heavy(len(target.x)):
         return outcome
     rng = np.random.default_rng([seed, 1])

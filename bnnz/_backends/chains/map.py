@@ -22,6 +22,7 @@ from bnnz._core.errors import (
 )
 from bnnz._core.records import stored_as
 from bnnz._diagnostics.report import Check
+from bnnz._model import factors
 from bnnz._model.execution import random_words
 from bnnz._target import batches, origin
 from bnnz._target.rows import mean_over
@@ -77,6 +78,8 @@ class MAP(Backend):
         return {"batch_size": target.working_bytes(min(given(self.batch_size, 1), len(target.x)))}
 
     def _sampler(self, target: Target) -> "_Optimiser":
+        if not self.use_prior:
+            factors.require_roles(target.program.undeclared_factors, "The prior is left out")
         settings = dataclasses.replace(
             self,
             learning_rate=given(self.learning_rate, 0.01),
