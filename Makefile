@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-end-to-end test-ecosystem test-slow lint docs package benchmarks
+.PHONY: demo test test-end-to-end test-ecosystem test-lowest test-slow lint docs package benchmarks
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/rank_networks.py
@@ -13,10 +13,17 @@ test: $(VENV)/.dev
 test-end-to-end: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "end_to_end and not slow"
 
-# The tests that depend most on the releases of ArviZ, scikit-learn, Flax and JAX.
+# The tests that depend most on the releases of other libraries.
+ECOSYSTEM := $(patsubst %,tests/test_%.py,api arviz cache columns deep flax input internals layout sklearn)
+
 test-ecosystem: $(VENV)/.dev
-	$(BIN)/python -m pip list 2> /dev/null | grep -E '^(arviz|flax|jax|scikit-learn) '
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(patsubst %,tests/test_%.py,api arviz cache deep flax internals layout sklearn)
+	$(BIN)/python -m pip list 2> /dev/null | grep -E '^(arviz|flax|jax|pandas|scikit-learn) '
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ECOSYSTEM)
+
+# The same, and a fit by each backend, with every dependency at the lowest version that is declared.
+test-lowest: .venv-lowest/.lowest
+	.venv-lowest/bin/python -m pytest -n 2 --dist loadfile -m "not slow and not end_to_end" \
+		$(ECOSYSTEM) $(patsubst %,tests/test_%.py,datasets plots storage temperature)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow
@@ -58,3 +65,11 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.core
+
+.venv-lowest/.lowest: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '"[a-z-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' | grep -v setuptools \
+		> .venv-lowest/lowest.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/lowest.txt \
+		--editable ".[anesthetic,arviz,sklearn]" hypothesis polars pytest pytest-xdist
+	touch $@

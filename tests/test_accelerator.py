@@ -1,7 +1,11 @@
 """The path that an accelerator takes, on the CPU."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 import time
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,7 +15,7 @@ import bnnz
 from bnnz._backends.chains import groups
 from bnnz._backends.chains.sghmc import run
 from bnnz._backends.kernels import population
-from bnnz._compile import lockstep
+from bnnz._compile import lockstep, options
 from bnnz._compile.cache import jit
 from bnnz._running import driver
 from bnnz._running.preparation import prepare
@@ -112,3 +116,39 @@ def test_basins_are_weighed_in_lockstep(joined):
     result = bnnz.fit(bnnz.MLP((2,)), *train, backend=backend, progress=False)
     assert_evidence(result, -175.25, 0.05)
     assert max(joined) > 8  # the climbers' blocks
+
+
+ON_THE_SECOND_DEVICE = """
+import concurrent.futures, jax, numpy as np, bnnz
+from bnnz._backends.chains import map
+seen, advance = set(), map._Optimiser.advance
+
+def watched(self, state):
+    state = advance(self, state)
+    arrays = [jax.numpy.zeros(()), self.target.x, *jax.tree.leaves(state)]
+    seen.update(a.device.id for a in arrays if isinstance(a, jax.Array))
+    return state
+
+map._Optimiser.advance, x = watched, np.arange(20.0)
+job = {"model": bnnz.MLP(()), "x": x, "y": x % 3, "backend": "map"}
+with jax.default_device(jax.devices()[1]), concurrent.futures.ThreadPoolExecutor() as threads:
+    bnnz.fit(**job, progress=False)
+    bnnz.fit_many({0: job}, executor=threads, progress=False)
+print(seen)
+"""
+
+
+def test_the_default_device_reaches_every_thread():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    found = subprocess.check_output([sys.executable, "-c", ON_THE_SECOND_DEVICE], env=environment)
+    assert found.strip() == b"{1}"
+
+
+def test_choosing_the_cpu_on_a_machine_with_a_gpu(monkeypatch):
+    gpu, devices = SimpleNamespace(platform="gpu"), jax.local_devices
+    monkeypatch.setattr(jax, "local_devices", lambda backend: devices() if backend else [gpu])
+    assert options.on_accelerator()
+    assert options.usable(options.PLAIN_OPTIONS) is None
+    for choice in ("cpu", devices()[0]):
+        with jax.default_device(choice):
+            assert options.usable(options.PLAIN_OPTIONS) == options.PLAIN_OPTIONS

@@ -2,11 +2,15 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import bnnz
+from bnnz._backends.base import require_target
+from bnnz._core import jax_settings, memory
+from bnnz._running.preparation import prepare
 from tests.problems import Conjugate, fit
 
 PROBLEM = Conjugate()
@@ -73,3 +77,35 @@ def test_large_models_and_other_calls():
         result.predict(PROBLEM.x).sample(10**12)
     with pytest.raises(ValueError, match="Lower num_chains"):
         bnnz.bracket_evidence(result, PROBLEM.x, PROBLEM.y, num_chains=10**12)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has control groups")
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"memory.max": "500000000"}),
+        ("0::/job/step", {"job/memory.max": "500000000", "job/step/memory.max": "max"}),
+        ("4:memory:/docker/abc\n3:cpu:/", {"memory/memory.limit_in_bytes": "500000000"}),
+    ],
+    ids=["container", "batch job", "version 1"],
+)
+def test_a_containers_limit_counts(membership, files, monkeypatch, tmp_path):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(memory, "_MEMBERSHIPS", tmp_path / "membership")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    with pytest.raises(ValueError, match=r"there are 0\.5\. Lower num_draws"):
+        PROBLEM.fit(bnnz.HMC(num_draws=10**7))
+
+
+def test_a_devices_memory_limits_the_work_but_not_the_draws(monkeypatch):
+    gpu = SimpleNamespace(platform="cpu", memory_stats=lambda: {"bytes_limit": 10**8})
+    monkeypatch.setattr(jax_settings, "device", lambda: gpu)
+    x = np.arange(40_000.0)
+    target, _ = prepare(bnnz.MLP((10**4,)), x, x, None)
+    with pytest.raises(
+        ValueError, match=r"on the device, and there are 0\.1\. Lower the number of"
+    ):
+        require_target(bnnz.HMC(num_draws=10), target)
+    memory.require_memory({"num_draws": 10**9}, {"the number of rows": 10**6})

@@ -313,7 +313,18 @@ def test_a_directory_holds_large_data_once_and_a_saved_file_is_whole(runs, tmp_p
         bnnz.load(first)
 
 
-def test_a_new_job_mends_shared_data_that_were_cut_short(runs, tmp_path):
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 1000)])
+def test_the_same_call_restores_shared_data(damage, runs, tmp_path):
+    x = np.random.default_rng(0).normal(size=(2000, 40))
+    jobs = {0: {"model": bnnz.MLP(()), "x": x, "y": x[:, 0] + x[:, 1] ** 2, "backend": "map"}}
+    result = fit_many(jobs, directory=tmp_path)[0]
+    damage(*(tmp_path / "data").iterdir())
+    fit_many(jobs, directory=tmp_path)
+    assert_identical(bnnz.load(*tmp_path.glob("*.bnnz")), result)
+    assert len(runs) == 1
+
+
+def test_a_new_job_restores_shared_data_that_were_cut_short(runs, tmp_path):
     x = np.random.default_rng(0).normal(size=(2000, 40))
     job = {"model": bnnz.MLP(()), "x": x, "y": x[:, 0] + x[:, 1] ** 2, "backend": "map"}
     fit_many({"first": job}, directory=tmp_path)

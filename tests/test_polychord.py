@@ -12,8 +12,9 @@ from scipy import stats
 
 import bnnz
 from bnnz._backends.base import make_sampler
-from bnnz._backends.evidence.polychord import resume
+from bnnz._backends.evidence.polychord import child, resume
 from bnnz._backends.evidence.polychord.run import _PolyChordSampler, export_likelihood, read_run
+from bnnz._compile.options import PLAIN_OPTIONS
 from bnnz._running.preparation import prepare
 from tests.problems import (
     Conjugate,
@@ -30,7 +31,7 @@ PROBLEM = Conjugate()
 TRAIN, _ = bnnz.datasets.boston(split=7)
 
 
-def test_defaults_are_the_papers(monkeypatch):
+def test_the_default_sizes_are_the_papers(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
     target, _ = prepare(bnnz.MLP((2,)), *TRAIN, None)
     assert make_sampler(bnnz.PolyChord(), target).settings == bnnz.PolyChord(
@@ -46,6 +47,14 @@ def test_exported_function_is_the_likelihood_of_the_cube():
     noise = stats.expon.ppf(cube[15]) ** -0.5
     exact = stats.norm.logpdf(TRAIN.y, TRAIN.x @ weights[:13] + weights[13], noise).sum()
     assert function(stats.norm.ppf(cube).astype(np.float32)) == pytest.approx(exact, rel=1e-4)
+
+
+@pytest.mark.parametrize("options", [PLAIN_OPTIONS, {"xla_no_such_option": True}])
+def test_the_child_compiles_with_any_options_that_its_xla_knows(options):
+    target, _ = prepare(PROBLEM.model, PROBLEM.x, PROBLEM.y, None)
+    exported = jax.export.deserialize(bytearray(export_likelihood(target)))
+    found = child._compiled(exported, options)(np.zeros(3, np.float32))
+    assert found == pytest.approx(stats.norm.logpdf(PROBLEM.y, 0, 0.5).sum(), rel=1e-5)
 
 
 def test_reading_a_run(tmp_path):

@@ -192,7 +192,11 @@ class Backend(abc.ABC):
         raise NotImplementedError
 
     def _memory(self, target: Target) -> dict[str, float]:
-        """About the least bytes that a run needs, under the settings to lower. Compile nothing."""
+        """About the least bytes that a run keeps, under the settings to lower. Compile nothing."""
+        return {}
+
+    def _device_memory(self, target: Target) -> dict[str, float]:
+        """Likewise, the bytes that its compiled code works on, which a GPU must hold."""
         return {}
 
 
@@ -258,7 +262,8 @@ def _require(backend: Backend, target: Target) -> None:
         requirements.require_purity(target)
     if traits.gives_evidence:
         requirements.require_evidence(target, traits.most_dimensions)
-    require_memory({MODEL_SIZE: _WORKING_COPIES * target.point_bytes} | backend._memory(target))
+    copies = {MODEL_SIZE: _WORKING_COPIES * target.point_bytes}
+    require_memory(backend._memory(target), copies | backend._device_memory(target))
     if traits.needs_gradient:
         requirements.require_gradient(target)
 

@@ -135,7 +135,7 @@ def _cached(
         def call(*arguments: Any) -> Any:
             program = getattr(arguments[0], "program", arguments[0])
             shapes = (getattr(leaf, "shape", None) for leaf in jax.tree.leaves(arguments))
-            variant = (*(arguments[i] for i in places), *shapes)
+            variant = (jax.default_device.value, *(arguments[i] for i in places), *shapes)
             if usual is not None and (team := lockstep.team_for(arguments)):
                 vectorised = _find(program, new_vectorised, variant, new_vectorised)
                 kind = function, lockstep.kind_of(arguments, places)

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from bnnz._core import jax_settings
+
 Options = dict[str, Any]
 
 # No option set here lets the YNNPACK library fuse a product with a sum, which jaxlib 0.10.2 gets
@@ -36,12 +38,14 @@ _OLD_EMITTERS: Options = {"xla_cpu_use_fusion_emitters": False}
 
 
 def on_accelerator() -> bool:
-    """Whether JAX computes on a GPU or the like."""
-    return jax.default_backend() != "cpu"
+    """Whether this thread computes on a GPU or the like."""
+    return jax_settings.device().platform != "cpu"
 
 
 def usable(options: Options) -> Options | None:
     """What this machine's XLA takes of them. Its options come and go, and an unknown one raises."""
+    if on_accelerator():
+        return None
     serves, has_old_emitters = probe()
     is_small = options.keys() >= SMALL_OPTIONS.keys()
     return options | (_OLD_EMITTERS if is_small and has_old_emitters else {}) if serves else None
@@ -49,9 +53,7 @@ def usable(options: Options) -> Options | None:
 
 @functools.cache
 def probe() -> tuple[bool, bool]:
-    """Whether the options serve, and whether the older emitters do."""
-    if on_accelerator():
-        return False, False
+    """Whether the options serve on the CPU, and whether the older emitters do."""
     has_old_emitters = _compiles(ONCE_OPTIONS | _OLD_EMITTERS)
     return has_old_emitters or _compiles(ONCE_OPTIONS), has_old_emitters
 

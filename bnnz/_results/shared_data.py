@@ -33,8 +33,8 @@ def get(result: Path, kept: Any) -> Any:
     if not (path := _file(result, kept)).exists():
         raise FileNotFoundError(
             f"{result} is from a directory of fits, whose training data are in {path}, and that "
-            f"is missing. Copy the folder {_FOLDER!r} along with it. Or load the result where it "
-            "was made, and save it, which writes one whole file."
+            f"is missing. Copy the folder {_FOLDER!r} along with it, or make the call that "
+            "filled the directory again, which restores the data and fits nothing."
         )
     return archive.read(path, _KIND, _VERSION)
 

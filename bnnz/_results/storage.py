@@ -66,6 +66,13 @@ def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
     archive.write(path, KIND, VERSION, content)
 
 
+def restore_data(path: Path, target: Target) -> None:
+    """Write the data that a job's result shares with others, if they are lost or cut short."""
+    for name, array in {"x": target.x, "y": target.y}.items():
+        if isinstance(archive.read(path, KIND, VERSION, part=name), str):
+            shared_data.put(path, np.asarray(array))
+
+
 def write_members(path: Path, members: Members) -> None:
     """Save an ensemble."""
     content = {

@@ -59,6 +59,9 @@ class Directory:
                     )
                 ),
             )
+            if fault in ("", CODE_DIFFERS):  # so these are the data that it was fitted to
+                with contextlib.suppress(OSError):  # a folder that cannot be written still serves
+                    storage.restore_data(path, job.target)
             # Digests of code compare only under the same software. Otherwise values must decide.
             if fault == CODE_DIFFERS and stored["environment"] != environment():
                 load(path, model=job.target.program.source)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from bnnz._backends.base import Backend, as_backend, traits_of, warm_started
@@ -104,7 +103,7 @@ def describe(job: Job) -> dict[str, Any]:
 
 def environment() -> dict[str, Any]:
     """The software and the settings on which a run's exact numbers depend."""
-    return {**_versions(), "device": jax.default_backend(), **jax_settings.current()}
+    return {**_versions(), "device": jax_settings.device().platform, **jax_settings.numerical()}
 
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> str:

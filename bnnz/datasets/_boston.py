@@ -42,7 +42,7 @@ def boston(split: int | None = None, *, raw: bool = False) -> Any:
     if split is not None and split > _NUM_SPLITS:
         raise ValueError(f"split must be from 1 to {_NUM_SPLITS}, not {split}.")
     with resources.files(__package__).joinpath("boston.csv").open() as file:
-        table = pd.read_csv(file, comment="#", dtype=float, float_precision="round_trip")
+        table = pd.read_csv(file, comment="#", dtype=object).astype(float)  # rounded exactly
 
     def part(rows: pd.DataFrame) -> Data:
         x, y = rows.drop(columns="MEDV"), rows["MEDV"]

@@ -74,7 +74,7 @@ class MAP(Backend):
             state_libraries=("optax",),
         )
 
-    def _memory(self, target: Target) -> dict[str, float]:
+    def _device_memory(self, target: Target) -> dict[str, float]:
         return {"batch_size": target.working_bytes(min(given(self.batch_size, 1), len(target.x)))}
 
     def _sampler(self, target: Target) -> "_Optimiser":

@@ -80,8 +80,10 @@ class MCLMC(Backend):
         return {
             f"num_draws, num_chains or {MODEL_SIZE}": draw_bytes(target, draws),
             "thinning or num_warmup": 100 * steps / _TRAJECTORY,  # the trajectories' readings
-            "the number of rows, or use backend='sghmc'": target.working_bytes(len(target.x)),
         }
+
+    def _device_memory(self, target: Target) -> dict[str, float]:
+        return {"the number of rows, or use backend='sghmc'": target.working_bytes(len(target.x))}
 
     def _warm_started(self, is_extension: bool) -> "MCLMC":
         if not is_extension:

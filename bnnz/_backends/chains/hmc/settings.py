@@ -80,11 +80,12 @@ class HMC(Backend):
         return {
             f"num_draws, num_chains or {MODEL_SIZE}": draw_bytes(target, draws),
             "num_warmup": 100 * given(self.num_warmup, _NUM_WARMUP),  # BlackJAX's list of them
-            "the mass matrix, with dense_mass=False": bool(self.dense_mass)
-            * 3
-            * self.num_chains
-            * target.dimension
-            * target.point_bytes,
+        }
+
+    def _device_memory(self, target: Target) -> dict[str, float]:
+        matrices = 3 * self.num_chains * target.dimension * target.point_bytes
+        return {
+            "the mass matrix, with dense_mass=False": matrices if self.dense_mass else 0,
             "the number of rows, or use backend='sghmc'": target.working_bytes(len(target.x)),
         }
 

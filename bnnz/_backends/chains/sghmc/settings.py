@@ -106,8 +106,10 @@ class SGHMC(Backend):
                 target, self.num_chains * num_cycles
             ),
             "num_burn_in or num_annealing": reading_bytes(target, self.num_chains * others),
-            "batch_size": target.working_bytes(min(given(self.batch_size, 1), len(target.x))),
         }
+
+    def _device_memory(self, target: Target) -> dict[str, float]:
+        return {"batch_size": target.working_bytes(min(given(self.batch_size, 1), len(target.x)))}
 
     def _sampler(self, target: Target) -> SGHMCSampler:
         batch_size = batches.resolve_batch_size(target, self.batch_size)

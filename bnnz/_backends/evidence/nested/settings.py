@@ -102,8 +102,10 @@ class Nested(Backend):
                 target, num_live
             )
             + ranks,
-            "the number of rows": population.block_bytes(target),
         }
+
+    def _device_memory(self, target: Target) -> dict[str, float]:
+        return {"the number of rows": population.block_bytes(target)}
 
     def _sampler(self, target: Target) -> "_NestedSampler":
         num_live, num_replicates = self._sizes()

@@ -33,6 +33,15 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
+def _compiled(exported: Any, xla_options: dict[str, Any]) -> Any:
+    """This process runs on the CPU whatever its parent does, so it tries the options itself."""
+    lowered = jax.jit(exported.call).lower(*exported.in_avals)
+    try:
+        return lowered.compile(xla_options)
+    except jax.errors.JaxRuntimeError:  # XLA's options come and go, and an unknown one raises
+        return lowered.compile()
+
+
 def _main(options: dict[str, Any], counts: dict[str, int], xla_options: dict[str, Any]) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
@@ -44,7 +53,7 @@ def _main(options: dict[str, Any], counts: dict[str, int], xla_options: dict[str
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     exported = jax.export.deserialize(bytearray(Path("likelihood").read_bytes()))
     (dimension,), dtype = exported.in_avals[0].shape, exported.in_avals[0].dtype
-    function = jax.jit(exported.call, compiler_options=xla_options)
+    function = _compiled(exported, xla_options)
 
     def log_likelihood(scores: np.ndarray) -> tuple[float, list[float]]:
         value = float(np.asarray(function(scores.astype(dtype))))

@@ -25,7 +25,7 @@ from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
 from bnnz._backends.evidence.polychord import child, resume
 from bnnz._backends.kernels import population
-from bnnz._compile.options import PLAIN_OPTIONS, usable
+from bnnz._compile.options import PLAIN_OPTIONS
 from bnnz._core.child import child_environment
 from bnnz._core.errors import SamplingError, require_count, require_flag
 from bnnz._core.records import stored_as
@@ -52,7 +52,8 @@ class PolyChord(Backend):
         num_live: The live points. None means 1,000, as in Javid et al. (2020).
         num_repeats: The slice moves that make one new live point. None means five times the
             dimension, as there.
-        clustering: Let PolyChord look for separate modes, and shape its moves to each.
+        clustering: Let PolyChord look for separate modes, and shape its moves to each. Javid et al.
+            turned it on.
 
     Reference:
         Handley, Hobson and Lasenby (2015), arXiv:1502.01856 and arXiv:1506.00171.
@@ -207,8 +208,7 @@ class _PolyChordSampler(Sampler, Round[_Run]):
             "write_resume": self.is_checkpointed,
         }
         environment = child_environment("cpu") | {"JAX_ENABLE_X64": str(jax.enable_x64.value)}
-        xla = usable(PLAIN_OPTIONS) or {}
-        arguments = json.dumps(options), json.dumps(state.figures), json.dumps(xla)
+        arguments = json.dumps(options), json.dumps(state.figures), json.dumps(PLAIN_OPTIONS)
         with (self.folder / "log").open("w") as log:
             self.child = subprocess.Popen(
                 [sys.executable, "-P", child.__file__, *arguments],

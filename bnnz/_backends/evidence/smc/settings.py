@@ -96,10 +96,10 @@ class SMC(Backend):
     def _memory(self, target: Target) -> dict[str, float]:
         least = FEWEST_PARTICLES * given(self.num_replicates, NUM_REPLICATES)
         points = KEPT_STAGES * given(self.num_particles, least) * (3 * target.point_bytes + 32)
-        return {
-            "num_particles" if self.num_particles else "num_replicates": points,
-            "the number of rows": population.block_bytes(target),
-        }
+        return {"num_particles" if self.num_particles else "num_replicates": points}
+
+    def _device_memory(self, target: Target) -> dict[str, float]:
+        return {"the number of rows": population.block_bytes(target)}
 
     def _sampler(self, target: Target) -> "_SMCSampler":
         usual = NUM_REPLICATES
