@@ -148,7 +148,7 @@ def test_hyperpriors_keep_their_own():
         (two_sites, {}, r"model, observed=\('y', 'size'\)"),
         (wrong, {"observed": ["y"]}, "or a tuple"),
         (walk, {"tempering": "prior"}, "'z' is a latent inside a scan"),
-        (by_a_factor, {}, "observes no site"),
+        (by_a_factor, {}, "'y' is a factor, whose power"),
         (wrong, {"spread": 0}, "spread must be positive"),
         (wrong, {"tempering": "both"}, "'apart'"),
         ("net", {}, "must be a network"),

@@ -127,6 +127,12 @@ def test_a_latent_walk_goes_on_from_its_fitted_end(model):
         result.predict(TIMES[:3])
 
 
+@pytest.mark.parametrize("model", [autoregression, walk_by_a_sum, hidden_markov])
+def test_random_folds_of_a_series_are_refused(model):
+    with pytest.raises(ValueError, match="random folds would break up"):
+        bnnz.choose_temperature(model, TIMES, Y)
+
+
 STATES_Y = np.array([-0.3, 0.1, 2.4, 1.8, 0.9, 2.6])
 PATHS = np.array(list(itertools.product((0, 1), repeat=6)))
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from bnnz._core.errors import require_count
 from bnnz._model.inspection import inspect_model
-from bnnz._results.new_rows import seen_entries
+from bnnz._results.new_rows import latents_tie_rows, seen_entries
 from bnnz._results.sites import find_site
 from bnnz._running.job import Job
 from bnnz._studies.held_out import require_test
@@ -31,7 +31,16 @@ class Fold(NamedTuple):
 def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
     """Each row is held out once. The folds keep the whole table's classes and standardisation."""
     target, made = job.target, []
-    if not find_site(target, job.encoding, None).target.program.predicting.takes_any_rows:
+    site = find_site(target, job.encoding, None)
+    predicting = site.target.program.predicting
+    is_series = site.is_autoregressive or (latents_tie_rows(target) and not predicting.is_process)
+    if is_series and (isinstance(folds, Integral) or job.encoding.imputation):
+        raise ValueError(
+            "This model's rows form a series, which random folds would break up. Hold out its last "
+            "rows, with sweep(test=...). Or, if y has no missing values, give each row's fold, so "
+            "that each fold is a stretch of the series."
+        )
+    if not predicting.takes_any_rows:
         raise ValueError(
             "Folds need a model that takes any number of rows. Size plates by len(x), and "
             "put any array with an entry for each row in a column of x."

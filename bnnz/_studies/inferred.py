@@ -13,7 +13,7 @@ from numpyro.primitives import Messenger
 
 from bnnz._core.errors import require_choice, require_flag, require_positive
 from bnnz._core.records import stored_as
-from bnnz._model import reparameterised, tempering
+from bnnz._model import observed, reparameterised, tempering
 from bnnz._model.execution import IN_LOOP
 from bnnz._model.inspection import require_model
 from bnnz._networks.base import BuiltIn, Conventions, adapted, conventions_of, unadapted
@@ -86,7 +86,7 @@ class InferredTemperature(BuiltIn):
         with powers:
             self.model(x, y)
         if y is not None and not powers.seen:
-            raise ValueError("The model observes no site. A factor's power has no normaliser.")
+            raise ValueError("The model observes no site, so it has no likelihood to temper.")
         if y is not None and set(powers.seen) != named:
             seen = powers.seen[0] if len(powers.seen) == 1 else tuple(powers.seen)
             raise ValueError(
@@ -114,7 +114,10 @@ class _Powers(Messenger):
         self.seen: list[str] = []
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] != "sample" or isinstance(msg["fn"], dist.Unit):
+        if msg["type"] != "sample":
+            return
+        if observed.is_factor(msg):
+            self._require_untempered(msg)
             return
         name = msg["name"]
         if name not in self.observed:  # it may be one of the two that obs_mask makes of a site
@@ -139,6 +142,19 @@ class _Powers(Messenger):
                 f"Site {msg['name']!r} is a {error}, whose power 1/T has no known normaliser for "
                 f"every T. Try choose_temperature. {remedy}"
             ) from None
+
+    def _require_untempered(self, factor: dict[str, Any]) -> None:
+        role = factor["infer"].get("likelihood")
+        temperatures = {True: [self.of_likelihood], False: [self.of_prior]}.get(
+            role, [self.of_likelihood, self.of_prior]
+        )
+        is_exempt = reparameterised.is_under_way() or not factor["infer"].get("tempered", True)
+        if not is_exempt and any(temperature is not None for temperature in temperatures):
+            raise ValueError(
+                f"Site {factor['name']!r} is a factor, whose power 1/T has no known normaliser. "
+                "Try choose_temperature. Or leave it untempered, by putting it inside `with "
+                "numpyro.handlers.infer_config(config_fn=lambda site: {'tempered': False})`."
+            )
 
 
 def _power(fn: Any, temperature: jax.Array) -> dist.Distribution:
