@@ -71,5 +71,5 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	grep -oE '"[a-z-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' | grep -v setuptools \
 		> .venv-lowest/lowest.txt
 	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/lowest.txt \
-		--editable ".[anesthetic,arviz,sklearn]" hypothesis polars pytest pytest-xdist
+		--editable ".[anesthetic,arviz,deep,sklearn]" hypothesis polars pytest pytest-xdist
 	touch $@

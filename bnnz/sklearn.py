@@ -9,18 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-try:
-    from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-    from sklearn.utils import check_consistent_length, check_random_state
-    from sklearn.utils.multiclass import check_classification_targets
-    from sklearn.utils.validation import check_is_fitted, validate_data
-except ImportError as error:
-    raise ImportError(
-        "bnnz.sklearn needs scikit-learn 1.6 or later: pip install --upgrade scikit-learn"
-    ) from error
-
 from bnnz._backends.base import Backend
-from bnnz._core.errors import each_warning_once
+from bnnz._core.errors import each_warning_once, needing_extra
 from bnnz._core.temperature import Temperature
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
@@ -30,6 +20,13 @@ from bnnz._running.fit import fit
 from bnnz._studies import auto
 from bnnz._tables import arrays, frames, pairing
 from bnnz._tables.reading import Targets
+
+with needing_extra("sklearn", "bnnz.sklearn"):
+    from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+    from sklearn.utils import check_consistent_length, check_random_state
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+
 
 __all__ = ["AutoBNNClassifier", "AutoBNNRegressor", "BNNClassifier", "BNNRegressor"]
 

@@ -138,6 +138,31 @@ def test_flags_that_are_computed_from_y_hold_for_new_rows():
     np.testing.assert_allclose(result.predict([-1.0, 1.0]).log_prob([0, 1.5]), expected, rtol=1e-4)
 
 
+def test_a_value_outside_the_support_has_a_whole_tail_or_none():
+    def densities(start):
+        shift = dist.transforms.AffineTransform(start, 1.0)
+        base = dist.TransformedDistribution(dist.Weibull(1.0, 1.5), shift)
+        kinds = dist.RightCensoredDistribution, dist.LeftCensoredDistribution
+        return [censoring.log_prob(kind(base, True), 1.0) for kind in kinds]
+
+    assert jax.jit(densities)(2.0) == [0, -np.inf]
+
+
+def test_standardising_may_not_change_the_flags():
+    with pytest.raises(ValueError, match="flags of censoring are computed from x"):
+        fit(censored, *censored_rows(), standardize=True)
+
+
+def test_the_coverage_of_censored_counts():
+    def model(x, y=None):
+        counts = dist.Poisson(3 + x * numpyro.sample("a", dist.Normal(0, 1e-4)))
+        numpyro.sample("y", dist.RightCensoredDistribution(counts, x == 1), obs=y)
+
+    found = fit(model, [1.0], [5], backend=bnnz.MAP(learning_rate=1e-5)).score([1.0], [5])
+    exact = stats.poisson(3)  # whose 90% interval is from 1 to 6
+    assert found["coverage_90"] == pytest.approx(exact.pmf(6) / exact.sf(5), abs=1e-3)
+
+
 def test_a_tail_with_no_formula_fails_a_check_where_the_clip_binds():
     class Own(dist.Normal):
         pass
@@ -161,8 +186,9 @@ def test_a_tail_with_no_formula_fails_a_check_where_the_clip_binds():
             1e-3,
         ),
         (lambda m: dist.FoldedDistribution(dist.Normal(m)), stats.halfnorm(), 0.01),
+        (lambda m: dist.TruncatedDistribution(dist.Laplace(m), low=0.0), stats.expon(), 1e-3),
     ],
-    ids=["by quadrature", "from samples"],
+    ids=["by quadrature", "from samples", "with infinite nodes"],
 )
 def test_moments_with_no_formula_are_estimated(noise, exact, tolerance):
     def model(x, y=None):

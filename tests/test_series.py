@@ -84,6 +84,60 @@ def test_a_missing_value_inside_a_series_is_integrated_out(tmp_path):
     assert np.isfinite(loaded.score(TIMES, y)["log_density"])
 
 
+def from_its_first_value(x, y=None):
+    a = numpyro.sample("a", dist.Normal())
+
+    def step(last, now):
+        return numpyro.sample("y", dist.Normal(a * last), obs=now), None
+
+    scan(step, 0.0 if y is None else y[0], y, length=len(x))
+
+
+def from_its_mean(x, y=None):
+    a = numpyro.sample("a", dist.Normal())
+    last = jnp.zeros(len(x)) if y is None else jnp.append(y.mean(), y[:-1])
+    numpyro.sample("y", dist.Normal(a * last), obs=y)
+
+
+def given_its_first_row(x, y=None):
+    a = numpyro.sample("a", dist.Normal())
+    last = jnp.zeros(len(x)) if y is None else jnp.roll(y, 1)
+    numpyro.sample("y", dist.Normal(a * last).mask(jnp.arange(len(x)) > 0), obs=y)
+
+
+@pytest.mark.parametrize("model", [from_its_first_value, from_its_mean, given_its_first_row])
+def test_a_series_may_start_from_y_itself(model):
+    result = fit(model, TIMES[:7], Y[:7], backend="map")
+    (a,), prediction = result.draws["a"], result.predict(TIMES[7:])
+    assert_forecast(prediction, a, Y[6])
+    np.testing.assert_allclose(
+        prediction.log_prob(Y[7:]), stats.norm.logpdf(Y[7:], a * Y[6:9]), 1e-4
+    )
+
+
+@pytest.mark.parametrize("x", [TIMES % 3 == 1, np.zeros(10)], ids=["periodic", "constant"])
+def test_rows_follow_on_if_x_does_not_tell_the_time(x):
+    result = fit(lagged, x[:6], Y[:6], backend="map")
+    assert_forecast(result.predict(x[6:9]), result.draws["a"][0], Y[5])
+
+
+def test_rows_that_begin_with_the_first_time_start_afresh(fitted):
+    result, a = fitted
+    with pytest.warns(UserWarning, match="start afresh"):
+        assert_forecast(result.predict(TIMES[:3]), a, 0)
+    with pytest.warns(UserWarning, match="start afresh"):
+        result.score(TIMES[:3], Y[7:])
+
+
+def test_a_distribution_that_is_computed_from_all_of_y_is_warned_of():
+    def model(x, y=None):
+        a = numpyro.sample("a", dist.Normal())
+        numpyro.sample("y", dist.Normal(a * x, 1.0 if y is None else y.std()), obs=y)
+
+    with pytest.warns(UserWarning, match="not only from its earlier rows"):
+        fit(model, TIMES, Y, backend="map").predict(TIMES)
+
+
 def test_a_missing_count_inside_a_series_is_refused():
     def counts(x, y=None):
         a = numpyro.sample("a", dist.LogNormal())
@@ -127,6 +181,16 @@ def test_a_latent_walk_goes_on_from_its_fitted_end(model):
         result.predict(TIMES[:3])
 
 
+def test_a_latent_with_a_short_memory_goes_on_too():
+    def model(x, y=None):
+        steps = numpyro.sample("steps", dist.Normal().expand([len(x)]))
+        numpyro.sample("y", dist.Normal(steps + jnp.append(0, steps[:-1])), obs=y)
+
+    result = fit(model, np.arange(60.0), np.resize(Y, 60), backend="map")
+    found = result.predict(np.arange(62.0)).mean[-2:]
+    np.testing.assert_allclose(found, [result.draws["steps"][0, -1], 0], atol=6 * SAMPLING_ERROR)
+
+
 @pytest.mark.parametrize("model", [autoregression, walk_by_a_sum, hidden_markov])
 def test_random_folds_of_a_series_are_refused(model):
     with pytest.raises(ValueError, match="random folds would break up"):
@@ -168,6 +232,32 @@ def test_a_hidden_markov_model_has_its_exact_posterior(backend):
     np.testing.assert_allclose(switches, chances @ np.abs(np.diff(PATHS)), atol=4 * 0.5 / 200**0.5)
     forecast = GRID @ weights @ MOVES[PATHS[:, -1], 1]
     assert result.predict(TIMES[:7]).mean[-1] == pytest.approx(forecast, abs=4 * error)
+
+
+def test_a_first_state_and_a_second_chain_are_drawn_with_the_rest():
+    def model(x, y=None):
+        numpyro.sample("a", dist.Normal())
+
+        def step(last, now):
+            state = numpyro.sample("state", dist.Categorical(jnp.asarray(MOVES)[last]))
+            outlier = numpyro.sample("outlier", dist.Bernoulli(0.2))
+            numpyro.sample("y", dist.Normal(2.0 * state, 0.5 + outlier), obs=now)
+            return state, None
+
+        scan(step, numpyro.sample("first", dist.Bernoulli(0.7)), y, length=len(x))
+
+    draws, y = fit(model, TIMES[:3], STATES_Y[:3], backend="smc").draws, STATES_Y[:3]
+    cases = np.array(list(itertools.product((0, 1), repeat=7)))
+    states, outliers = cases[:, :4], cases[:, 4:]
+    terms = stats.norm.pdf(y, 2 * states[:, 1:], 0.5 + outliers) * stats.bernoulli.pmf(
+        outliers, 0.2
+    )
+    chances = (terms * MOVES[states[:, :-1], states[:, 1:]]).prod(axis=1)
+    chances *= stats.bernoulli.pmf(states[:, 0], 0.7)
+    found = np.c_[draws["first"], draws["state"], draws["outlier"]]
+    error = 0.5 / len(found) ** 0.5
+    assert error < 0.03
+    np.testing.assert_allclose(found.mean(axis=0), chances @ cases / chances.sum(), atol=4 * error)
 
 
 def kernel(a, b, length):

@@ -54,3 +54,7 @@ def test_counts_with_no_exposure_leave_the_posterior_of_the_other_rows():
     assert result.draws["rate"].std() == pytest.approx(sd, rel=4 / 400**0.5)
     np.testing.assert_allclose(result.predict([0.0, 1.0]).mean, [0, mean], atol=4 * sd / 400**0.5)
     assert np.isfinite(list(result.score(hours, y).values())).all()
+
+
+def test_a_power_that_is_no_root_keeps_its_slope_at_zero():
+    assert jax.grad(lambda a: guarded(lambda a: ((a - X) ** 1.0).sum(), a))(2.0) == 3

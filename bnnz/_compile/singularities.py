@@ -81,7 +81,7 @@ def _guarded(equation: Any, operands: list[Operand]) -> Operand:
     is_regular = jnp.isfinite(result)
     for value in values:
         is_regular &= jnp.isfinite(value)
-    if equation.primitive.name in ("sqrt", "pow"):  # finite at zero, with an infinite slope
-        is_regular &= values[0] != 0
+    if equation.primitive.name in ("sqrt", "pow"):  # a root is finite at zero, but not its slope
+        is_regular &= (values[0] != 0) | (values[1] >= 1 if values[1:] else False)
     safe = apply([jnp.where(is_regular, value, jnp.ones_like(value)) for value in values])
     return Operand(jnp.where(is_regular, safe, result), True)

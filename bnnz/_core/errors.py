@@ -44,6 +44,18 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+@contextlib.contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of optional packages, so that a failure names the extra to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs the {extra!r} extra of bnnz ({error}). In its clone, run: "
+            f'pip install ".[{extra}]"'
+        ) from error
+
+
 def require_positive(name: str, value: object, *, optional: bool = False) -> None:
     """Raise unless `value` is a finite number above zero, or an allowed None."""
     if value is None and optional:

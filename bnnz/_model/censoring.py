@@ -75,7 +75,8 @@ def _of_intervals(base: Any, low: jax.Array, high: jax.Array) -> tuple[jax.Array
     outer = jnp.where(uses_upper, first.upper, second.lower)
     inner = jnp.where(uses_upper, second.upper, first.lower)
     tiny = jnp.finfo(outer.dtype).tiny
-    ratio = jnp.where(left | right | is_point, -1.0, jnp.minimum(inner - outer, -tiny))
+    is_unused = left | right | is_point | jnp.isneginf(outer)
+    ratio = jnp.where(is_unused, -1.0, jnp.minimum(inner - outer, -tiny))
     found = jnp.select(
         [is_point, left & right, left | right],
         [base.base_dist.log_prob(low), jnp.logaddexp(first.lower, second.upper), outer],

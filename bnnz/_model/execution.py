@@ -71,6 +71,17 @@ def probing(values: dict[str, jax.Array]) -> Choose:
     return lambda prior: jnp.resize(choose(prior), prior.shape)
 
 
+def beginning_with(fitted: dict[str, jax.Array], choose: Choose) -> Choose:
+    """As `choose`, but these sites, which may have grown, have these as their first entries."""
+
+    def choose_longer(prior: Prior) -> jax.Array:
+        if (first := fitted.get(prior.name)) is None:
+            return choose(prior)
+        return choose(prior).at[tuple(map(slice, first.shape))].set(first)
+
+    return choose_longer
+
+
 def site_named(sites: Sites, name: str) -> dict[str, Any]:
     """A site, which loses the suffix that `obs_mask` gives it if there is no mask to predict."""
     return sites[name if name in sites else name.removesuffix("_observed")]

@@ -31,7 +31,12 @@ def run(model: Callable[..., Any], imputation: Imputation, x: jax.Array, y: jax.
     """Run the model on y with its NaNs filled in. The site still sees those at the end, as NaN."""
     known = filled(y, _sample_missing(imputation, y)) if imputation.count else y
     with _Restore(imputation.site, known):
-        model(x, jnp.where(jnp.isnan(known), jnp.nanmax(y, axis=0), known))
+        model(x, jnp.where(jnp.isnan(known), stand_in(y), known))
+
+
+def stand_in(y: jax.Array) -> jax.Array:
+    """A row of observed values that hardly moves any summary of y, such as a starting variance."""
+    return jnp.nanquantile(jnp.asarray(y, float), 0.5, axis=0, method="lower")
 
 
 def filled(y: jax.Array, values: jax.Array) -> jax.Array:

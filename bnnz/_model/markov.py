@@ -1,7 +1,9 @@
 """Draw the states of a hidden Markov model, which NumPyro can sum over but not sample.
 
 The method is forward filtering and backward sampling, on the log densities that enumeration has
-traced. If a step has several discrete sites, its state is all of them together.
+traced. If a step has several discrete sites, its state is all of them together. For sites
+before the scan, such as an initial state, a path is drawn for each of their values, and then one is
+chosen by its marginal probability.
 """
 
 import math
@@ -21,46 +23,51 @@ def draw_states(
     """Each named site's values, with the steps on the leading axis.
 
     Raises:
-        NotImplementedError: Unless the sites are all in one scan and in the same plates, and each
-            step depends only on the one before it.
+        NotImplementedError: Unless the sites are all in the same plates, and in one scan or before
+            it, and each step depends only on the one before it.
     """
-    firsts = [FIRST_STEPS + name for name in names]
-    if not all(name in trace for name in (*names, *firsts)):
+    looped = [name for name in names if FIRST_STEPS + name in trace]
+    fixed = [name for name in names if name not in looped]
+    if not looped or not all(name in trace for name in names):
         raise NotImplementedError
     stacks = (sorted(trace[name]["cond_indep_stack"], key=lambda p: p.dim) for name in names)
     plates, *others = ({plate.name: plate.size for plate in stack} for stack in stacks)
     if any(other != plates for other in others):
         raise NotImplementedError
-    supports = [jnp.ravel(trace[name]["value"]) for name in firsts]
-    sizes = [len(support) for support in supports]
-    first, moves = _log_potentials(trace, names, plates, sizes)
-    states = jnp.unravel_index(_sample_path(first, moves, key), sizes)
-    return {name: own[state] for name, own, state in zip(names, supports, states, strict=True)}
+    supports = {n: jnp.ravel(trace.get(FIRST_STEPS + n, trace[n])["value"]) for n in names}
+    sizes, fixed_sizes = ([len(supports[name]) for name in own] for own in (looped, fixed))
+    batch = plates | dict(zip(fixed, fixed_sizes, strict=True))
+    path_key, choice_key = jax.random.split(key)
+    paths, log_masses = _sample_path(*_log_potentials(trace, looped, batch, sizes), path_key)
+    choice = jax.random.categorical(choice_key, log_masses.reshape(*plates.values(), -1))
+    paths = paths.reshape(len(paths), *plates.values(), -1)
+    path = jnp.take_along_axis(paths, choice[None, ..., None], axis=-1)[..., 0]
+    states = *jnp.unravel_index(path, sizes), *jnp.unravel_index(choice, fixed_sizes)
+    return {n: supports[n][state] for n, state in zip([*looped, *fixed], states, strict=True)}
 
 
 def _log_potentials(
-    trace: dict[str, Any], names: tuple[str, ...], plates: dict[str, int], sizes: list[int]
+    trace: dict[str, Any], names: list[str], batch: dict[str, int], sizes: list[int]
 ) -> tuple[jax.Array, jax.Array]:
-    """Of the first state, (*plates, state), and of each move, (step, *plates, from, to)."""
+    """Of the first state, (*batch, state), and of each move, (step, *batch, from, to)."""
     previous = [FIRST_STEPS + name for name in names]
-    first, moves, times = jnp.zeros((*plates.values(), *sizes)), [], set()
+    first, moves, times = jnp.zeros((*batch.values(), *sizes)), [], set()
     for site in (site for site in trace.values() if site["type"] == "sample"):
-        axes = site["infer"]["dim_to_name"]
-        if not (states := {name.replace(FIRST_STEPS, "") for name in axes.values()} & {*names}):
+        axes = set(site["infer"]["dim_to_name"].values())
+        plates = {plate.name for plate in site["cond_indep_stack"]}
+        if not (axes - plates) & {*names, *previous, *batch}:
             continue
         terms = site["fn"].log_prob(site["value"]) * (1 if site["scale"] is None else site["scale"])
-        if time := [name for name in axes.values() if name.startswith(_TIME)]:
+        if time := [name for name in axes if name.startswith(_TIME)]:
             times.update(time)
-            moves.append(_aligned(terms, site, [*time, *plates, *previous, *names]))
-        elif site["name"].startswith(FIRST_STEPS) and states:
-            first += _aligned(terms, site, [*plates, *previous])
+            moves.append(_aligned(terms, site, [*time, *batch, *previous, *names]))
         else:
-            raise NotImplementedError
+            first += _aligned(terms, site, [*batch, *previous])
     if len(times) != 1:
         raise NotImplementedError
     count, total = math.prod(sizes), sum(moves, start=jnp.zeros(()))
-    total = jnp.broadcast_to(total, (len(total), *plates.values(), *sizes, *sizes))
-    return first.reshape(*plates.values(), count), total.reshape(-1, *plates.values(), count, count)
+    total = jnp.broadcast_to(total, (len(total), *batch.values(), *sizes, *sizes))
+    return first.reshape(*batch.values(), count), total.reshape(-1, *batch.values(), count, count)
 
 
 def _aligned(terms: jax.Array, site: dict[str, Any], order: list[str]) -> jax.Array:
@@ -75,10 +82,14 @@ def _aligned(terms: jax.Array, site: dict[str, Any], order: list[str]) -> jax.Ar
     return jnp.expand_dims(terms, [axis for axis, name in enumerate(order) if name not in kept])
 
 
-def _sample_path(first: jax.Array, moves: jax.Array, key: jax.Array) -> jax.Array:
-    def forward(filtered: jax.Array, move: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _sample_path(first: jax.Array, moves: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A path for each member of the batch, and the log of the sum over all its paths."""
+
+    def forward(filtered: jax.Array, move: jax.Array) -> tuple[jax.Array, Any]:
         joint = filtered[..., None] + move
-        return jax.nn.log_softmax(jax.nn.logsumexp(joint, axis=-2)), joint
+        log_mass = jax.nn.logsumexp(joint, axis=(-2, -1))
+        shift = jnp.where(jnp.isfinite(log_mass), log_mass, 0.0)[..., None]
+        return jax.nn.logsumexp(joint, axis=-2) - shift, (joint, log_mass)
 
     def backward(
         later: jax.Array, step: tuple[jax.Array, jax.Array]
@@ -87,8 +98,8 @@ def _sample_path(first: jax.Array, moves: jax.Array, key: jax.Array) -> jax.Arra
         logits = jnp.take_along_axis(joint, later[..., None, None], axis=-1)[..., 0]
         return (jax.random.categorical(key, logits),) * 2
 
-    filtered, joints = jax.lax.scan(forward, first, moves)
+    filtered, (joints, log_masses) = jax.lax.scan(forward, first, moves)
     keys = jax.random.split(key, len(moves) + 1)
     last = jax.random.categorical(keys[-1], filtered)
     _, earlier = jax.lax.scan(backward, last, (joints, keys[:-1]), reverse=True)
-    return jnp.concatenate([earlier, last[None]])
+    return jnp.concatenate([earlier, last[None]]), log_masses.sum(axis=0)

@@ -47,6 +47,8 @@ def _without_samples(
     if base.event_shape or base.support.is_discrete or isinstance(base, dist.FoldedDistribution):
         raise NotImplementedError  # Gauss-Hermite quadrature needs a smooth quantile function
     values = jax.vmap(lambda node: quantiles.by_formula(base, jnp.full(shape, node)))(_NODES)
-    weights = (_WEIGHTS / _WEIGHTS.sum()).reshape(-1, *[1] * len(shape))
+    # At the outermost nodes, a probability can round to 1, whose quantile is infinite.
+    weights = jnp.isfinite(values) * _WEIGHTS.reshape(-1, *[1] * len(shape))
+    weights, values = weights / weights.sum(axis=0), jnp.where(weights > 0, values, 0.0)
     mean = (weights * values).sum(axis=0)
     return mean, (weights * (values - mean) ** 2).sum(axis=0)

@@ -28,7 +28,22 @@ class Tails(NamedTuple):
 
 def tails_of(base: Any, value: jax.Array) -> Tails:
     """Both tails of a univariate distribution that has a `cdf`."""
-    value = jnp.asarray(value, float)
+    value, support = jnp.asarray(value, float), base.support
+    least, most = (
+        getattr(support, "lower_bound", -jnp.inf),
+        getattr(support, "upper_bound", jnp.inf),
+    )
+    is_below, is_above = value < least if support.is_discrete else value <= least, value >= most
+    is_outside = is_below | is_above
+    tails = _within_support(base, jnp.where(is_outside, support.feasible_like(value), value))
+    return Tails(
+        jnp.select([is_below, is_above], [-jnp.inf, 0.0], tails.lower),
+        jnp.select([is_below, is_above], [0.0, -jnp.inf], tails.upper),
+        *(jnp.where(is_outside, -jnp.inf, floor) for floor in tails[2:]),
+    )
+
+
+def _within_support(base: Any, value: jax.Array) -> Tails:
     if isinstance(base, dist.ExpandedDistribution):
         return tails_of(base.base_dist, value)
     if (log_cdf := _SYMMETRIC.get(type(base))) is not None:

@@ -3,9 +3,13 @@
 from functools import partial
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
+
+from bnnz._core.errors import needing_extra
+
+with needing_extra("deep", "A ResNet or a CNNLSTM"):
+    import flax.linen as nn
 
 # The initial values of Wenzel et al.: He's for the ResNet, and Keras's defaults otherwise.
 _HE, _GLOROT = nn.initializers.he_normal(), nn.initializers.glorot_uniform()

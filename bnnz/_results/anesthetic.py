@@ -4,15 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from bnnz._core.errors import needing_extra
 from bnnz._diagnostics.contours import Contours
 
 
 def to_anesthetic(points: dict[str, np.ndarray], contours: Contours) -> Any:
     """`anesthetic.NestedSamples`, with one column for each entry of each site."""
-    try:
+    with needing_extra("anesthetic", "to_anesthetic"):
         import anesthetic  # only on request: importing it patches pandas
-    except ImportError as error:
-        raise ImportError("to_anesthetic needs anesthetic: pip install anesthetic") from error
     columns = [
         f"{name}[{','.join(map(str, index))}]" if index else name
         for name, values in points.items()

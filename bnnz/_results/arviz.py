@@ -8,7 +8,7 @@ import numpy as np
 
 from bnnz._backends.base import traits_of
 from bnnz._compile.blocks import take
-from bnnz._core.errors import warn
+from bnnz._core.errors import needing_extra, warn
 from bnnz._model import tempering
 from bnnz._model.inspection import require_unchanged
 from bnnz._networks.base import conventions_of
@@ -39,11 +39,9 @@ def to_arviz(
     with_predictive: bool,
 ) -> Any:
     """What `Result.to_arviz` describes. `draws` are these `rows` of the run's points."""
-    try:
+    with needing_extra("arviz", "to_arviz"):
         import arviz
         import xarray
-    except ImportError as error:
-        raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
     target, encoding = parts.target, parts.encoding
     program, dims = target.program, _dims(target)
     labels = _labels(encoding) if conventions_of(program.source).dims else {}

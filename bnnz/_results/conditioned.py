@@ -32,7 +32,7 @@ _BLOCK_ELEMENTS = 2**24  # intermediate values in one compiled call
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=("x", "y", "open_rows"),
+    data_fields=("x", "y", "filler", "open_rows"),
     meta_fields=("program", "start", "sites", "imputed"),
 )
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Context:
         program: That of the whole model, which may observe several sites.
         start: The first of the rows to predict. Those before it are training rows.
         y: The values to run it with, or None. For a Gaussian process, those of the training rows.
+        filler: A typical row of y, which stands in for the values that are not yet drawn.
         sites: The observed sites in order, each with its columns of y.
         open_rows: The rows in which y has a NaN that must be drawn, in order.
         imputed: The latent that holds y's first NaNs, if the fit imputed them.
@@ -52,6 +53,7 @@ class Context:
     x: Any
     start: int = 0
     y: Any = None
+    filler: Any = None
     sites: tuple[tuple[str, tuple[int, ...]], ...] = ()
     open_rows: Any = None
     imputed: str | None = None
@@ -69,6 +71,7 @@ class _Kept(Mixture):
     ) -> None:
         super().__init__(target, points, weights, context.x[context.start :], is_random)
         self._context, self._first = jax.device_put(context), context.start
+        self.num_preceding = context.start
         self._kept: dict[tuple[Law, bytes], Any] = {}
         self._room, size = _MOST_KEPT, len(context.x)
         is_dense = context.program.predicting.is_process
@@ -109,7 +112,7 @@ class Process(_Kept):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._first = 0  # its distributions are of the new rows alone
+        self._first = self.num_preceding = 0  # its distributions are of the new rows alone
 
     def _law_for(self, statistic: Statistic) -> Law:
         return _joint_conditional if statistic is Component.sample else _marginal_conditionals
@@ -171,7 +174,7 @@ def _continued(name: str, point: Values, context: Context) -> tuple[Any, jax.Arr
             table = table.at[place].set(jnp.where(is_open[place], values, table[place]))
         return table, None
 
-    table = jnp.where(is_open, jnp.nan_to_num(jnp.nanmax(table, axis=0)), table)
+    table = jnp.where(is_open, context.filler.ravel(), table)
     if context.open_rows is not None:
         table, _ = jax.lax.scan(draw, table, context.open_rows)
     drawn = jnp.where(is_open, table, jnp.nan)[:, np.array(dict(context.sites)[name])]

@@ -15,8 +15,7 @@ from bnnz._compile.blocks import take
 from bnnz._compile.cache import jit_once
 from bnnz._model import imputation, observed
 from bnnz._model.component import PROCESSES
-from bnnz._model.execution import from_values, probing
-from bnnz._model.prior import Prior
+from bnnz._model.execution import beginning_with, from_values, probing
 from bnnz._results import new_rows
 from bnnz._results.conditioned import Context, Continued, Process
 from bnnz._results.mixture import Mixture, require_response, sites_at
@@ -46,41 +45,50 @@ def conditioned(
     """
     target = site.target
     program, points = target.program, new_rows.without(target, points, fresh)
+    name, predicting = require_response(program).name, program.predicting
     if require_response(program).joins_rows:
         return None if fresh else _process(target, points, weights, x)
     is_tied = site.is_autoregressive or new_rows.latents_tie_rows(target)
-    separate = {require_response(program).name, *program.predicting.row_latents} & fresh
-    start = _start(site, x) if is_tied and not separate else None
+    start = _start(site, x) if is_tied and not {name, *predicting.row_latents} & fresh else None
     if start is not None and not site.is_autoregressive and new_rows.are_training_rows(target, x):
         start = None  # their fitted latents are all that they need
     rows = np.concatenate([np.asarray(target.x)[: start or 0].astype(x.dtype), x])
-    if start is not None and not _keeps_training_rows(site, take(points, weights.argmax()), rows):
-        start = None
-    if start is None:
-        if y is None:
-            return None
-        points = new_rows.without(target, points, new_rows.unfitted(target, x))
-        return Continued(target, points, weights, _with_y(site, Context(site.program, x), y), True)
-    context = Context(site.program, rows, start)
-    if site.is_autoregressive or y is not None:
-        context = _with_y(site, context, *_known_y(site, len(rows), start, y))
-    if start and program.predicting.row_latents and not program.predicting.is_process:
-        new_rows.warn_of_following(target)
-    return Continued(target, points, weights, context, True)
+    if start is not None and _keeps_training_rows(site, take(points, weights.argmax()), rows):
+        context = Context(site.program, rows, start)
+        if site.is_autoregressive or y is not None:
+            context = _with_y(site, context, *_known_y(site, len(rows), start, y))
+        if start and predicting.row_latents and not predicting.is_process:
+            new_rows.warn_of_following(target)
+        return Continued(target, points, weights, context, True)
+    if y is None and site.is_autoregressive and not (name in program.looped and predicting.works):
+        y = _unknown(site, len(x))  # only a loop can feed back its own draws
+    if y is None:
+        return None
+    if not fresh:
+        new_rows.warn_if_unconditioned(target, x, site.is_autoregressive)
+    points = new_rows.without(target, points, new_rows.unfitted(target, x))
+    return Continued(target, points, weights, _with_y(site, Context(site.program, x), y), True)
 
 
 def _start(site: Site, x: np.ndarray) -> int | None:
     """The number of training rows to put before x, or None if x is a series of its own."""
-    target, num_rows = site.target, len(site.target.x)
+    target, training = site.target, np.asarray(site.target.x)
     predicting = target.program.predicting
     if new_rows.are_training_rows(target, x):
         return 0
     if not predicting.takes_any_rows and (predicting.works or not site.is_autoregressive):
         return None
-    if new_rows.are_training_rows(target, x[:num_rows]):
+    # A first row that recurs, as a weekday does, says nothing of where a series begins.
+    recurs = (training[1:] == training[0]).all(axis=tuple(range(1, training.ndim)))
+    if new_rows.are_training_rows(target, x[: len(training)]) and not recurs.all():
         return 0
     is_series = site.is_autoregressive or not predicting.is_process
-    return None if is_series and new_rows.are_same(x[:1], target.x[:1]) else num_rows
+    restarts = is_series and new_rows.are_same(x[:1], training[:1]) and not recurs.any()
+    return None if restarts else len(training)
+
+
+def _unknown(site: Site, num_rows: int) -> np.ndarray:
+    return np.full((num_rows, *site.whole_target.y.shape[1:]), np.nan, np.float32)
 
 
 def _known_y(
@@ -89,7 +97,7 @@ def _known_y(
     """The y of all the rows, with NaN where it is unknown, and whether it begins as in training."""
     training = np.asarray(site.whole_target.y)
     if y is None:
-        unknown = np.full((num_rows - len(training), *training.shape[1:]), np.nan, np.float32)
+        unknown = _unknown(site, num_rows - len(training))
         return np.concatenate([training, unknown]) if len(unknown) else training, True
     y = np.concatenate([training[:start], y])
     return y, new_rows.are_same(y[: len(training)], training)
@@ -103,7 +111,9 @@ def _with_y(site: Site, context: Context, y: np.ndarray, is_fitted: bool = False
         context = dataclasses.replace(context, imputed=imputation.latent_name(fitted))
     rows = np.flatnonzero(is_open.reshape(len(y), -1).any(axis=1))
     sites = tuple((name, tuple(map(int, columns))) for name, columns in site.observers.items())
-    return dataclasses.replace(context, y=y, sites=sites, open_rows=rows if len(rows) else None)
+    filler = imputation.stand_in(site.whole_target.y)
+    open_rows = rows if len(rows) else None
+    return dataclasses.replace(context, y=y, filler=filler, sites=sites, open_rows=open_rows)
 
 
 def _process(target: Target, points: Points, weights: np.ndarray, x: np.ndarray) -> Mixture | None:
@@ -151,11 +161,8 @@ def _keeps_training_rows(site: Site, point: Values, rows: np.ndarray) -> bool:
 @jit_once()
 def _change(target: Target, point: Values, rows: jax.Array) -> jax.Array:
     """The mean change in the training rows' log densities, when more rows follow them."""
-
-    def choose(prior: Prior) -> jax.Array:
-        fitted, longer = from_values(point)(prior), probing(point)(prior)
-        return longer.at[tuple(map(slice, fitted.shape))].set(fitted)
-
+    names = target.program.predicting.row_latents
+    choose = beginning_with({name: point[name] for name in names if name in point}, probing(point))
     y = jnp.resize(target.y, (len(rows), *target.y.shape[1:]))
     plain = predicted_terms(target, from_values(point), point)
     longer = predicted_terms(with_rows(target, rows, y), choose, point)[: len(plain)]

@@ -111,7 +111,12 @@ class Mixture:
     """A model's predictions at the inputs `x`, over weighted points.
 
     A latent that the points lack is drawn from its prior.
+
+    Attributes:
+        num_preceding: The training rows that the model runs on first, as the start of a series.
     """
+
+    num_preceding = 0
 
     def __init__(
         self,

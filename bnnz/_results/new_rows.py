@@ -12,7 +12,7 @@ from bnnz._compile.blocks import count_rows
 from bnnz._compile.cache import jit_once
 from bnnz._core.errors import warn
 from bnnz._model.component import Component
-from bnnz._model.execution import execute, from_values, log_likelihood, probing
+from bnnz._model.execution import beginning_with, execute, log_likelihood, probing
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
 from bnnz._networks.base import conventions_of
@@ -22,7 +22,6 @@ from bnnz._target.rows import SIZE_ERRORS, predicted_terms, treats_rows_alone
 from bnnz._target.target import Target, Values
 
 _ANY_ROWS = "Put such an array in a column of x, and size plates by len(x)."
-_MOST_MOVED = 0.2  # of the rows: a group is smaller, and a process reaches farther
 _MIXES: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
 
 
@@ -56,7 +55,13 @@ def without(
 def latents_tie_rows(target: Target) -> bool:
     """Whether it has latents for each row that reach other rows too, as a random walk's do."""
     predicting = target.program.predicting
-    return bool(predicting.row_latents) and (predicting.ties_rows or _latents_mix_rows(target))
+    if not predicting.row_latents or predicting.ties_rows or predicting.is_process:
+        return bool(predicting.row_latents)
+    require_unchanged(target.program)
+    try:
+        return bool(_latents_reach_later_rows(target, *some_points(target, 2)))
+    except SIZE_ERRORS:  # no rows can follow the training rows
+        return False
 
 
 def warn_of_following(target: Target) -> None:
@@ -94,6 +99,7 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
                 f"written into it, as in a plate's size or an array of error bars. {_ANY_ROWS}"
             ) from error
     is_tied = response.joins_rows or program.predicting.ties_rows or latents_tie_rows(target)
+    is_tied |= response.name in program.reads_y
     if program.predicting.captures_rows and not (is_fresh or is_tied):
         warn(
             "The model holds an array or a latent with one entry for each training row, such as "
@@ -110,7 +116,7 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
         require_indices(target, x)
 
 
-def warn_if_unconditioned(target: Target, x: np.ndarray) -> None:
+def warn_if_unconditioned(target: Target, x: np.ndarray, is_series: bool) -> None:
     """Warn if the model ties its rows together, since these are predicted without the others."""
     program, response = target.program, require_response(target.program)
     if response.joins_rows:
@@ -121,14 +127,23 @@ def warn_if_unconditioned(target: Target, x: np.ndarray) -> None:
             "their own rows of x."
         )
     elif not are_training_rows(target, x) and (
-        program.predicting.ties_rows or latents_tie_rows(target)
+        is_series or program.predicting.ties_rows or latents_tie_rows(target)
     ):
         warn(
-            "The model ties its rows together, as in a random walk, and these rows start afresh "
-            "from the prior. To forecast, pass the training x with the new rows after it, or fit "
-            "all the rows, with the unknown y as NaN and allow_nan=True. To confirm that this is "
-            f"a separate series, pass fresh={response.name!r}."
+            "The model ties its rows together, as a series or a latent process does, but these "
+            "rows start afresh from the prior: they begin where the training rows begin, or bnnz "
+            "cannot extend the model beyond those. To forecast, pass the training x with the new "
+            "rows after it, or fit all the rows, with the unknown y as NaN and allow_nan=True. To "
+            f"confirm that this is a separate series, pass fresh={response.name!r}."
         )
+
+
+def warn_of_unread_targets(target: Target) -> None:
+    """The model was fitted with a distribution that a prediction cannot compute."""
+    warn(
+        f"The distribution of site {require_response(target.program).name!r} is computed from y, "
+        "and not only from its earlier rows. Predictions use what the model does when y is None."
+    )
 
 
 def require_scores(target: Target, x: np.ndarray, y: np.ndarray) -> None:
@@ -166,20 +181,17 @@ def are_same(a: Any, b: Any) -> bool:
     return a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0, equal_nan=True)
 
 
-def _latents_mix_rows(target: Target) -> bool:
-    """Whether the first entries of the latents for each row reach most of the rows."""
-    if not (names := target.program.predicting.row_latents) or len(target.x) < 4:
-        return False
-    require_unchanged(target.program)
-    return float(_share_moved(target, names, *some_points(target, 2))) > _MOST_MOVED
+@jit_once()
+def _latents_reach_later_rows(target: Target, point: Values, other: Values) -> jax.Array:
+    """Whether a second copy of the rows, placed after the first, depends on the first's latents."""
+    count, names = len(target.x), target.program.predicting.row_latents
+    twice = with_rows(target, *(jnp.concatenate([part] * 2) for part in (target.x, target.y)))
 
+    def later_terms(first: Values) -> jax.Array:
+        fitted = {name: first[name] for name in names if name in first}
+        return predicted_terms(twice, beginning_with(fitted, probing(point)))[count:]
 
-@jit_once("names")
-def _share_moved(target: Target, names: tuple[str, ...], point: Values, other: Values) -> jax.Array:
-    firsts = {name: (0,) * value.ndim for name, value in point.items() if name in names}
-    moved = {name: point[name].at[first].set(other[name][first]) for name, first in firsts.items()}
-    before, after = (predicted_terms(target, from_values(p)) for p in (point, point | moved))
-    return jnp.mean(~jnp.isclose(before, after, rtol=1e-6, atol=0, equal_nan=True))
+    return ~jnp.isclose(later_terms(point), later_terms(other), 1e-6, 0, equal_nan=True).all()
 
 
 def _mixes_rows(target: Target) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from bnnz._compile.blocks import count_rows
 from bnnz._results import contexts, new_rows, unknown_inputs
 from bnnz._results.blockwise import make_mixture
+from bnnz._results.mixture import require_response
 from bnnz._results.prediction import Prediction, Rows
 from bnnz._results.sites import Site
 from bnnz._tables import pairing, scale_checks
@@ -34,11 +35,18 @@ def predict_site(
     new_rows.require_rows(target, inputs, bool(dropped))
     scale_checks.warn_if_far(encoding.x, inputs, target.x)
     scale_checks.warn_if_constants_vary(encoding.x, table.numbers)
-    rows = Rows(table.row_index, (partial(_seen, site, inputs, not dropped),), site.own_targets)
+
+    def rows_after(num_preceding: int) -> Rows:
+        seen = partial(_seen, site, inputs, num_preceding, not dropped)
+        return Rows(table.row_index, (seen,), site.own_targets)
+
     if encoding.x.unknown_in(inputs) is not None:
         kept = new_rows.without(target, points, dropped)
         blend = unknown_inputs.averaged(target, kept, weights, inputs, encoding.y)
-        return Prediction(blend, encoding.y, rows)
+        return Prediction(blend, encoding.y, rows_after(0))
+    name = require_response(target.program).name
+    if site.columns is None and name in target.program.reads_y and not site.reads_y:
+        new_rows.warn_of_unread_targets(target)
 
     def prediction(y: Any) -> Prediction:
         whole = site.encode_whole(y) if site.reads_y and y is not None else None
@@ -46,19 +54,26 @@ def predict_site(
         mixture = contexts.conditioned(site, points, weights, inputs, whole, fresh)
         if mixture is None:
             if not fresh:
-                new_rows.warn_if_unconditioned(target, inputs)
+                new_rows.warn_if_unconditioned(target, inputs, site.is_autoregressive)
             kept = new_rows.without(target, points, dropped)
             mixture = make_mixture(target, kept, weights, inputs)
         given = prediction if site.reads_y and y is None else None
-        return Prediction(mixture, encoding.y, rows._replace(given=given))
+        rows = rows_after(mixture.num_preceding)._replace(given=given)
+        return Prediction(mixture, encoding.y, rows)
 
     return prediction(y)
 
 
-def _seen(site: Site, x: np.ndarray, keeps_latents: bool, y: Any) -> np.ndarray | None:
-    targets = site.encoding.y.encode(site.own_targets(y))
+def _seen(site: Site, x: np.ndarray, count: int, keeps_latents: bool, y: Any) -> np.ndarray | None:
+    """The mask of y, as the model gives it after `count` training rows."""
+
+    def after(training: Any, own: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.asarray(training)[:count], own]) if count else own
+
+    targets, rows = site.encoding.y.encode(site.own_targets(y)), after(site.target.x, x)
     if keeps_latents:
         new_rows.warn_of_other_targets(site.target, x, targets)
     if site.masked_by_others:
-        return site.seen_in_whole(x, y)
-    return new_rows.seen_entries(site.target, x, targets)
+        return site.seen_in_whole(rows, after(site.whole_target.y, site.encode_whole(y)))[count:]
+    seen = new_rows.seen_entries(site.target, rows, after(site.target.y, targets))
+    return None if seen is None else seen[count:]

@@ -62,12 +62,18 @@ def covered(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
     inside = _inside(prediction, y, probs)
     if (bounds := prediction._mixture.bounds(prediction._encoding.encode(y))) is None:
         return inside
-    low, high = (
-        np.where(np.isinf(end), end > 0, prediction._mixture.cdf(np.where(np.isinf(end), 0, end)))
-        for end in bounds
-    )
+
+    def cdf(values: np.ndarray) -> np.ndarray:
+        is_open = np.isinf(values)
+        return np.where(is_open, values > 0, prediction._mixture.cdf(np.where(is_open, 0, values)))
+
     tails = (1 - np.reshape(probs, (-1, *[1] * y.ndim))) / 2
-    shared = np.maximum(np.minimum(high, 1 - tails) - np.maximum(low, tails), 0)
+    starts, stops = tails, 1 - tails
+    if prediction._mixture.discrete:  # an interval of counts holds more than it is asked to
+        ends = [prediction.interval(prob) for prob in probs]
+        starts, stops = np.array([(cdf(low - 1), cdf(high)) for low, high in ends]).swapaxes(0, 1)
+    low, high = map(cdf, bounds)
+    shared = np.maximum(np.minimum(high, stops) - np.maximum(low, starts), 0)
     return np.where(bounds[0] < bounds[1], shared / np.maximum(high - low, 1e-30), inside)
 
 

@@ -88,13 +88,13 @@ class Site(NamedTuple):
         own = table.reshape(len(table), -1)[:, self.columns]
         return own.reshape(len(table), *self.encoding.y.row_shape)
 
-    def seen_in_whole(self, x: np.ndarray, y: Any) -> np.ndarray:
-        """Which of its entries count, by the mask that a whole y gives."""
+    def seen_in_whole(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Which of its entries count, by the mask that a whole, encoded y gives."""
         name, point = (
             require_response(self.target.program).name,
             some_points(self.whole_target, 1)[0],
         )
-        mask = _mask(with_rows(self.whole_target, x, self.encode_whole(y)), point, name)
+        mask = _mask(with_rows(self.whole_target, x, y), point, name)
         return np.asarray(mask).reshape(len(x), *self.encoding.y.row_shape)
 
 

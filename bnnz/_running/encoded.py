@@ -19,7 +19,13 @@ from bnnz._tables.encoding import Encoding, Numbers
 from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Table, Targets
 from bnnz._target import series
-from bnnz._target.data_checks import observes_inputs, some_points, weights_in, with_rows
+from bnnz._target.data_checks import (
+    censored_sides,
+    observes_inputs,
+    some_points,
+    weights_in,
+    with_rows,
+)
 from bnnz._target.rows import SIZE_ERRORS
 from bnnz._target.target import Target
 
@@ -37,6 +43,8 @@ def encoded(
         if (response := target.program.response) and response.is_weighted:
             weights = weights_in(target, some_points(target, 1)[0])
         target, encoding = _fitted_to_response(model, target, encoding, x, y, weights, whiten)
+    if whiten and target.program.censored:
+        _require_same_censoring(target, encoding.x, x)
     if imputation := series.imputation_for(target):
         encoding = dataclasses.replace(encoding, imputation=imputation)
         target = _target(model, encoding, target.x, np.asarray(target.y))
@@ -187,6 +195,17 @@ def _whitened_by_weights(
     return Encoding(
         x_encoding, dataclasses.replace(encoding.y, counts=np.asarray(final.sum(axis=0)))
     )
+
+
+def _require_same_censoring(target: Target, encoding: Numbers, x: Table) -> None:
+    raw = dataclasses.replace(encoding, shift=None, scale=None, constant=None).encode(x)
+    point = some_points(target, 1)[0]
+    sides = (censored_sides(own, point) for own in (target, with_rows(target, raw, target.y)))
+    if not np.array_equal(*sides):
+        raise ValueError(
+            "The flags of censoring are computed from x, and change when it is standardised. Pass "
+            "x as a dict, whose integers and booleans are left alone, or pass standardize=False."
+        )
 
 
 def _require_support(response: Response, targets: np.ndarray, seen: Any) -> None:

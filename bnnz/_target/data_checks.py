@@ -11,7 +11,7 @@ from numpyro.ops.provenance import eval_provenance
 from bnnz._compile import indices
 from bnnz._compile.cache import jit_once
 from bnnz._core.errors import warn
-from bnnz._model import observed
+from bnnz._model import censoring, observed
 from bnnz._model.execution import execute, from_values, log_density_of, probing, site_named
 from bnnz._target.rows import blocks_of, head, predicted_terms, treats_rows_alone
 from bnnz._target.target import Target, Values
@@ -39,6 +39,15 @@ def _values(target: Target, position: jax.Array) -> Values:
 def weights_in(target: Target, point: Values, predicting: bool = False) -> np.ndarray:
     """The weight of each entry of y, from `handlers.mask` and `handlers.scale`."""
     return np.asarray(_weights(target, point, predicting), float) * ~np.isnan(target.y)
+
+
+@jit_once()
+def censored_sides(target: Target, point: Values) -> jax.Array:
+    """For every censored site's entries, whether each is open below, and whether above."""
+    sites = execute(target.program.model, target.x, target.y, from_values(point))
+    censored = (sites[name] for name in target.program.censored)
+    ends = [censoring.bounds(observed.base_of(site["fn"]), site["value"]) for site in censored]
+    return jnp.concatenate([jnp.isinf(end).ravel() for end in jax.tree.leaves(ends)])
 
 
 def observes_inputs(target: Target) -> bool:

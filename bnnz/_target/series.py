@@ -8,33 +8,38 @@ import numpyro.distributions as dist
 from bnnz._compile.cache import jit_once
 from bnnz._model import observed
 from bnnz._model.execution import execute, from_values, log_likelihood
+from bnnz._model.imputation import stand_in
 from bnnz._tables.encoding import Imputation
 from bnnz._target.data_checks import some_points, with_rows
 from bnnz._target.target import Target, Values
 
 _ROWS_TRIED = 8  # several, since a series may start afresh for each subject
+_ROUNDING = 1e-5  # of a log density, when a sum over y is taken in another order
 _POSITIVE = (dist.constraints.positive, dist.constraints.nonnegative)
 
 
 def is_autoregressive(target: Target, name: str) -> bool:
     """Whether a site's distribution depends on earlier rows of y, and not on its own or later ones.
 
-    That is tried by changing one row of y at a time. A site may also depend on its own row, if
-    other sites observe the other columns.
+    That is tried by swapping a row's value with the last row's, which keeps any summary that the
+    series starts from, such as the variance of y. It may start from its first rows too. A site may
+    also depend on its own row, if other sites observe the other columns.
     """
-    if name not in target.program.reads_y or len(target.y) < 2:
+    if name not in target.program.reads_y or (count := len(target.y)) < 3:
         return False
-    y = np.asarray(target.y)
-    y = np.where(np.isnan(y), np.nanmax(y, axis=0), y).astype(y.dtype)
-    other = np.where(y == y.max(axis=0), y.min(axis=0), y.max(axis=0))
-    point = some_points(target, 1)[0]
-    plain, looks_back = _terms(target, name, point, y, y), False
-    for row in np.linspace(0, len(y) - 1, _ROWS_TRIED).astype(int):
-        changed = y.copy()
-        changed[row] = other[row]
-        terms = _terms(target, name, point, changed, y)
-        moved = ~np.ravel(np.isclose(terms, plain, rtol=1e-6, atol=0, equal_nan=True))
-        if moved[: row + (target.program.response is not None)].any():
+    y = np.where(np.isnan(target.y), stand_in(target.y), target.y).astype(target.y.dtype)
+    ends, point, looks_back = (
+        np.array([y.min(axis=0), y.max(axis=0)]),
+        some_points(target, 1)[0],
+        False,
+    )
+    for row in np.unique(np.linspace(0, count - 3, _ROWS_TRIED).astype(int)):
+        first, second = y.copy(), y.copy()
+        first[[row, -1]], second[[row, -1]] = ends, ends[::-1]
+        terms = [_terms(target, name, point, given, y) for given in (first, second)]
+        moved = ~np.isclose(terms[0], terms[1], _ROUNDING, _ROUNDING, equal_nan=True)[:-1]
+        is_late = row >= min(count // 2, count - 3)
+        if is_late and moved[: row + (target.program.response is not None)].any():
             return False
         looks_back |= bool(moved[row + 1 :].any())
     return looks_back
@@ -71,7 +76,8 @@ def _terms(target: Target, name: str, point: Values, given: jax.Array, y: jax.Ar
     """Each row's log density of y, under the distribution that the model computes from `given`."""
     under, plain = (_sites(with_rows(target, target.x, own), point) for own in (given, y))
     fn, value = observed.base_of(under[name]["fn"]), plain[name]["value"]
-    return observed.weighted_terms(fn, value, None).reshape(len(y), -1).sum(axis=1)
+    mask = observed.mask_of(plain[name]["fn"], jnp.shape(value))
+    return observed.weighted_terms(fn, value, mask).reshape(len(y), -1).sum(axis=1)
 
 
 @jit_once()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bnnz._core.errors import needing_extra
 from bnnz.datasets._sources import Data, by_half, files, is_in_class_folder, locate
 
 _URL = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
@@ -112,7 +113,8 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def _decode(source: Path, name: PurePosixPath, content: bytes) -> np.ndarray:
-    from PIL import Image
+    with needing_extra("deep", "Reading images"):
+        from PIL import Image
 
     try:
         with Image.open(io.BytesIO(content), formats=["JPEG", "PNG"]) as image:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnnz._core.errors import expanded_path
+from bnnz._core.errors import expanded_path, needing_extra
 
 
 class Data(NamedTuple):
@@ -27,7 +27,8 @@ def locate(path: Any, url: str, checksum: str) -> Path:
     """
     if path is not None:
         return expanded_path("path", path).resolve(strict=True)
-    import pooch
+    with needing_extra("deep", "Downloading a data set"):
+        import pooch
 
     cache = Path(os.environ.get("BNNZ_DATA") or pooch.os_cache("bnnz")).expanduser()
     try:

@@ -27,7 +27,7 @@ from bnnz._backends.evidence.polychord import child, resume
 from bnnz._backends.kernels import population
 from bnnz._compile.options import PLAIN_OPTIONS
 from bnnz._core.child import child_environment
-from bnnz._core.errors import SamplingError, require_count, require_flag
+from bnnz._core.errors import SamplingError, needing_extra, require_count, require_flag
 from bnnz._core.records import stored_as
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
@@ -111,7 +111,8 @@ def export_likelihood(target: Target) -> bytes:
     on_host = dataclasses.replace(target, x=jax.device_get(target.x), y=jax.device_get(target.y))
     try:
         function = jax.jit(lambda scores: on_host.from_scores(scores)[1])
-        return bytes(jax.export.export(function, platforms=["cpu"])(scores).serialize())
+        with needing_extra("polychord", "PolyChord"):
+            return bytes(jax.export.export(function, platforms=["cpu"])(scores).serialize())
     except NotImplementedError as error:
         raise ValueError(
             "The model calls back into Python, so it cannot be sent to PolyChord's process. "
