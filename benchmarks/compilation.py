@@ -31,8 +31,8 @@ def main() -> None:
     print("One process that fits and predicts with ever new shapes of data")
     warnings.simplefilter("ignore")
     for count in range(1, _NUM_SHAPES + 1):
-        x = np.linspace(0, 1, 10 + count)
-        bnnz.fit(bnnz.MLP(()), x, np.sin(9 * x), backend="map", progress=False).predict(
+        x = np.linspace(0, 1, 20 * count).reshape(20, count)
+        bnnz.fit(bnnz.MLP(()), x, np.sin(9 * x[:, 0]), backend="map", progress=False).predict(
             x
         ).interval()
         if count in (1, 25, 50, _NUM_SHAPES):

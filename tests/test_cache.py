@@ -32,7 +32,7 @@ def two_programs(monkeypatch):
 
 def test_old_programs_and_their_code_are_let_go(two_programs):
     counts, programs = [], []
-    for num_rows in range(11, 17):
+    for num_rows in range(2, 8):  # too few to be padded
         problem = Conjugate(num_rows=num_rows)
         result = problem.fit(QUICK)
         result.score(problem.x, problem.y)

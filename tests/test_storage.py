@@ -284,3 +284,14 @@ def test_a_format_2_directory_with_categories_is_not_fitted_again(tmp_path, runs
     job = {"model": bnnz.MLP(()), "x": x.drop(columns="grade"), "y": y, "backend": "map"}
     assert bnnz.fit_many({"coded": job}, directory=folder, progress=False)["coded"].dimension == 8
     assert not runs
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of the unseen categories
+def test_format_3_predicts_as_it_did():
+    """With a time zone, constant columns, and a series whose missing values were imputed."""
+    expected = json.loads((DATA / "format_3_predictions.json").read_text())
+    rows = stored.new_rows().assign(sold=lambda table: table["sold"].dt.tz_convert("UTC"))
+    for name, model, x in [("messy", None, rows), ("series", stored.autoregression, np.arange(7))]:
+        prediction = bnnz.load(DATA / f"format_3_{name}.bnnz", model=model).predict(x)
+        found = [prediction.mean, prediction.std]
+        np.testing.assert_allclose(found, expected[name], rtol=1e-4, atol=1e-5)

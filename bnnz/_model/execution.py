@@ -134,10 +134,14 @@ def likelihood_sites(sites: Sites, prior_factors: tuple[str, ...] = ()) -> Sites
     return {n: site for n, site in seen.items() if not (site.get(SUMMED) or n in prior_factors)}
 
 
-def log_likelihood(sites: Sites, prior_factors: tuple[str, ...] = ()) -> jax.Array:
-    """Their summed log density."""
-    terms = (jnp.sum(log_density_of(s)) for s in likelihood_sites(sites, prior_factors).values())
-    return sum(terms, start=jnp.zeros(()))
+def log_likelihood(
+    sites: Sites, prior_factors: tuple[str, ...] = (), counted: Any = None
+) -> jax.Array:
+    """Their summed log density. `counted` is a mask of the rows, on each site's leading axis."""
+    terms = [log_density_of(site) for site in likelihood_sites(sites, prior_factors).values()]
+    if counted is not None:
+        terms = [jnp.where(counted, part.reshape(len(counted), -1).T, 0.0) for part in terms]
+    return sum(map(jnp.sum, terms), start=jnp.zeros(()))
 
 
 def log_prior_of(sites: Sites) -> jax.Array:

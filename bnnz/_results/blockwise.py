@@ -1,4 +1,4 @@
-"""Predictions of a heavy model: one draw, and one block of rows, at a time."""
+"""Predictions in the way that suits a model: on padded rows, or if it is heavy, block by block."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,6 +14,7 @@ from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
 from bnnz._results.mixture import Mixture, Statistic, component, distribution
 from bnnz._target.data_checks import with_rows
+from bnnz._target.padding import padded_rows
 from bnnz._target.rows import treats_rows_alone
 from bnnz._target.target import Target
 
@@ -24,12 +25,31 @@ def make_mixture(
     target: Target, points: dict[str, np.ndarray], weights: np.ndarray, x: Any
 ) -> Mixture:
     """A model's predictions at `x`, in the way that suits its size."""
-    kind = _Blockwise if target.program.is_heavy(len(x)) else Mixture
-    return kind(target, points, weights, x)
+    if target.program.is_heavy(len(x)):
+        return _Blockwise(target, points, weights, x)
+    return (_Padded if target.padding else Mixture)(target, points, weights, x)
+
+
+class _Padded(Mixture):
+    """For a target whose rows are independent, so that batches of similar size share their code."""
+
+    def __init__(self, target: Target, points: Any, weights: np.ndarray, x: np.ndarray) -> None:
+        super().__init__(target, points, weights, padded_rows(x))
+        self.shape = (len(x), *self.shape[1:])
+
+    def _blocks(
+        self, statistic: Statistic, chosen: np.ndarray, argument: Any, per_draw: bool
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        argument = argument if per_draw else jax.device_put(jax.tree.map(padded_rows, argument))
+        for draws, values in super()._blocks(statistic, chosen, argument, per_draw):
+            yield draws, take(values, np.s_[:, : self.shape[0]])
 
 
 class _Blockwise(Mixture):
-    """Each block's distribution is kept if there is room, so that the network runs only once."""
+    """One draw, and one block of rows, at a time.
+
+    Each block's distribution is kept if there is room, so that the network runs only once.
+    """
 
     def __init__(self, target: Target, *arguments: Any) -> None:
         super().__init__(target, *arguments)

@@ -224,7 +224,8 @@ class Mixture:
                 take(self._points, chosen[places]),
                 argument[places] if per_draw else argument,
             )
-            return _evaluate(self.program, statistic, self.shape, per_draw, points, self.x, own)
+            shape = (len(self.x), *self.shape[1:])
+            return _evaluate(self.program, statistic, shape, per_draw, points, self.x, own)
 
         for places, values in Blocks.padded(len(chosen), self._block).map(evaluate):
             yield chosen[places], values

@@ -12,6 +12,7 @@ from bnnz._results.mixture import require_response
 from bnnz._results.prediction import Prediction, Rows
 from bnnz._results.sites import Site
 from bnnz._tables import pairing, scale_checks
+from bnnz._target.padding import padded_rows
 
 
 def predict_site(
@@ -32,7 +33,8 @@ def predict_site(
     table = encoding.x.read(x)
     inputs, fresh = encoding.x.encode(table), new_rows.fresh_sites(target, fresh)
     dropped = fresh | new_rows.unfitted(target, inputs)
-    new_rows.require_rows(target, inputs, bool(dropped))
+    checked = padded_rows(inputs) if site.padded.padding else inputs
+    new_rows.require_rows(site.padded, checked, bool(dropped))
     scale_checks.warn_if_far(encoding.x, inputs, target.x)
     scale_checks.warn_if_constants_vary(encoding.x, table.numbers)
 
@@ -56,7 +58,7 @@ def predict_site(
             if not fresh:
                 new_rows.warn_if_unconditioned(target, inputs, site.is_autoregressive)
             kept = new_rows.without(target, points, dropped)
-            mixture = make_mixture(target, kept, weights, inputs)
+            mixture = make_mixture(site.padded, kept, weights, inputs)
         given = prediction if site.reads_y and y is None else None
         rows = rows_after(mixture.num_preceding)._replace(given=given)
         return Prediction(mixture, encoding.y, rows)

@@ -22,6 +22,7 @@ from bnnz._tables.bundles import Bundle
 from bnnz._tables.encoding import Encoding, Imputation, Numbers
 from bnnz._tables.labels import Labels
 from bnnz._target.data_checks import some_points, with_rows
+from bnnz._target.padding import padded
 from bnnz._target.series import is_autoregressive
 from bnnz._target.target import Target, Values
 
@@ -31,6 +32,7 @@ class Site(NamedTuple):
 
     Attributes:
         target, encoding: Those of a model that observes this site alone.
+        padded: That target on padded rows, if the rows of its predictions are independent.
         whole_target, whole, imputation: The fitted target, the encoding of its y, and its plan.
         observers: Each observed site's places in a row of the whole y, in the model's order.
         columns: This site's places, or None if it has them all.
@@ -40,6 +42,7 @@ class Site(NamedTuple):
 
     target: Target
     encoding: Encoding
+    padded: Target
     whole_target: Target
     whole: Numbers | Labels
     imputation: Imputation | None
@@ -127,7 +130,7 @@ def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
         observers = {response.name: np.arange(math.prod(target.y.shape[1:]))}
         is_series = not response.joins_rows and is_autoregressive(target, response.name)
         whole = target, encoding.y, encoding.imputation, observers
-        return Site(target, encoding, *whole, is_autoregressive=is_series)
+        return Site(target, encoding, _padded(target), *whole, is_autoregressive=is_series)
     found = columns_by_site(target)
     if not found:
         raise ValueError(
@@ -155,12 +158,20 @@ def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
     view = with_rows(dataclasses.replace(target, program=program), target.x, own)
     whole = target, encoding.y, encoding.imputation, found
     is_series = not program.response.joins_rows and is_autoregressive(target, matches[0])
-    site = Site(view, Encoding(encoding.x, part), *whole, columns, is_autoregressive=is_series)
+    site = Site(
+        view, Encoding(encoding.x, part), view, *whole, columns, is_autoregressive=is_series
+    )
     if program.response.is_weighted:
         point = some_points(target, 1)[0]
         if not np.array_equal(*(_mask(each, point, matches[0]) for each in (view, target))):
             return site._replace(masked_by_others=True)
     return site
+
+
+def _padded(target: Target) -> Target:
+    require_unchanged(target.program)
+    predicting = target.program.predicting
+    return padded(target) if predicting.works and not predicting.is_random else target
 
 
 def _shown(name: str) -> str:

@@ -15,6 +15,7 @@ from bnnz._results.result import Result, parts_of, warn_if_failed
 from bnnz._running.fit import sample
 from bnnz._running.job import Job
 from bnnz._running.preparation import with_start
+from bnnz._target.padding import padded
 
 
 def extend(
@@ -59,6 +60,6 @@ def extend(
     path = None if checkpoint is None else archive.as_path(checkpoint, "checkpoint").absolute()
     job = Job(with_start(target, result, traits.num_chains), parts.encoding, settings, seed, path)
     backend = dataclasses.replace(backend, **{traits.length: length + more})
-    outcome = joined(parts.outcome, sample(job, progress)[0], target, backend)
-    outcome = audited(outcome, target, traits, result.seed)
+    outcome = joined(parts.outcome, sample(job, progress)[0], padded(target), backend)
+    outcome = audited(outcome, padded(target), traits, result.seed)
     return warn_if_failed(Result(outcome, target, parts.encoding, backend, result.seed))

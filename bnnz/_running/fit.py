@@ -15,6 +15,7 @@ from bnnz._running.checkpoint import Checkpoint, Record
 from bnnz._running.driver import drive
 from bnnz._running.job import Job, make_job, stream_of
 from bnnz._running.notice import Notice, quicker_than
+from bnnz._target.padding import padded
 
 
 def fit(
@@ -88,7 +89,7 @@ def fit(
 def run(job: Job, progress: bool, num_threads: int | None = None, stop: Any = None) -> Result:
     """Drive a job to its result, or until the event `stop` is set."""
     outcome, settings = sample(job, progress, num_threads, stop)
-    outcome = audited(outcome, job.target, traits_of(job.backend), job.seed)
+    outcome = audited(outcome, padded(job.target), traits_of(job.backend), job.seed)
     settings = dataclasses.replace(settings, **outcome.tuned)
     return Result(outcome, job.target, job.encoding, settings, job.seed)
 
@@ -97,7 +98,7 @@ def sample(
     job: Job, progress: bool, num_threads: int | None = None, stop: Any = None
 ) -> tuple[Outcome, Backend]:
     """The sampler's own part of `run`, and its resolved settings."""
-    sampler = make_sampler(job.backend, job.target)
+    sampler = make_sampler(job.backend, padded(job.target))
     record = Record() if job.checkpoint is None else Checkpoint(job)
     sampler.clock, sampler.is_checkpointed = record.read_clock, job.checkpoint is not None
     name = records.name_of(sampler.settings)

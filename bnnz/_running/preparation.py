@@ -18,6 +18,7 @@ from bnnz._tables.encoding import Encoding
 from bnnz._tables.reading import Table, Targets
 from bnnz._target.data_checks import require_indices, require_missing_observed
 from bnnz._target.discrete import require_true_sum
+from bnnz._target.padding import padded
 from bnnz._target.target import Target
 
 
@@ -49,7 +50,7 @@ def prepare(
     if target.program.discrete:
         require_true_sum(target)
     if target.program.looks_up:
-        require_indices(target)
+        require_indices(padded(target))
     return target, encoding
 
 

@@ -25,6 +25,7 @@ from bnnz._diagnostics import evidence, mixing, work
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result, parts_of
 from bnnz._running.driver import drive
+from bnnz._target.padding import padded
 from bnnz._target.target import positions_of
 
 _MIN_CHAINS = 16
@@ -106,7 +107,7 @@ def bracket_evidence(
     require_count("num_chains", num_chains, _MIN_CHAINS)
     require_fraction("target_ess", target_ess)
     require_flag("progress", progress)
-    target = for_tempering(parts_of(result).target_on(x, y))
+    target = for_tempering(padded(parts_of(result).target_on(x, y)))
     if not requirements.is_differentiable(target):
         raise ValueError(
             "bracket_evidence needs gradients, and JAX cannot differentiate this model."

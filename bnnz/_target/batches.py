@@ -16,7 +16,7 @@ _HEAVY_BATCH = 128  # and for a convolutional model, or one too large to run who
 
 def resolve_batch_size(target: Target, batch_size: int | None) -> int:
     """Check a batch size, or choose one."""
-    num_rows = len(target.x)
+    num_rows = target.num_rows
     if batch_size is not None and batch_size > num_rows:
         raise ValueError(
             f"batch_size is {batch_size}, but the data have {num_rows} rows. Choose from 1 to "
@@ -47,7 +47,7 @@ def takes_batches(target: Target, size: int) -> bool:
 
 def full_pass(target: Target, batch_size: int) -> Blocks | None:
     """The blocks in which a run with this batch size goes through all the rows."""
-    program, num_rows = target.program, len(target.x)
+    program, num_rows = target.program, target.num_rows
     if program.statistics:  # the likelihood itself depends on the size of a batch
         return blocks_of(num_rows, batch_size)
     is_split = batch_size < num_rows and program.is_heavy(num_rows)

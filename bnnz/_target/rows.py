@@ -59,7 +59,7 @@ def score_in_blocks(target: Target, position: Values, size: int | None) -> Value
     rows = jnp.arange(len(target.x))
 
     def add(total: Values, some: jax.Array) -> tuple[Values, None]:
-        block, share = target.on_rows(some), len(some) / len(rows)
+        block, share = target.on_rows(some), len(some) / target.num_rows
         score = jax.grad(lambda point: share * block.densities(point)[1])(position)
         return jax.tree.map(jnp.add, total, score), None
 

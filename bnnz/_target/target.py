@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,11 +31,14 @@ Values = dict[str, jax.Array]
 Position = jax.Array | Values  # one flat vector, or its pieces by site
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=("x", "y", "likelihood_temperature", "prior_temperature", "words", "start"),
-    meta_fields=("program", "centring", "is_precise"),
-)
+class Padding(NamedTuple):
+    """Which rows of a padded table are real, and how many of them there are."""
+
+    is_real: jax.Array
+    num_rows: Any
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Target:
     """A model, its data and a temperature, as densities on real coordinates, the position.
@@ -48,15 +51,21 @@ class Target:
     target that `is_precise`: one whose matrix products a GPU may not round.
     """
 
-    program: Program
+    program: Program = dataclasses.field(metadata={"static": True})
     x: jax.Array
     y: jax.Array
     likelihood_temperature: Any = 1.0
     prior_temperature: Any = 1.0
-    centring: float = coordinates.HALF_CENTRED
+    centring: float = dataclasses.field(default=coordinates.HALF_CENTRED, metadata={"static": True})
     words: jax.Array | None = None
     start: Values | None = None
-    is_precise: bool = True
+    is_precise: bool = dataclasses.field(default=True, metadata={"static": True})
+    padding: Padding | None = None
+
+    @property
+    def num_rows(self) -> Any:
+        """Those of the data. With `padding`, x and y hold more."""
+        return len(self.x) if self.padding is None else self.padding.num_rows
 
     @property
     def dimension(self) -> int:
@@ -124,9 +133,12 @@ class Target:
         target = dataclasses.replace(self, words=words if self.program.is_random else None)
         if rows is None:
             return target
-        temperature = self.likelihood_temperature * len(rows) / len(self.x)
         return dataclasses.replace(
-            target, x=self.x[rows], y=self.y[rows], likelihood_temperature=temperature
+            target,
+            x=self.x[rows],
+            y=self.y[rows],
+            likelihood_temperature=self.likelihood_temperature * len(rows) / self.num_rows,
+            padding=self.padding and Padding(self.padding.is_real[rows], len(rows)),
         )
 
     @jit_inner()
@@ -213,7 +225,13 @@ class Target:
         sites = self._execute(
             lambda prior: quantiles.from_scores(prior, self.program.latent(prior.name).read(scores))
         )
-        return self._latent_values(sites), self._log_likelihood(sites)
+        return self._latent_values(sites), self.log_likelihood_of(sites)
+
+    def log_likelihood_of(self, sites: Sites) -> jax.Array:
+        """The tempered log-likelihood of the real rows, from a run of the model on all of them."""
+        is_real = self.padding and self.padding.is_real
+        total = log_likelihood(sites, self.program.prior_factors, is_real)
+        return total / self.likelihood_temperature
 
     def _terms(self, position: Position) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The log prior of the values, the log-likelihood, and the coordinates' log Jacobian."""
@@ -221,7 +239,7 @@ class Target:
         def terms(position: Position) -> tuple[jax.Array, jax.Array, jax.Array]:
             sites, log_priors, log_jacobian = self._visit(position)
             log_prior = sum(log_priors.values(), start=jnp.zeros(()))
-            return log_prior, self._log_likelihood(sites), log_jacobian
+            return log_prior, self.log_likelihood_of(sites), log_jacobian
 
         # The built-in networks keep clear of singular points by construction.
         return terms(position) if self.program.is_built_in else guarded(terms, position)
@@ -255,9 +273,6 @@ class Target:
         return execute(
             self.program.model, self.x, self.y, choose_tempered, self.words, given, self.is_precise
         )
-
-    def _log_likelihood(self, sites: Sites) -> jax.Array:
-        return log_likelihood(sites, self.program.prior_factors) / self.likelihood_temperature
 
     def _latent_values(self, sites: Sites) -> Values:
         return {latent.name: sites[latent.name]["value"] for latent in self.program.latents}

@@ -12,7 +12,7 @@ from bnnz._compile.cache import jit_once
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.report import Check
 from bnnz._model import vague
-from bnnz._model.execution import execute, log_likelihood
+from bnnz._model.execution import execute
 from bnnz._model.prior import Prior
 from bnnz._target.target import Target, Values
 
@@ -27,7 +27,7 @@ def check(outcome: Outcome, target: Target, rng: np.random.Generator) -> list[Ch
     exact = _in_float64(_log_likelihood, target, [take(outcome.points, row) for row in rows])
     if exact is None:
         return []
-    errors = outcome.log_likelihood[rows] - exact / target.likelihood_temperature
+    errors = outcome.log_likelihood[rows] - exact
     return [evidence.check_rounding(errors, outcome.log_evidence_error)]
 
 
@@ -67,8 +67,7 @@ def _log_likelihood(target: Target, point: Values) -> jax.Array:
         value = point[prior.name]
         return vague.past_its_stop(prior.base, value) if vague.is_known(prior.base) else value
 
-    sites = execute(target.program.model, target.x, target.y, choose)
-    return log_likelihood(sites, target.program.prior_factors)
+    return target.log_likelihood_of(execute(target.program.model, target.x, target.y, choose))
 
 
 @jit_once()

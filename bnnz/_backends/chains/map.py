@@ -118,7 +118,7 @@ class _Optimiser(OneRound[_Descent]):
     def advance(self, state: _Descent) -> _Descent:
         count = min(self.chunk, self.num_steps - state.step)
         rows = batches.batch_rows(
-            state.seed, len(self.target.x), self.batch_size, state.step, self.chunk
+            state.seed, self.target.num_rows, self.batch_size, state.step, self.chunk
         )
         rng = np.random.default_rng([state.seed, state.step, 1])
         words = random_words(rng, self.chunk)
@@ -180,7 +180,7 @@ def _mean_loss(target: Target, batch: Target, position: Values, use_prior: bool)
     return (
         -target.dynamics_temperature
         * (log_likelihood + (log_prior if use_prior else 0.0))
-        / len(target.x)
+        / target.num_rows
     )
 
 

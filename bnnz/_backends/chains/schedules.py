@@ -21,7 +21,7 @@ def annealed(target: Target, share: float) -> Target:
     if share >= 1:
         return target
     proper = all(latent.proper for latent in target.program.latents)
-    hot = max(1.0, len(target.x) / _HOT_ROWS) if proper else 1.0
+    hot = max(1.0, target.num_rows / _HOT_ROWS) if proper else 1.0
     start, end = (
         np.log([hot, 1.0]),
         np.log([target.likelihood_temperature, target.prior_temperature]),

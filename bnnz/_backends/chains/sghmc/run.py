@@ -91,7 +91,7 @@ class SGHMCSampler(OneRound[Chain]):
             settings.schedule,
             self._is_warm(),
         )
-        self.num_rows = len(target.x)
+        self.num_rows = target.num_rows
         per_call = gradients_per_call(target, settings.batch_size)
         self.chunk = int(min(max(per_call, _MIN_CHUNK), self.most_chunk, self.cycles.length))
         self.blocks = batches.full_pass(target, settings.batch_size)

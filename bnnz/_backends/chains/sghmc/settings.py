@@ -116,7 +116,7 @@ class SGHMC(Backend):
         num_cycles = given(self.num_cycles, _NUM_CYCLES)
         is_whitened = self._is_whitened(target, batch_size)
         annealing = 0 if is_whitened or target.dimension > _MOST_ANNEALED else _ANNEALING
-        is_noisy = batch_size < len(target.x)
+        is_noisy = batch_size < target.num_rows
         decay = _WHITENED_DECAY if is_whitened and is_noisy else _MOMENTUM_DECAY
         burn_in = max(_NUM_BURN_IN, math.ceil(is_whitened * _ANNEALING * num_cycles))
         settings = dataclasses.replace(
@@ -135,10 +135,10 @@ class SGHMC(Backend):
     def _is_whitened(self, target: Target, batch_size: int) -> bool:
         """Euler's bias grows with the friction, so is not given more of it unasked."""
         is_dense = isinstance(target.program.source, Dense)
-        is_able, probe = is_dense and not self.num_annealing, probe_size(len(target.x))
+        is_able, probe = is_dense and not self.num_annealing, probe_size(target.num_rows)
         if self.preconditioner != "directions":
             is_plain = (self.preconditioner, self.integrator) == ("frozen", "baoab")
-            is_large = target.dimension > _MOST_ANNEALED and batch_size < len(target.x)
+            is_large = target.dimension > _MOST_ANNEALED and batch_size < target.num_rows
             return is_able and is_plain and is_large and self.learning_rate is None
         if not (is_able and probe and batches.takes_batches(target, probe)):
             raise ValueError(

@@ -141,7 +141,7 @@ def weigh(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Ph
 
 
 def _masses(target: Target, sums: jax.Array) -> Values:
-    size = jnp.sqrt(sums / NUM_PROBES / float(len(target.x)) ** 2 + _FLOOR)
+    size = jnp.sqrt(sums / NUM_PROBES / (1.0 * target.num_rows) ** 2 + _FLOOR)
     return {latent.name: size[i] / size.min() for i, latent in enumerate(target.program.latents)}
 
 

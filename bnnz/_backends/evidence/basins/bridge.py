@@ -50,14 +50,7 @@ class Peak(NamedTuple):
         return self.centre + scores @ self.root
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=(
-        *("x", "y", "likelihood_temperature", "prior_temperature", "words", "start"),
-        *("centre", "root", "log_volume"),
-    ),
-    meta_fields=("program", "centring", "is_precise"),
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bridge(Target):
     """A target in a peak's scores z. Their Student-t is its prior, and the rest its likelihood."""

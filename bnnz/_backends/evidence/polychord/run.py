@@ -108,7 +108,7 @@ class PolyChord(Backend):
 def export_likelihood(target: Target) -> bytes:
     """The log-likelihood of the cube's normal scores, as a program that needs JAX alone."""
     scores = jax.ShapeDtypeStruct((target.dimension,), jnp.result_type(float))
-    on_host = dataclasses.replace(target, x=jax.device_get(target.x), y=jax.device_get(target.y))
+    on_host = jax.device_get(target)
     try:
         function = jax.jit(lambda scores: on_host.from_scores(scores)[1])
         with needing_extra("polychord", "PolyChord"):
