@@ -100,7 +100,7 @@ def test_several_sites_are_predicted_and_scored_one_by_one(kind, tmp_path):
     chance = stats.norm(a).expect(lambda size: stats.logistic.cdf(2 * size))
     assert result.predict([1.0], site="flag").mean[0, 1] == pytest.approx(chance, abs=0.015)
     assert "accuracy" in bnnz.Ensemble([result], weights="equal").score(X, y, site="flag")
-    with pytest.raises(ValueError, match=r"sites \['flag', 'size'\]"):
+    with pytest.raises(ValueError, match=r"sites \['size', 'flag'\]"):
         result.predict(X)
 
 

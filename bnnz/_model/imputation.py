@@ -41,7 +41,7 @@ def stand_in(y: jax.Array) -> jax.Array:
 
 def filled(y: jax.Array, values: jax.Array) -> jax.Array:
     """y with these values in place of its first NaNs."""
-    return y.ravel().at[_first_nans(y, len(values))].set(values, mode="drop").reshape(y.shape)
+    return jnp.ravel(y).at[_first_nans(y, len(values))].set(values, mode="drop").reshape(y.shape)
 
 
 def _first_nans(y: jax.Array, count: int) -> jax.Array:

@@ -20,7 +20,7 @@ from bnnz._core.records import stored_as
 from bnnz._core.temperature import Temperature
 from bnnz._model.coordinates import typical_value
 from bnnz._model.enumeration import Summed
-from bnnz._model.execution import execute, from_values, log_likelihood, log_prior_of
+from bnnz._model.execution import execute, from_values, log_likelihood, log_prior_of, site_named
 from bnnz._model.prior import Prior
 from bnnz._target.rows import (
     SIZE_ERRORS,
@@ -81,8 +81,12 @@ class Identity:
             if not agrees[:, column].all():
                 return f"its {part} differs"
         if self.predictions is not None and found.predictions is not None:
-            unknown = np.isnan(self.predictions) | np.isnan(found.predictions)
-            if not (unknown | _close(found.predictions, self.predictions)).all():
+            agrees = np.isnan(self.predictions) | np.isnan(found.predictions)
+            agrees |= _close(found.predictions, self.predictions)
+            if program.censored and not agrees.all():  # as format 2 recorded them
+                earlier = _on_first_rows(_numpyro_predicted_density, target, self.points)
+                agrees |= _close(earlier, self.predictions)
+            if not agrees.all():
                 return "it predicts otherwise, when y is None"
         return ""
 
@@ -193,6 +197,13 @@ def _impure_densities(target: Target, values: Values) -> Values:
     except (TypeError, AttributeError):  # it needs y
         predicted = jnp.array(jnp.nan)
     return {"densities": _stated_densities(target, values)["densities"].at[1].set(predicted)}
+
+
+def _numpyro_predicted_density(target: Target, values: Values) -> Values:
+    assert target.program.response is not None
+    sites = execute(target.program.model, target.x, None, from_values(values))
+    fn = site_named(sites, target.program.response.name)["fn"]
+    return {"densities": fn.log_prob(target.y).sum()}
 
 
 def _predicted_density(target: Target, values: Values) -> Values:
