@@ -20,10 +20,10 @@ test-ecosystem: $(VENV)/.dev
 	$(BIN)/python -m pip list 2> /dev/null | grep -E '^(arviz|flax|jax|pandas|scikit-learn) '
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ECOSYSTEM)
 
-# The same, and a fit by each backend, with every dependency at the lowest version that is declared.
+# The same and a few more, with every dependency at the lowest version that is declared.
 test-lowest: .venv-lowest/.lowest
 	.venv-lowest/bin/python -m pytest -n 2 --dist loadfile -m "not slow and not end_to_end" \
-		$(ECOSYSTEM) $(patsubst %,tests/test_%.py,datasets plots storage temperature)
+		$(ECOSYSTEM) $(patsubst %,tests/test_%.py,datasets plots storage)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow

@@ -43,7 +43,9 @@ def new_rows():
 def plain_table():
     """Columns that an MLP takes, one of them a category of numbers."""
     x, y = messy_table(60, seed=2)
-    return x[["colour", "grade", "constant"]].fillna("red").astype({"colour": "category"}), y
+    return x[["colour", "grade", "constant"]].fillna({"colour": "red"}).astype(
+        {"colour": "category"}
+    ), y
 
 
 def censored(x, y=None):

@@ -15,11 +15,12 @@ import bnnz
 from bnnz._backends.chains import groups
 from bnnz._backends.chains.sghmc import run
 from bnnz._backends.kernels import population
-from bnnz._compile import lockstep, options
+from bnnz._compile import cache, lockstep, options
 from bnnz._compile.cache import jit
 from bnnz._running import driver
 from bnnz._running.preparation import prepare
-from tests.problems import Conjugate, assert_evidence
+from tests.problems import Conjugate, assert_evidence, fit
+from tests.quick import QUICK
 
 PROBLEM = Conjugate()
 TARGET = prepare(PROBLEM.model, PROBLEM.x, PROBLEM.y, None)[0]
@@ -116,6 +117,38 @@ def test_basins_are_weighed_in_lockstep(joined):
     result = bnnz.fit(bnnz.MLP((2,)), *train, backend=backend, progress=False)
     assert_evidence(result, -175.25, 0.05)
     assert max(joined) > 8  # the climbers' blocks
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("nested", "reflective_moves"),
+        ("smc", "_integrate"),
+        ("hmc", "_walk"),
+        ("sghmc", "simulate"),
+        ("mclmc", "iterate"),
+        ("map", "_descend"),
+    ],
+)
+def test_all_that_a_backend_compiles_lowers_for_cuda(name, step, monkeypatch):
+    calls, find = {}, cache._find
+
+    def recording(program, function, *rest):
+        def call(*arguments):
+            if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+                calls.setdefault(function.__name__, (compiled, arguments))
+            return compiled(*arguments)
+
+        compiled = find(program, function, *rest)
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_find", recording)
+        fit(bnnz.MLP(()), PROBLEM.x, PROBLEM.y, backend=QUICK[name])
+    assert step in calls
+    for compiled, arguments in calls.values():
+        assert jax.export.export(compiled, platforms=["cuda"])(*arguments).platforms == ("cuda",)
 
 
 ON_THE_SECOND_DEVICE = """

@@ -121,12 +121,22 @@ def test_rows_follow_on_if_x_does_not_tell_the_time(x):
     assert_forecast(result.predict(x[6:9]), result.draws["a"][0], Y[5])
 
 
-def test_rows_that_begin_with_the_first_time_start_afresh(fitted):
+def test_a_stretch_of_the_training_rows_is_known_by_its_times(fitted):
+    result, a = fitted
+    np.testing.assert_allclose(result.predict(TIMES[2:5]).mean, a * Y[1:4], rtol=1e-4)
+    assert_forecast(result.predict(TIMES[5:]), a, Y[6])
+    exact = stats.norm.logpdf(Y[5:], a * Y[4:9])
+    np.testing.assert_allclose(result.predict(TIMES[5:]).log_prob(Y[5:]), exact, rtol=1e-4)
+
+
+def test_other_times_start_afresh_and_skipped_times_are_named(fitted):
     result, a = fitted
     with pytest.warns(UserWarning, match="start afresh"):
-        assert_forecast(result.predict(TIMES[:3]), a, 0)
+        assert_forecast(result.predict(TIMES[:3] + 0.5), a, 0)
     with pytest.warns(UserWarning, match="start afresh"):
-        result.score(TIMES[:3], Y[7:])
+        result.score(TIMES[:3] + 0.5, Y[7:])
+    with pytest.warns(UserWarning, match="include every step"):
+        result.predict(TIMES[8:])
 
 
 def test_a_distribution_that_is_computed_from_all_of_y_is_warned_of():
@@ -167,18 +177,29 @@ def walk_by_a_sum(x, y=None):
 @pytest.mark.parametrize("model", [walk_in_a_loop, walk_as_an_event, walk_by_a_sum])
 def test_a_latent_walk_goes_on_from_its_fitted_end(model):
     result = fit(model, TIMES[:7], Y[:7], backend="map")
-    with pytest.warns(UserWarning, match="taken to follow the training rows"):
-        following = result.predict(TIMES[7:])
     sds = np.sqrt(1 + 0.25 * np.arange(1, 4))
     for prediction, start in [
-        (following, result.draws["z"][0, -1]),
+        (result.predict(TIMES[7:]), result.draws["z"][0, -1]),
         (result.predict(TIMES), result.draws["z"][0, -1]),
         (result.predict(TIMES[7:], fresh="y"), 0),
     ]:
         np.testing.assert_allclose(prediction.mean[-3:], start, atol=4 * SAMPLING_ERROR)
         np.testing.assert_allclose(prediction.std[-3:], sds, rtol=4 * SAMPLING_ERROR)
-    with pytest.warns(UserWarning, match="start afresh"):
-        result.predict(TIMES[:3])
+    np.testing.assert_allclose(result.predict(TIMES[2:5]).mean, result.draws["z"][0, 2:5], 1e-4)
+    with pytest.warns(UserWarning, match="y is another"):
+        result.score(TIMES[:3], Y[7:])
+
+
+def test_a_latent_walk_with_no_time_is_taken_to_go_on():
+    with pytest.warns(UserWarning, match="taken to follow the training rows"):
+        fit(walk_by_a_sum, np.zeros(10), Y, backend="map").predict(np.zeros(3))
+
+
+@pytest.mark.parametrize("model", [autoregression, walk_by_a_sum])
+def test_an_input_that_the_model_never_reads_has_no_importance(model):
+    result = fit(model, TIMES, Y, backend="map")
+    for each in (result, bnnz.Ensemble([result], weights="equal")):
+        assert each.importance()["importance"].item() == 0
 
 
 def test_a_latent_with_a_short_memory_goes_on_too():

@@ -176,7 +176,7 @@ def test_a_latent_for_each_row_is_drawn_afresh_for_new_rows():
 def test_latents_that_tie_the_rows_warn():
     result = fit(lambda x, y=None: effects(x, y, jnp.cumsum), X, Y, backend=MAP)
     with pytest.warns(UserWarning, match="start afresh"):
-        result.predict(X[:3])
+        result.predict(X[:3] + 0.1)
 
 
 def test_a_new_group_draws_from_the_population():

@@ -98,6 +98,12 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
             "log_likelihood=False."
         )
     response = program.response
+    if response and response.joins_rows:
+        warn(
+            f"Site {response.name!r} observes all the rows as one event, so its log-likelihood is "
+            "one number for each draw, and ArviZ's loo cannot use it. Score held-out rows, and "
+            "pass log_likelihood=False."
+        )
     weights = np.ones(target.y.shape)
     if response and response.is_weighted:
         weights = weights_in(target, some_points(target, 1)[0])

@@ -33,7 +33,7 @@ _BLOCK_ELEMENTS = 2**24  # intermediate values in one compiled call
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=("x", "y", "filler", "open_rows"),
-    meta_fields=("program", "start", "sites", "imputed"),
+    meta_fields=("program", "start", "stop", "sites", "imputed"),
 )
 @dataclasses.dataclass(frozen=True)
 class Context:
@@ -41,7 +41,8 @@ class Context:
 
     Attributes:
         program: That of the whole model, which may observe several sites.
-        start: The first of the rows to predict. Those before it are training rows.
+        start, stop: The rows to predict. The others are training rows. `stop` is None unless the
+            rows go on from the training rows, as a series does.
         y: The values to run it with, or None. For a Gaussian process, those of the training rows.
         filler: A typical row of y, which stands in for the values that are not yet drawn.
         sites: The observed sites in order, each with its columns of y.
@@ -52,6 +53,7 @@ class Context:
     program: Program
     x: Any
     start: int = 0
+    stop: int | None = None
     y: Any = None
     filler: Any = None
     sites: tuple[tuple[str, tuple[int, ...]], ...] = ()
@@ -64,14 +66,16 @@ Law = Callable[[str, Values, Context], tuple[dist.Distribution, jax.Array | None
 
 
 class _Kept(Mixture):
-    """A mixture whose distributions come from a `Law`, for the rows from `first` on."""
+    """A mixture whose distributions come from a `Law`, for some of a context's rows."""
 
     def __init__(
         self, target: Target, points: Any, weights: np.ndarray, context: Context, is_random: bool
     ) -> None:
-        super().__init__(target, points, weights, context.x[context.start :], is_random)
-        self._context, self._first = jax.device_put(context), context.start
-        self.num_preceding = context.start
+        super().__init__(
+            target, points, weights, context.x[context.start : context.stop], is_random
+        )
+        self._context, self._span = jax.device_put(context), (context.start, len(context.x))
+        self.first_row = None if context.stop is None else context.start
         self._kept: dict[tuple[Law, bytes], Any] = {}
         self._room, size = _MOST_KEPT, len(context.x)
         is_dense = context.program.predicting.is_process
@@ -93,7 +97,7 @@ class _Kept(Mixture):
                 if self._room >= 0:
                     self._kept[key] = found
             own, words = argument[places] if per_draw else argument, points.get(POINT_WORDS)
-            sizes = self.shape, self._first
+            sizes = self.shape, *self._span
             return _apply(self.program, statistic, sizes, per_draw, found, words, own)
 
         for places, values in Blocks.padded(len(chosen), self._block).map(evaluate):
@@ -112,7 +116,7 @@ class Process(_Kept):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._first = self.num_preceding = 0  # its distributions are of the new rows alone
+        self._span = 0, self.shape[0]  # its distributions are of the new rows alone
 
     def _law_for(self, statistic: Statistic) -> Law:
         return _joint_conditional if statistic is Component.sample else _marginal_conditionals
@@ -128,25 +132,25 @@ def _distributions(program: Program, law: Law, points: Values, context: Context)
 def _apply(
     program: Program,
     statistic: Statistic,
-    sizes: tuple[tuple[int, ...], int],
+    sizes: tuple[tuple[int, ...], int, int],
     per_draw: bool,
     found: Any,
     words: jax.Array | None,
     argument: Any,
 ) -> Any:
-    shape, first = sizes
+    shape, first, total = sizes
 
     def padded(rows: jax.Array) -> jax.Array:
-        return jnp.concatenate([jnp.repeat(rows[:1], first, axis=0), rows])
+        return rows[np.clip(np.arange(total) - first, 0, shape[0] - 1)]
 
     def one(found: Any, words: jax.Array | None, argument: Any) -> Any:
         fn, drawn = found
-        own = component(program, fn, (first + shape[0], *shape[1:]), words)
+        own = component(program, fn, (total, *shape[1:]), words)
         values = statistic(own, argument if per_draw else jax.tree.map(padded, argument))
         if statistic is Component.sample and drawn is not None:  # on which the later rows rest
             drawn = drawn.reshape(values.shape)
             values = jnp.where(jnp.isnan(drawn), values, drawn).astype(values.dtype)
-        return take(values, slice(first, None))
+        return take(values, slice(first, first + shape[0]))
 
     return jax.vmap(one, (0, 0, 0 if per_draw else None))(found, words, argument)
 

@@ -1,8 +1,8 @@
 """Decide which other rows a prediction is conditioned on.
 
 Most models need none. A Gaussian process is conditioned on the training rows. In a series, new rows
-follow the training rows, unless they begin where those begin: then they either include them all,
-or are another series, which starts afresh.
+are a stretch of the training rows, or follow them, or else are another series that starts afresh.
+A column of x that rises through the training rows is taken to be the time, and tells which.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import numpy as np
 
 from bnnz._compile.blocks import take
 from bnnz._compile.cache import jit_once
+from bnnz._core.errors import warn
 from bnnz._model import imputation, observed
 from bnnz._model.component import PROCESSES
 from bnnz._model.execution import beginning_with, from_values, probing
@@ -24,6 +25,7 @@ from bnnz._target.data_checks import with_rows
 from bnnz._target.rows import predicted_terms
 from bnnz._target.target import Target, Values
 
+_EVEN = 0.2  # the most that a step in time may differ from the first, as months do
 _MOST_CHANGE = 0.02  # nats a row. A Cholesky factor in float32 changes a little with its size
 
 Points = dict[str, np.ndarray]
@@ -50,16 +52,18 @@ def conditioned(
         return None if fresh else _process(target, points, weights, x)
     is_tied = site.is_autoregressive or new_rows.latents_tie_rows(target)
     start = _start(site, x) if is_tied and not {name, *predicting.row_latents} & fresh else None
-    if start is not None and not site.is_autoregressive and new_rows.are_training_rows(target, x):
+    if not site.is_autoregressive and new_rows.are_training_rows(target, x):
         start = None  # their fitted latents are all that they need
-    rows = np.concatenate([np.asarray(target.x)[: start or 0].astype(x.dtype), x])
-    if start is not None and _keeps_training_rows(site, take(points, weights.argmax()), rows):
-        context = Context(site.program, rows, start)
-        if site.is_autoregressive or y is not None:
-            context = _with_y(site, context, *_known_y(site, len(rows), start, y))
-        if start and predicting.row_latents and not predicting.is_process:
-            new_rows.warn_of_following(target)
-        return Continued(target, points, weights, context, True)
+    if start is not None:
+        training = np.asarray(target.x).astype(x.dtype)
+        rows = np.concatenate([training, x[len(training) - start :]])
+        if _keeps_training_rows(site, take(points, weights.argmax()), rows):
+            context = Context(site.program, rows, start, start + len(x))
+            if site.is_autoregressive or y is not None:
+                context = _with_y(site, context, *_known_y(site, len(rows), start, y))
+            if _is_series(site):
+                _warn_unless_next(site, rows, start)
+            return Continued(target, points, weights, context, True)
     if y is None and site.is_autoregressive and not (name in program.looped and predicting.works):
         y = _unknown(site, len(x))  # only a loop can feed back its own draws
     if y is None:
@@ -71,20 +75,56 @@ def conditioned(
 
 
 def _start(site: Site, x: np.ndarray) -> int | None:
-    """The number of training rows to put before x, or None if x is a series of its own."""
+    """The number of training rows that come before x, or None if x is a series of its own."""
     target, training = site.target, np.asarray(site.target.x)
     predicting = target.program.predicting
     if new_rows.are_training_rows(target, x):
         return 0
     if not predicting.takes_any_rows and (predicting.works or not site.is_autoregressive):
         return None
-    # A first row that recurs, as a weekday does, says nothing of where a series begins.
-    recurs = (training[1:] == training[0]).all(axis=tuple(range(1, training.ndim)))
-    if new_rows.are_training_rows(target, x[: len(training)]) and not recurs.all():
-        return 0
-    is_series = site.is_autoregressive or not predicting.is_process
-    restarts = is_series and new_rows.are_same(x[:1], training[:1]) and not recurs.any()
-    return None if restarts else len(training)
+    if not len(clock := _time_columns(training)):
+        is_longer = new_rows.are_training_rows(target, x[: len(training)])
+        return 0 if is_longer and (training != training[0]).any() else len(training)
+    times, first = _flat(training)[:, clock], _flat(x)[0, clock]
+    if (first - times[-1] > np.diff(times, axis=0).min(axis=0, initial=np.inf) / 2).any():
+        return len(training)
+    start = int(np.abs(times - first).sum(axis=1).argmin())
+    if new_rows.are_same(x[: len(training) - start], training[start : start + len(x)]):
+        return start
+    return len(training) if (first > times[-1]).any() or not _is_series(site) else None
+
+
+def _is_series(site: Site) -> bool:
+    """Of a model that ties its rows together. A latent process takes them in any order."""
+    return site.is_autoregressive or not site.target.program.predicting.is_process
+
+
+def _flat(rows: np.ndarray) -> np.ndarray:
+    return rows.reshape(len(rows), -1).astype(float)
+
+
+def _time_columns(training: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((np.diff(_flat(training), axis=0) > 0).all(axis=0))
+
+
+def _warn_unless_next(site: Site, rows: np.ndarray, start: int) -> None:
+    """The model takes the new rows as the very next ones, which only a time can confirm."""
+    count, name = len(site.target.x), require_response(site.target.program).name
+    steps = np.diff(_flat(rows)[:, _time_columns(rows[:count])], axis=0)
+    if not steps.shape[1] and start and site.target.program.predicting.row_latents:
+        warn(
+            "The model's latents tie its rows together, as in a random walk, so these rows are "
+            "taken to follow the training rows. To say so yourself, give x a column of times. For "
+            f"a separate series, pass fresh={name!r}."
+        )
+    is_even = np.isclose(steps, steps[:1], _EVEN)
+    is_regular = is_even[: count - 1].all(axis=0)
+    if is_regular.any() and not is_even[:, is_regular].all():
+        warn(
+            "The training rows are evenly spaced in x, and these rows do not go on at that "
+            "spacing. The model takes each row as the next step all the same, so include every "
+            "step up to the last that you want."
+        )
 
 
 def _unknown(site: Site, num_rows: int) -> np.ndarray:
@@ -96,11 +136,11 @@ def _known_y(
 ) -> tuple[np.ndarray, bool]:
     """The y of all the rows, with NaN where it is unknown, and whether it begins as in training."""
     training = np.asarray(site.whole_target.y)
-    if y is None:
-        unknown = _unknown(site, num_rows - len(training))
-        return np.concatenate([training, unknown]) if len(unknown) else training, True
-    y = np.concatenate([training[:start], y])
-    return y, new_rows.are_same(y[: len(training)], training)
+    unknown = _unknown(site, num_rows - len(training))
+    known = np.concatenate([training, unknown]) if len(unknown) else training
+    if y is not None:
+        known = np.concatenate([known[:start], y, known[start + len(y) :]])
+    return known, new_rows.are_same(known[: len(training)], training)
 
 
 def _with_y(site: Site, context: Context, y: np.ndarray, is_fitted: bool = False) -> Context:
@@ -123,7 +163,9 @@ def _process(target: Target, points: Points, weights: np.ndarray, x: np.ndarray)
         return None
     if not _is_consistent_process(target, take(points, weights.argmax()), rows):
         return None
-    return Process(target, points, weights, Context(program, rows, len(target.x), target.y), False)
+    return Process(
+        target, points, weights, Context(program, rows, len(target.x), y=target.y), False
+    )
 
 
 @jit_once()

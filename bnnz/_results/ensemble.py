@@ -107,7 +107,12 @@ class Ensemble:
         return self._predict(x, site, self._calibration)
 
     def _predict(
-        self, x: Any, site: str | None = None, calibration: Calibration | None = None, y: Any = None
+        self,
+        x: Any,
+        site: str | None = None,
+        calibration: Calibration | None = None,
+        y: Any = None,
+        fresh: Any = (),
     ) -> Prediction:
         kept = self._shares > _NEGLIGIBLE
         tables: dict[Any, Table] = {}  # members that read x alike share one reading
@@ -117,7 +122,7 @@ class Ensemble:
                 encoding = result._encoding.x
                 if (key := (encoding.reader, encoding.allow_nan)) not in tables:
                     tables[key] = encoding.read(x)
-                parts.append(result._predict(tables[key], site=site, y=y))
+                parts.append(result._predict(tables[key], site=site, fresh=fresh, y=y))
         encodings = [part._encoding for part in parts]
         mixtures: list[Any] = [part._mixture for part in parts]
         blend = Blend(mixtures, encodings, self._shares[kept])
@@ -134,7 +139,9 @@ class Ensemble:
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """The table of `Result.importance`, for the mixture."""
-        return importance.importance(self._predict, next(iter(self._results.values()))._parts, x)
+        return importance.importance(
+            partial(self._predict, fresh=None), next(iter(self._results.values()))._parts, x
+        )
 
     def diagnose(self) -> Report:
         """The checks of the members that have any weight, and for chains, one of the mixture."""

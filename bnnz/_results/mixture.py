@@ -113,10 +113,10 @@ class Mixture:
     A latent that the points lack is drawn from its prior.
 
     Attributes:
-        num_preceding: The training rows that the model runs on first, as the start of a series.
+        first_row: The place of these rows in the training series, if they are part of it.
     """
 
-    num_preceding = 0
+    first_row: int | None = None
 
     def __init__(
         self,

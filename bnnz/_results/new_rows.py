@@ -64,21 +64,12 @@ def latents_tie_rows(target: Target) -> bool:
         return False
 
 
-def warn_of_following(target: Target) -> None:
-    """Nothing in x says whether new rows go on from the training rows."""
-    warn(
-        "The model's latents tie its rows together, as in a random walk, so these rows are taken "
-        "to follow the training rows. To say so yourself, pass the training x with the new rows "
-        f"after it. For a separate series, pass fresh={require_response(target.program).name!r}."
-    )
-
-
-def warn_of_other_targets(target: Target, x: np.ndarray, y: np.ndarray) -> None:
-    """The training rows keep their own latents, which have nothing to do with another y."""
-    names = target.program.predicting.row_latents
-    if names and are_training_rows(target, x) and not are_same(y, target.y):
+def warn_of_other_targets(target: Target, y: np.ndarray, start: int) -> None:
+    """For a y of the training rows from `start` on, whose latents were fitted to their own y."""
+    names, fitted = target.program.predicting.row_latents, np.asarray(target.y)[start:][: len(y)]
+    if names and not are_same(y[: len(fitted)], fitted):
         warn(
-            f"x is the training x, so its rows keep their fitted {names[0]!r}, but y is another. "
+            f"x holds training rows, which keep their fitted {names[0]!r}, but y is another. "
             f"If these are new cases, pass fresh={list(names)}."
         )
 
@@ -131,7 +122,7 @@ def warn_if_unconditioned(target: Target, x: np.ndarray, is_series: bool) -> Non
     ):
         warn(
             "The model ties its rows together, as a series or a latent process does, but these "
-            "rows start afresh from the prior: they begin where the training rows begin, or bnnz "
+            "rows start afresh from the prior: they do not come after the training rows, or bnnz "
             "cannot extend the model beyond those. To forecast, pass the training x with the new "
             "rows after it, or fit all the rows, with the unknown y as NaN and allow_nan=True. To "
             f"confirm that this is a separate series, pass fresh={response.name!r}."

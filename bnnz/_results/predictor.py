@@ -25,12 +25,17 @@ def predict_site(
 ) -> Prediction:
     """What `Result.predict` describes. With no weights, the points count equally.
 
-    `y` is given if the rows are about to be scored, since some models need it.
+    `y` is given if the rows are about to be scored, since some models need it. A `fresh` of None
+    takes the rows as new cases, even if they are the training rows.
     """
     target, encoding = site.target, site.encoding
     if weights is None:
         weights = np.full(count := count_rows(points), 1 / count)
-    table = encoding.x.read(x)
+    name, table = require_response(target.program).name, encoding.x.read(x)
+    if fresh is None:
+        predicting = target.program.predicting
+        has_latents = predicting.row_latents and not predicting.is_process
+        fresh = [name] if site.is_autoregressive or has_latents else []
     inputs, fresh = encoding.x.encode(table), new_rows.fresh_sites(target, fresh)
     dropped = fresh | new_rows.unfitted(target, inputs)
     checked = padded_rows(inputs) if site.padded.padding else inputs
@@ -38,15 +43,15 @@ def predict_site(
     scale_checks.warn_if_far(encoding.x, inputs, target.x)
     scale_checks.warn_if_constants_vary(encoding.x, table.numbers)
 
-    def rows_after(num_preceding: int) -> Rows:
-        seen = partial(_seen, site, inputs, num_preceding, not dropped)
+    def rows_at(first_row: int | None) -> Rows:
+        keeps_latents = not dropped or (first_row is not None and not fresh)
+        seen = partial(_seen, site, inputs, first_row or 0, keeps_latents)
         return Rows(table.row_index, (seen,), site.own_targets)
 
     if encoding.x.unknown_in(inputs) is not None:
         kept = new_rows.without(target, points, dropped)
         blend = unknown_inputs.averaged(target, kept, weights, inputs, encoding.y)
-        return Prediction(blend, encoding.y, rows_after(0))
-    name = require_response(target.program).name
+        return Prediction(blend, encoding.y, rows_at(None))
     if site.columns is None and name in target.program.reads_y and not site.reads_y:
         new_rows.warn_of_unread_targets(target)
 
@@ -60,7 +65,7 @@ def predict_site(
             kept = new_rows.without(target, points, dropped)
             mixture = make_mixture(site.padded, kept, weights, inputs)
         given = prediction if site.reads_y and y is None else None
-        rows = rows_after(mixture.num_preceding)._replace(given=given)
+        rows = rows_at(mixture.first_row)._replace(given=given)
         return Prediction(mixture, encoding.y, rows)
 
     return prediction(y)
@@ -74,7 +79,7 @@ def _seen(site: Site, x: np.ndarray, count: int, keeps_latents: bool, y: Any) ->
 
     targets, rows = site.encoding.y.encode(site.own_targets(y)), after(site.target.x, x)
     if keeps_latents:
-        new_rows.warn_of_other_targets(site.target, x, targets)
+        new_rows.warn_of_other_targets(site.target, targets, count)
     if site.masked_by_others:
         return site.seen_in_whole(rows, after(site.whole_target.y, site.encode_whole(y)))[count:]
     seen = new_rows.seen_entries(site.target, rows, after(site.target.y, targets))

@@ -4,7 +4,7 @@ import dataclasses
 import html
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -202,7 +202,7 @@ class Result:
         Args:
             x: The rows to average over. By default the training rows.
         """
-        return importance.importance(self.predict, self._parts, x)
+        return importance.importance(partial(self._predict, fresh=None), self._parts, x)
 
     def retemper(self, temperature: Temperature | float) -> "Result":
         """Reweigh a nested run to another likelihood temperature, with no new sampling.

@@ -11,6 +11,7 @@ from bnnz._core.errors import warn
 
 ISO = "ISO8601"
 TIME_FORMATS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p")
+_MONTH_FORMATS = ("%b %Y", "%B %Y", "%b-%Y", "%m/%Y", "%Y %b")  # pandas guesses none of these
 ANY_ZONE = "any"  # format 2 saved no zone, and reads each time by its own local clock
 DAY = pd.Timedelta(days=1)
 _NUM_EXAMPLES = 20  # from which formats are guessed. One would not do: "May" is also a full name
@@ -29,7 +30,9 @@ def find_format(where: str, texts: pd.Series) -> str | None:
         ]
     # No convention puts the day between the year and the month.
     usual = (f for f in guesses if f and "%Y" in f and (f[:2], f[3:5]) != ("%Y", "%d"))
-    readings = {f: _parse(texts, f) for f in dict.fromkeys([ISO, *usual, *TIME_FORMATS])}
+    readings = {
+        f: _parse(texts, f) for f in dict.fromkeys([ISO, *usual, *_MONTH_FORMATS, *TIME_FORMATS])
+    }
     best = max(readings, key=lambda name: readings[name].count())
     if readings[best].count() < len(texts) / 2:
         return None

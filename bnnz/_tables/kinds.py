@@ -88,9 +88,9 @@ def _refuse_numerals(where: str, distinct: pd.Series, is_number: pd.Series) -> N
     if len(numerals) > len(distinct) / 2 and not are_codes:
         row = is_number.idxmin()
         raise ValueError(
-            f"{where} holds numbers as text: row {row} holds {distinct[row]!r}. Convert it with "
-            "read_csv's decimal, thousands and na_values, or with pandas.to_numeric or "
-            f"pandas.to_datetime. {_IF_CODES}"
+            f"{where} holds numbers as text: row {row} holds {distinct[row]!r}. Convert amounts "
+            "with read_csv's decimal, thousands and na_values, dates with pandas.to_datetime and "
+            f"a format, and durations with pandas.to_timedelta. {_IF_CODES}"
         )
 
 
