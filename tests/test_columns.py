@@ -272,7 +272,7 @@ TIMES = pd.Series([datetime.time(9, 5), None, datetime.time(17, 30)])
             (DAYS, DAYS.dt.strftime(form))
             for form in ("%Y-%m-%d", "%b %d, %Y", "%d %B %Y", "%d.%m.%Y", "%m/%d/%Y", "%Y/%m/%d")
         ),
-        (MONTHS, MONTHS.dt.strftime("%Y-%m")),
+        *((MONTHS, MONTHS.dt.strftime(form)) for form in ("%Y-%m", "%b-%Y", "%B %Y", "%m/%Y")),
         (HOURS, HOURS.dt.strftime("%Y-%m-%dT%H:%M:%SZ")),
         (HOURS, HOURS.dt.strftime("%Y-%m-%d %H:%M+01:00")),
         (DAYS, DAYS.dt.date),
