@@ -1,4 +1,4 @@
-"""The cost of a microcanonical step, `MCLMC`'s bias, its verdict, and time against the rows.
+"""`MCLMC`'s bias, its verdict, and its time against the rows.
 
 docs/benchmarks.md has the method and the current figures. Rows are kept as they come: run it again
 to resume.
@@ -6,14 +6,11 @@ to resume.
 
 import argparse
 import resource
-import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -21,50 +18,8 @@ from sklearn.datasets import make_friedman1
 from studies.records import Row, collect, timed
 
 import bnnz
-from bnnz._backends.base import make_sampler
-from bnnz._running.job import make_job
 from bnnz._studies import auto
 from bnnz.sklearn import AutoBNNRegressor
-
-NUM_CHAINS, NUM_STEPS = 4, 1000
-
-
-def step() -> list[Row]:
-    """Microseconds for each chain, with all that the sampler does between its steps."""
-    (x, y), _ = bnnz.datasets.boston(split=7)
-    backend = bnnz.MCLMC(num_chains=2 * NUM_CHAINS)
-    job = make_job(bnnz.MLP((50,)), x, y, backend=backend)
-    sampler: Any = make_sampler(job.backend, job.target)
-    state = sampler.start(0, jax.random.key(0))
-    while state.iteration < sampler.num_warmup:
-        state = sampler.advance(state)
-    count = sampler.lengths[state.iteration : sampler.advance(state).iteration].sum()
-
-    def loss(weights: Any) -> jax.Array:
-        w1, b1, w2, b2 = weights
-        residuals = job.target.y - jnp.tanh(job.target.x @ w1 + b1) @ w2 - b2
-        return jnp.sum(residuals**2) + sum(jnp.sum(part**2) for part in weights)
-
-    @jax.jit
-    def descend(weights: Any) -> Any:
-        def one(_: int, weights: Any) -> Any:
-            return jax.tree.map(
-                lambda w, g: w - 1e-6 * g, weights, jax.vmap(jax.grad(loss))(weights)
-            )
-
-        return jax.lax.fori_loop(0, NUM_STEPS, one, weights)
-
-    rng, shapes = np.random.default_rng(0), [(13, 50), (50,), (50,), ()]
-    weights = [jnp.asarray(rng.normal(0, 0.2, (sampler.size, *shape))) for shape in shapes]
-    times = [
-        [
-            _seconds(lambda: sampler.advance(state)) / count,
-            _seconds(lambda: descend(weights)) / NUM_STEPS,
-        ]
-        for _ in range(15)
-    ]
-    ours, plain = 1e6 * np.median(times, axis=0) / sampler.size
-    return [{"step": ours, "plain_gradient": plain, "ratio": ours / plain}]
 
 
 def bias(dimension: int, energy_variance: float) -> list[Row]:
@@ -125,14 +80,7 @@ def _friedman(num_rows: int) -> list[Any]:
     return [make_friedman1(n, noise=1, random_state=s) for s, n in enumerate((num_rows, 5000))]
 
 
-def _seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - start
-
-
 STUDIES: dict[str, list[Row]] = {
-    "step": [{}],
     "bias": [{"dimension": d, "energy_variance": v} for d in (20, 200) for v in (1e-5, 5e-4, 0.03)],
     "settling": [{"table": table} for table in ("boston", "friedman")],
     "rows": [{"num_rows": n} for n in (1000, 10_000, 100_000)],

@@ -1,23 +1,20 @@
 """The path that an accelerator takes, on the CPU."""
 
-import dataclasses
 import os
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import bnnz
-from bnnz._backends.chains import groups
 from bnnz._backends.chains.sghmc import run
-from bnnz._backends.kernels import population
-from bnnz._compile import cache, lockstep, options
-from bnnz._compile.cache import jit
-from bnnz._running import driver
+from bnnz._compile import cache, options
+from bnnz._kernels import langevin, population
 from bnnz._running.preparation import prepare
 from tests.problems import Conjugate, assert_evidence, fit
 from tests.quick import QUICK
@@ -27,17 +24,13 @@ TARGET = prepare(PROBLEM.model, PROBLEM.x, PROBLEM.y, None)[0]
 
 
 @pytest.fixture
-def joined(monkeypatch):
-    """The size of each vectorised call."""
-    sizes, call = [], lockstep._Team.call
-
-    def record(team, kind, vectorised, arguments):
-        return call(
-            team, kind, lambda calls: sizes.append(len(calls)) or vectorised(calls), arguments
-        )
-
-    monkeypatch.setattr(lockstep._Team, "call", record)
-    for module in (driver, run, groups):
+def group_sizes(monkeypatch):
+    """Take an accelerator's path, and list the size of each group of replicates."""
+    sizes, group_size = [], population.group_size
+    monkeypatch.setattr(
+        population, "group_size", lambda *a, **k: sizes.append(group_size(*a, **k)) or sizes[-1]
+    )
+    for module in (population, langevin):
         monkeypatch.setattr(module, "on_accelerator", lambda: True)
     return sizes
 
@@ -45,16 +38,16 @@ def joined(monkeypatch):
 @pytest.mark.parametrize(
     ("backend", "size"),
     [
-        (bnnz.Nested(num_live=400, num_replicates=4), 4),
-        (bnnz.SMC(num_particles=256), 8),
+        (bnnz.SMC(num_particles=256), 4),
         (bnnz.HMC(num_warmup=300, num_draws=300), 4),
         (bnnz.SGHMC(cycle_length=110), 4),
+        (bnnz.MCLMC(), 8),
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_replicates_run_as_one_program(backend, size, joined):
+def test_replicates_run_as_one_program(backend, size, group_sizes):
     result = PROBLEM.fit(backend)
-    assert size in joined
+    assert set(group_sizes) == {size}
     mean, covariance = PROBLEM.posterior()
     sd, draws = np.diag(covariance) ** 0.5, result.draws["w"]
     # Four errors of the 200 independent draws that each has at least.
@@ -64,29 +57,40 @@ def test_replicates_run_as_one_program(backend, size, joined):
         assert_evidence(result, PROBLEM.log_evidence())
 
 
-@jit("power")
-def scaled(target, power, factor):
-    return factor * target.y[:2] ** power / target.likelihood_temperature
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("preconditioner", ["frozen", "directions"])
+def test_a_chain_takes_the_same_course_in_a_group_as_alone(preconditioner, request, monkeypatch):
+    """One chain repeats a stretch, and so finishes after the others."""
+    settings = {"num_cycles": 2, "cycle_length": 30, "num_annealing": 0, "batch_size": 10}
+    backend = bnnz.SGHMC(num_chains=3, preconditioner=preconditioner, **settings)
+    was_stable = run.SGHMCSampler._was_stable
+
+    def draws():
+        seeds = set()
+
+        def fails_once(sampler, target, state, phase):
+            seeds.add(state.seed)
+            is_chosen = len(seeds) == 3 and state.seed == min(seeds) and state.step == 90
+            return not (is_chosen and state.caution == 1) and was_stable(
+                sampler, target, state, phase
+            )
+
+        monkeypatch.setattr(run.SGHMCSampler, "_was_stable", fails_once)
+        result = fit(bnnz.MLP(()), PROBLEM.x, PROBLEM.y, backend=backend)
+        assert result.diagnostics["num_divergences"] == 1
+        return result.draws["weight_1"]
+
+    alone, sizes = draws(), request.getfixturevalue("group_sizes")
+    np.testing.assert_allclose(draws(), alone, atol=1e-3)
+    assert set(sizes) == {3}
 
 
-def test_tasks_whose_calls_differ_each_get_their_own_answers(joined):
-    answers = {}
-
-    def task(number):
-        target = dataclasses.replace(TARGET, likelihood_temperature=number + 1.0)
-        answers[number] = [scaled(target, 1 + number % 2, float(i)) for i in range(number)]
-
-    lockstep.together([lambda number=number: task(number) for number in range(4)])
-    for number, found in answers.items():
-        exact = np.arange(number)[:, None] * PROBLEM.y[:2] ** (1 + number % 2) / (number + 1)
-        np.testing.assert_allclose(np.reshape(found, (-1, 2)), exact, rtol=1e-6)
-    assert joined == [4] * 5  # both powers twice, and then the last task alone
-
-
-def test_an_error_reaches_the_caller_and_leaves_no_task_waiting():
-    tasks = [lambda: scaled(TARGET, 1, np.ones(3)), lambda: scaled(TARGET, 1, 1.0), lambda: 1 / 0]
-    with pytest.raises(TypeError, match="incompatible shapes"):
-        lockstep.together(tasks)
+@given(st.integers(1, 64), st.integers(1, 200))
+def test_groups_are_equal_and_leave_work_for_two_cores(count, points_each):
+    size = population.group_size(TARGET, count, points_each)
+    assert count % size == 0
+    assert count // size >= min(count, 2)
+    assert size == 1 or size * points_each <= population.block_size(TARGET)
 
 
 def test_a_block_of_a_wide_network_fits_in_memory(monkeypatch):
@@ -101,37 +105,19 @@ def test_only_descent_leaves_the_precision_of_products_to_the_user(is_precise):
     assert ("HIGHEST" in str(jax.make_jaxpr(target.densities)(np.zeros(3)))) == is_precise
 
 
-def test_a_replicate_that_leaves_serves_the_others_in_their_precision():
-    add, answers = jit()(lambda target, a: a + 1e-10), []
-    with jax.enable_x64(True):
-        lockstep.together(
-            [lambda: answers.append(add(TARGET, np.ones(1))), lambda: time.sleep(0.2)]
-        )
-    assert np.asarray(answers[0]) > 1
-
-
-@pytest.mark.slow
-def test_basins_are_weighed_in_lockstep(joined):
-    train, _ = bnnz.datasets.boston(split=4)
-    backend = bnnz.SMC(num_particles=64, num_replicates=4, target_ess=0.98)
-    result = bnnz.fit(bnnz.MLP((2,)), *train, backend=backend, progress=False)
-    assert_evidence(result, -175.25, 0.05)
-    assert max(joined) > 8  # the climbers' blocks
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("name", "step"),
     [
         ("nested", "reflective_moves"),
-        ("smc", "_integrate"),
+        ("smc", "_propose"),
         ("hmc", "_walk"),
         ("sghmc", "simulate"),
         ("mclmc", "iterate"),
         ("map", "_descend"),
     ],
 )
-def test_all_that_a_backend_compiles_lowers_for_cuda(name, step, monkeypatch):
+def test_all_that_a_backend_compiles_lowers_for_cuda(name, step, monkeypatch, group_sizes):
     calls, find = {}, cache._find
 
     def recording(program, function, *rest):

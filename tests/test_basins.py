@@ -18,9 +18,9 @@ from bnnz._backends.evidence.basins.cells import Space
 from bnnz._backends.evidence.basins.census import Weighed
 from bnnz._backends.evidence.basins.ledger import Ledger
 from bnnz._backends.evidence.smc.outcome import smc_outcome
-from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
 from bnnz._diagnostics.report import Check
+from bnnz._kernels import population
 from bnnz._running.preparation import prepare
 from bnnz._target.target import Target, map_points, positions_of
 from tests.problems import (
@@ -224,7 +224,7 @@ def test_a_mended_run_is_saved_and_resumed_as_any_other(mended, tmp_path, monkey
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(bridge._Forward, "drawn", interrupt)
+        patch.setattr(bridge, "forward_replicates", interrupt)
         fit(NET, *HARD, backend=QUICK, checkpoint=tmp_path / "run")
     assert_identical(fit(NET, *HARD, backend=QUICK, checkpoint=tmp_path / "run"), mended)
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import bnnz
-from bnnz._backends.kernels.population import Points
+from bnnz._kernels.population import Points
 from bnnz._running import checkpoint, driver, job
 from bnnz._running.packing import pack, unpack
 from bnnz._running.pool import worker

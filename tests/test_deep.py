@@ -10,8 +10,8 @@ from scipy.special import expit, log_softmax
 import bnnz
 from bnnz._backends.base import make_sampler
 from bnnz._backends.chains.sghmc import tuning
-from bnnz._backends.kernels.langevin import Phase
 from bnnz._compile.convolutions import with_quick_convolutions
+from bnnz._kernels.langevin import Phase
 from bnnz._networks import layers
 from bnnz._results import blockwise
 from bnnz._results.mixture import Mixture, distribution
@@ -282,7 +282,7 @@ def test_masses_are_probed_as_in_prediction():
     position = first_values(bnnz.ResNet(8, width=2), *images(32))
     phase = Phase(position, position, jax.tree.map(lambda _: jnp.ones(()), position))
     rows = np.arange(8 * tuning.NUM_PROBES).reshape(-1, 8) % 32
-    mass = tuning.weigh(target, phase, np.zeros((len(rows), 2), np.uint32), rows).mass
+    mass = tuning.renew_masses(target, phase, np.zeros((len(rows), 2), np.uint32), rows).mass
     assert mass["net/stem.conv1.bias"] > 2
 
 

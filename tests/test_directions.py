@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import bnnz
-from bnnz._backends.evidence import pilot, plan
-from bnnz._backends.evidence.smc import budget, replicates, settings
+from bnnz._adaptation.diagonal import Diagonal
+from bnnz._backends.evidence import annealing, pilot, plan
+from bnnz._backends.evidence.smc import budget, settings
 from bnnz._backends.evidence.smc.outcome import smc_outcome
-from bnnz._backends.kernels import diagonal
-from bnnz._backends.kernels.isokinetic import Tuning
 from bnnz._diagnostics import directions, mixing
 from bnnz._diagnostics.directions import Estimate
+from bnnz._kernels.isokinetic import Tuning
 from bnnz._running.driver import drive
 from bnnz._running.preparation import prepare
 from tests.problems import Conjugate, LogValue, assert_evidence, failed, fit
@@ -49,13 +49,13 @@ def test_the_way_back_is_unbiased_for_the_inverse_of_z():
 
 
 def test_a_loss_that_all_forward_replicates_share_is_flagged(monkeypatch):
-    advance, backend = replicates.Replicates.advance, bnnz.SMC(num_particles=1024)
+    advance, backend = annealing.Annealing.advance_group, bnnz.SMC(num_particles=1024)
 
-    def leaking(self, state):
-        state = advance(self, state)
-        return state._replace(log_evidence=state.log_evidence - 1.5 * (state.stage == 5))
+    def leaking(self, states):
+        loss = 1.5 * (self.path[0].beta == 0 and states[0].stage == 4)
+        return [s._replace(log_evidence=s.log_evidence - loss) for s in advance(self, states)]
 
-    monkeypatch.setattr(replicates.Replicates, "advance", leaking)
+    monkeypatch.setattr(annealing.Annealing, "advance_group", leaking)
     monkeypatch.setattr("bnnz._backends.audit.modes.MOST_SEARCHED_DIMENSIONS", 0)  # which mends it
     with pytest.warns(bnnz.SamplingWarning, match="Annealing back"):
         result = PROBLEM.fit(backend)
@@ -173,11 +173,11 @@ def test_the_diagonal_metric_whitens_and_slows_a_site_that_pulls_together():
     rng, sizes = np.random.default_rng(0), np.array([1, 125, 125])
     scales = np.exp(rng.normal(size=sizes.sum()) / 2)
     position = 100 * rng.normal(size=(32, sizes.sum()))
-    metric = diagonal.first_diagonal(position / 100, sizes)
+    metric = Diagonal.first(position / 100, sizes)
     for _ in range(200):
         force = rng.normal(size=position.shape)
         force[:, 126:] = rng.normal(size=(32, 1)) * rng.choice([-1, 1], (32, 125))
-        metric = metric.updated(force * scales, position)
+        metric = metric.updated(force * scales).within_spread(position)
     assert np.std(np.log(metric.widths * scales)) < 0.1
     scalar, loose, together = np.split(metric.whitener * scales, [1, 126])
     assert loose.mean() == pytest.approx(scalar[0], rel=0.25)

@@ -9,7 +9,7 @@ import pytest
 from scipy import integrate, stats
 
 import bnnz
-from bnnz._backends.kernels import population
+from bnnz._kernels import population
 from tests.problems import assert_anesthetic_agrees, assert_evidence, fit, fit_function
 
 each_backend = pytest.mark.parametrize("backend", ["nested", "smc"])

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from bnnz import Temperature
 from bnnz._backends.chains.schedules import Cycles
 from bnnz._backends.chains.sghmc import tuning
-from bnnz._backends.kernels.langevin import Phase, Steps, simulate, step_size
-from bnnz._backends.kernels.noise import quick_noise
+from bnnz._kernels.langevin import Phase, Steps, Stretch, simulate, step_size
+from bnnz._kernels.noise import quick_noise
 from bnnz._running.preparation import prepare
 from bnnz._target.batches import batch_rows
 from tests.problems import Conjugate
@@ -42,7 +42,8 @@ def test_exact_gaussian_temperatures(integrator, temperature, factor, mass):
         *({"theta": part} for part in (jnp.zeros(SIZE), jnp.zeros(SIZE), jnp.full((), mass)))
     )
     steps = Steps(np.full(count, factor), np.full(count, temperature), words(count), None)
-    end = simulate(target, start, steps, count, step, decay, integrator, None)
+    stretch = Stretch(start, steps, count, step, (temperature, temperature))
+    (end,) = simulate(target, [stretch], decay, integrator, None)
 
     kinetic = configurational = temperature
     if integrator == "euler":
@@ -65,7 +66,8 @@ def test_at_zero_temperature_it_is_sgd_with_momentum(integrator):
     steps, path = Steps(np.ones(1), np.zeros(1), words(1), None), []
     for _ in range(3):
         step = step_size(integrator, rate, decay, 30)
-        phase = simulate(target, phase, steps, 1, step, decay, integrator, None)
+        stretch = Stretch(phase, steps, 1, step, (1.0, 1.0))
+        (phase,) = simulate(target, [stretch], decay, integrator, None)
         path.append(phase.position["w"])
     change = decay * (path[1] - path[0]) + rate * jax.grad(target.log_density)(path[1]) / 30
     np.testing.assert_allclose(path[2] - path[1], change, rtol=1e-4)

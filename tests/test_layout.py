@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from bnnz._backends.evidence.nested import settings as nested
 from bnnz._backends.evidence.smc import budget as smc
-from bnnz._backends.kernels import population
 from bnnz._compile import layout, rewriting
 from bnnz._compile.blocks import Blocks
 from bnnz._compile.layout import rearranged
+from bnnz._kernels import population
 from tests.problems import Conjugate, assert_evidence
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)

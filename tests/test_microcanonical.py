@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -11,8 +10,9 @@ import pytest
 from scipy import special, stats
 
 import bnnz
-from bnnz._backends.kernels import hyperparameters, isokinetic, microcanonical
+from bnnz._compile import cache
 from bnnz._diagnostics.convergence import standard_error
+from bnnz._kernels import hyperparameters
 from bnnz._running.preparation import prepare
 from tests.problems import Conjugate, assert_identical, failed, fit, fit_function, fit_many
 from tests.quick import QUICK
@@ -125,30 +125,12 @@ def test_the_hyperparameters_are_found_from_the_trace():
     }
 
 
-def test_a_trajectory_is_the_leapfrog_of_half_turns_and_is_reversible():
-    target = prepare(PROBLEM.model, PROBLEM.x, PROBLEM.y, None)[0].centred()
-    rng, size = np.random.default_rng(0), target.dimension
-    start = rng.multivariate_normal(*PROBLEM.posterior(), 2).astype(np.float32)
-    velocity = microcanonical.refreshed(np.zeros_like(start), 0.0, rng)
-
-    def run(position, velocity):
-        step = np.full(2, 0.01, np.float32)
-        return microcanonical.iterate(
-            target, (), position, velocity, start, 0 * start, step, 7, None
-        )
-
-    moved, freedom = run(start, velocity), size + isokinetic.SPARE - 1
-    step, position, energy = 0.01 * PROBLEM.prior_sd * freedom**0.5, start, 0
-    force = jax.jit(jax.vmap(jax.grad(target.log_density)))
-    for _ in range(7):
-        velocity, first = isokinetic.turn(velocity, force(position), step / 2 / freedom)
-        position = position + step * velocity
-        velocity, second = isokinetic.turn(velocity, force(position), step / 2 / freedom)
-        energy += freedom * (first + second)
-    energy -= jax.vmap(target.log_density)(position) - jax.vmap(target.log_density)(start)
-    np.testing.assert_allclose(moved.end, position, atol=1e-5)
-    np.testing.assert_allclose(moved.energy_error, energy, atol=2e-3)
-    np.testing.assert_allclose(run(moved.end, -moved.velocity).end, start, atol=1e-4)
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_the_optimiser_and_all_the_moves_share_one_compiled_gradient(compilations):
+    cache.clear()
+    fit(bnnz.MLP((3,)), PROBLEM.x, PROBLEM.y, backend=QUICK["mclmc"])
+    assert compilations.count("jit(iterate)") == 1
+    assert "jit(_is_usable)" not in compilations
 
 
 def test_a_nan_in_the_likelihood_is_flagged():

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bnnz
-from bnnz._backends.evidence import drift
-from bnnz._backends.evidence.smc import replicates as smc
-from bnnz._backends.kernels import isokinetic, reflective
+from bnnz._adaptation import step_size
+from bnnz._backends.evidence import drift, pilot
+from bnnz._backends.evidence.annealing import Annealing
 from bnnz._diagnostics import evidence, mixing, work
 from bnnz._running import checkpoint, driver
 from bnnz._running.preparation import prepare
@@ -58,19 +58,21 @@ def test_a_starved_run_is_flagged(starved, checks):
     )
 
 
-@pytest.mark.parametrize(("kind", "kernel"), [(bnnz.Nested, reflective), (bnnz.SMC, isokinetic)])
+@each_kind
 @pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
-def test_moves_that_are_seldom_accepted_are_flagged(kind, kernel, monkeypatch):
+def test_moves_that_are_seldom_accepted_are_flagged(kind, monkeypatch):
     """The tuning is broken, so that the step grows until nearly every move is rejected."""
     backend = kind(num_live=100) if kind is bnnz.Nested else kind(num_particles=64, num_leapfrog=2)
     assert "acceptance" not in failed(PROBLEM.fit(backend))
-    if kernel is reflective:
+    if kind is bnnz.Nested:
         monkeypatch.setattr(
-            kernel, "step_factor", lambda moved: 1 + (moved.acceptance.mean() > 0.05)
+            step_size,
+            "for_reflective",
+            lambda step, acceptance, _: step * (1 + (acceptance > 0.05)),
         )
     else:
         stuck = itertools.cycle([True] * 10 + [False] * 10)
-        monkeypatch.setattr(kernel, "next_step_size", lambda *_: 30.0 if next(stuck) else 0.5)
+        monkeypatch.setattr(pilot, "for_isokinetic", lambda *_: 30.0 if next(stuck) else 0.5)
     result = PROBLEM.fit(backend)
     assert "acceptance" in failed(result)
     assert result.diagnostics["acceptance"] < 0.1
@@ -149,8 +151,8 @@ def test_the_first_run_outlasts_any_time_limit(kind):
 
 def test_replicates_that_beat_the_time_limit_count(monkeypatch):
     """On this clock, a replicate takes one second."""
-    started, start = [], smc.Replicates.start
-    monkeypatch.setattr(smc.Replicates, "start", lambda *a: started.append(1) or start(*a))
+    started, start = [], Annealing.start
+    monkeypatch.setattr(Annealing, "start", lambda *a: started.append(1) or start(*a))
     for module in (checkpoint, driver):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(started)))
     with pytest.warns(bnnz.SamplingWarning, match="Raise time_limit"):

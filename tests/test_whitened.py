@@ -9,7 +9,7 @@ import pytest
 
 import bnnz
 from bnnz._backends.base import make_sampler
-from bnnz._backends.chains.sghmc import run, settings, whitened
+from bnnz._backends.chains.sghmc import by_tensor, directions, run, settings
 from bnnz._running.preparation import prepare
 from bnnz._target import rows
 from tests.problems import assert_identical, failed, fit
@@ -80,7 +80,7 @@ def slowest_travel(backend=SHORT, temperature=1):
 
 def test_one_mass_for_each_tensor_leaves_the_flat_directions_behind(monkeypatch):
     with_directions = slowest_travel()
-    monkeypatch.setattr(whitened, "_INPUTS_PER_ROW", 0)
+    monkeypatch.setattr(directions, "_INPUTS_PER_ROW", 0)
     assert with_directions > 10 * slowest_travel()
 
 
@@ -166,7 +166,7 @@ def test_its_checkpoint_gives_the_same_run(tmp_path, monkeypatch):
 
     result = sample(SHORT)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(whitened.WhitenedSampler, "_end_cycle", interrupt)
+        patch.setattr(run.SGHMCSampler, "_end_cycle", interrupt)
         sample(SHORT, checkpoint=tmp_path / "run")
     assert_identical(sample(SHORT, checkpoint=tmp_path / "run"), result)
 
@@ -188,7 +188,7 @@ def test_settings_that_mean_one_mass_for_each_tensor_keep_it(change, monkeypatch
     target, default = prepare(NET, X, Y, None)[0], bnnz.SGHMC(batch_size=100)
     assert make_sampler(default, target).settings.preconditioner == "directions"
     sampler = make_sampler(dataclasses.replace(default, **change), target)
-    assert not isinstance(sampler, whitened.WhitenedSampler)
+    assert isinstance(sampler.preconditioner, by_tensor.ByTensor)
 
 
 def test_directions_need_two_rows_and_no_annealing():
@@ -199,17 +199,17 @@ def test_directions_need_two_rows_and_no_annealing():
 
 
 def test_a_burst_of_heat_between_draws_is_taken_back_and_counted(monkeypatch):
-    simulate, calls = run.simulate, []
+    simulate, calls = run.simulate_each, []
 
-    def with_burst(target, phase, steps, *rest):
-        phase = simulate(target, phase, steps, *rest)
-        if steps.factor[1] < 1 and not calls:  # a third of the way through a sampling cycle
+    def with_burst(target, stretches, *rest):
+        (phase,) = simulate(target, stretches, *rest)
+        if stretches[0].steps.factor[1] < 1 and not calls:  # within a sampling cycle
             calls.append(None)
-            return phase._replace(momentum=optax.tree.scale(1.7, phase.momentum))
-        return phase
+            return [phase._replace(momentum=optax.tree.scale(1.7, phase.momentum))]
+        return [phase]
 
     assert sample().diagnostics["num_divergences"] == 0
-    monkeypatch.setattr(run, "simulate", with_burst)
+    monkeypatch.setattr(run, "simulate_each", with_burst)
     assert sample().diagnostics["num_divergences"] == 1
 
 

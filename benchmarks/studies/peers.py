@@ -13,10 +13,10 @@ from scipy.special import ndtri
 
 from bnnz._backends.evidence.nested.step import batch_size
 from bnnz._backends.evidence.nested_run import TOLERANCE
-from bnnz._backends.kernels.population import draw_prior
 from bnnz._compile.layout import rearranged
 from bnnz._compile.options import SMALL_OPTIONS, usable
 from bnnz._diagnostics.contours import Contours
+from bnnz._kernels.population import draw_prior
 from bnnz._target.target import Target
 
 Run = Callable[[int], tuple[float, float]]  # from a seed to log Z and its quoted error

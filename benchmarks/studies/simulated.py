@@ -13,7 +13,7 @@ import pandas as pd
 from numpyro import handlers
 
 import bnnz
-from bnnz._backends.evidence.annealing import annealed_both_ways
+from bnnz._backends.evidence.bidirectional import annealed_both_ways
 from bnnz._backends.evidence.pilot import for_tempering
 from bnnz._diagnostics import work
 from bnnz._running.driver import drive
@@ -74,8 +74,8 @@ def simulated(
     target = for_tempering(prepare(model, x, y, None)[0])
     truth = {s.name: np.asarray(sites[s.name]["value"])[None] for s in target.program.latents}
     starts = np.repeat(positions_of(target, truth), num_chains, axis=0)
-    states = drive(annealed_both_ways(target, starts, TARGET_ESS), target, 1000, "", False)
-    forward, reverse = (np.concatenate([s.work for s in states[k::2]]) for k in (0, 1))
+    found = drive(annealed_both_ways(target, starts, TARGET_ESS), target, 1000, "", False)
+    forward, reverse = found.forward, found.reverse
     estimate, error, _ = work.acceptance_ratio(forward, reverse)
     least, most = work.bounds(forward, reverse)
     return problems.Problem(model, (x, y), estimate, error), {"least": least, "most": most}

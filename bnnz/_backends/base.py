@@ -70,16 +70,18 @@ class Round(abc.ABC, Generic[State]):
     """Work in independent replicates: chains, or whole populations.
 
     The driver advances them on as many threads as there are cores. A replicate's course depends on
-    its key alone, so the result does not depend on the number of cores. A state is never changed in
+    its group's keys alone, and so not on the number of cores. A state is never changed in
     place, and holds only named tuples, dicts, arrays and numbers, so that it can be checkpointed.
 
     Attributes:
         span: This round's share of the run's remaining work, for the progress bar.
+        group_size: How many replicates advance together, on one thread and one array axis.
         deadline: The time on the sampler's `clock` at which unfinished replicates are dropped.
     """
 
     num_replicates: int
     span: float = 1.0
+    group_size: int = 1
     deadline: float = math.inf
 
     @abc.abstractmethod
@@ -90,9 +92,24 @@ class Round(abc.ABC, Generic[State]):
     def advance(self, state: State) -> State:
         """Do a short piece of work. Ctrl-C waits for it."""
 
+    def advance_group(self, states: Sequence[State]) -> list[State]:
+        """Advance the unfinished replicates of one group."""
+        return [self.advance(state) for state in states]
+
     @abc.abstractmethod
     def progress(self, state: State) -> float:
         """The estimated share of the replicate's work that is done: 1 at the end, and only then."""
+
+
+class GroupedRound(Round[State]):
+    """A round whose compiled code takes all the replicates of a group in one call."""
+
+    @abc.abstractmethod
+    def advance_group(self, states: Sequence[State]) -> list[State]:
+        """Do a short piece of work for each."""
+
+    def advance(self, state: State) -> State:
+        return self.advance_group([state])[0]
 
 
 # A run yields its rounds one by one, is sent the last states of each, and returns its answer.

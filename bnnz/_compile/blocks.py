@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -17,6 +18,14 @@ def take(arrays: Any, rows: Any) -> Any:
 def join(parts: Any) -> Any:
     """The rows of all the parts, one after another."""
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def side_by_side(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """`function(*call)` for each call, in compiled code, with the calls on one array axis."""
+    if len(calls) == 1:  # vmap would turn its branches into selections, which run both sides
+        return [function(*calls[0])]
+    results = jax.vmap(function)(*jax.tree.map(lambda *parts: jnp.stack(parts), *calls))
+    return [take(results, number) for number in range(len(calls))]
 
 
 def count_rows(arrays: Any) -> int:

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import jax
 
-from bnnz._compile import lockstep, options
+from bnnz._compile import options
 from bnnz._compile.convolutions import with_quick_convolutions
 
 MOST_PROGRAMS = 16
@@ -128,18 +128,11 @@ def _cached(
             own = with_quick_convolutions(copy) if convolves else copy
             return jax.jit(own, static_argnums=places, compiler_options=chosen)
 
-        def new_vectorised(*_: Hashable) -> Function:
-            return lockstep.vectorise(function, places)
-
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
             program = getattr(arguments[0], "program", arguments[0])
             shapes = (getattr(leaf, "shape", None) for leaf in jax.tree.leaves(arguments))
             variant = (jax.default_device.value, *(arguments[i] for i in places), *shapes)
-            if usual is not None and (team := lockstep.team_for(arguments)):
-                vectorised = _find(program, new_vectorised, variant, new_vectorised)
-                kind = function, lockstep.kind_of(arguments, places)
-                return team.call(kind, vectorised, arguments)
             return _find(program, function, variant, new_copy)(*arguments)
 
         return call

@@ -13,6 +13,8 @@ from bnnz._model.prior import Prior
 _LOCATION_SCALE = (dist.Normal, dist.Laplace, dist.Logistic, dist.StudentT, dist.Cauchy)
 # A location-scale site has the value loc + scale^power * coordinate, with a power such as these.
 CENTRED, HALF_CENTRED, NON_CENTRED = 0.0, 0.5, 1.0
+# In place of a power, a traced flag may choose between NON_CENTRED (true) and CENTRED (false).
+Power = float | jax.Array
 
 
 def has_location_and_scale(prior: Prior) -> bool:
@@ -31,7 +33,7 @@ def coordinate_shape(prior: Prior) -> tuple[int, ...]:
     return tuple(biject_to(prior.base.support).inverse_shape(prior.shape))
 
 
-def constrain(prior: Prior, free: jax.Array, power: float) -> tuple[jax.Array, jax.Array]:
+def constrain(prior: Prior, free: jax.Array, power: Power) -> tuple[jax.Array, jax.Array]:
     """The site's value at the coordinates `free`, and the log Jacobian of that map.
 
     A location-scale site has the value loc + scale^power * free, or if centred, free itself.
@@ -46,21 +48,24 @@ def constrain(prior: Prior, free: jax.Array, power: float) -> tuple[jax.Array, j
     return value, jnp.sum(transform.log_abs_det_jacobian(free, value))
 
 
-def log_prior_at(prior: Prior, free: jax.Array, value: jax.Array, power: float) -> jax.Array:
+def log_prior_at(prior: Prior, free: jax.Array, value: jax.Array, power: Power) -> jax.Array:
     """The log density of the value that `constrain` gave for `free`, without that value's rounding.
 
     In a funnel's neck a value rounds to its location, whose density would grow without bound.
     """
     if vague.is_known(prior.base):
         return vague.log_prob(prior.base, free)
-    if power == CENTRED or not has_location_and_scale(prior):
+    if not _is_rescaled(prior, power):
         return prior.log_prob(value)
     at_zero = copy.copy(prior.base)
     at_zero.loc = 0.0
-    return jnp.sum(at_zero.log_prob(_unit(at_zero, power) * free))
+    residual = _unit(at_zero, power) * free
+    if isinstance(power, jax.Array):
+        residual -= jnp.where(power, 0.0, prior.base.loc)
+    return jnp.sum(at_zero.log_prob(residual))
 
 
-def unconstrain(prior: Prior, value: jax.Array, power: float) -> jax.Array:
+def unconstrain(prior: Prior, value: jax.Array, power: Power) -> jax.Array:
     """The inverse of `constrain`."""
     if vague.is_known(prior.base):
         return vague.coordinates_of(prior.base, value)
@@ -74,14 +79,21 @@ def typical_value(prior: Prior) -> jax.Array:
     return constrain(prior, jnp.full(coordinate_shape(prior), 0.5), CENTRED)[0]
 
 
-def _transform(prior: Prior, power: float) -> dist.transforms.Transform:
+def _transform(prior: Prior, power: Power) -> dist.transforms.Transform:
     base = prior.base
-    if power != CENTRED and has_location_and_scale(prior):
-        return dist.transforms.AffineTransform(base.loc, _unit(base, power))
-    return biject_to(base.support)
+    if not _is_rescaled(prior, power):
+        return biject_to(base.support)
+    offset = jnp.where(power, base.loc, 0.0) if isinstance(power, jax.Array) else base.loc
+    return dist.transforms.AffineTransform(offset, _unit(base, power))
 
 
-def _unit(base: dist.Distribution, power: float) -> jax.Array:
+def _is_rescaled(prior: Prior, power: Power) -> bool:
+    return has_location_and_scale(prior) and (isinstance(power, jax.Array) or power != CENTRED)
+
+
+def _unit(base: dist.Distribution, power: Power) -> jax.Array:
+    if isinstance(power, jax.Array):
+        return jnp.where(power, base.scale, 1.0)
     if power == HALF_CENTRED:
         return jnp.sqrt(base.scale)
     return base.scale if power == NON_CENTRED else base.scale**power

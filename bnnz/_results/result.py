@@ -12,13 +12,13 @@ import pandas as pd
 
 from bnnz._backends.base import Backend, Outcome, traits_of
 from bnnz._backends.evidence.nested_run import reweigh
-from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
 from bnnz._core import archive
 from bnnz._core.errors import SamplingWarning, require_flag, warn
 from bnnz._core.temperature import Temperature
 from bnnz._diagnostics.evidence import effective_size
 from bnnz._diagnostics.report import Report
+from bnnz._kernels import population
 from bnnz._networks.base import conventions_of
 from bnnz._results import importance, scores, storage
 from bnnz._results.anesthetic import to_anesthetic

@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
-from functools import partial
 from typing import Any
 
 import jax
@@ -17,15 +16,12 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from bnnz._backends.base import Answer, Round, Rounds
-from bnnz._compile import lockstep
-from bnnz._compile.options import on_accelerator
 from bnnz._core import jax_settings
 from bnnz._running.checkpoint import Record
 from bnnz._target.target import Target
 
 _TURN_SECONDS = 0.25  # a replicate then yields its thread, so that all replicates advance together
 _STOP_SECONDS = 0.5  # between looks at that event, which on a cluster are messages
-_TEAM_SIZE = 16  # the most replicates that an accelerator runs as one program
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 
 
@@ -47,9 +43,6 @@ def drive(
     `notice` is told, on that thread, the share of the run that is done.
     """
     num_threads = (num_threads or num_cores()) if target.program.thread_safe else 1
-    # One replicate of a heavy model fills an accelerator, and its memory.
-    joins = on_accelerator() and target.program.thread_safe
-    team_size = _TEAM_SIZE if joins and not target.program.is_heavy(len(target.x)) else 1
     record = record or Record()
     states: Any = None
     num_started = 0
@@ -77,7 +70,7 @@ def drive(
             numbers = range(num_started, num_started := num_started + current.num_replicates)
             keys = [jax.random.fold_in(jax.random.key(seed), number) for number in numbers]
             if (states := record.finished_round()) is None:
-                states = _run_round(current, keys, num_threads, team_size, report, record, stop)
+                states = _run_round(current, keys, num_threads, report, record, stop)
                 record.end_round(states)
             share += (1 - share) * current.span
 
@@ -86,7 +79,6 @@ def _run_round(
     current: Round[Any],
     keys: list[jax.Array],
     num_threads: int,
-    team_size: int,
     report: Callable[[float], None],
     record: Record,
     stop: Any,
@@ -96,44 +88,41 @@ def _run_round(
     shares = [0.0 if state is None else current.progress(state) for state in states]
     stopping = threading.Event()
 
-    def work(replicate: int, end: float) -> None:
-        if states[replicate] is None:
-            states[replicate] = current.start(replicate, keys[replicate])
-        shares[replicate] = current.progress(states[replicate])
-        while shares[replicate] < 1 and not stopping.is_set():
-            states[replicate] = current.advance(states[replicate])
-            shares[replicate] = current.progress(states[replicate])
-            if time.monotonic() > end:
-                break
+    def is_done(group: range) -> bool:
+        return min(shares[replicate] for replicate in group) >= 1
 
-    def is_done(team: range) -> bool:
-        return min(shares[replicate] for replicate in team) >= 1
+    def store(group: range, new: dict[int, Any]) -> None:
+        """In one assignment, so that a checkpoint never holds half of a group's step."""
+        states[group.start : group.stop] = [new.get(number, states[number]) for number in group]
+        shares[group.start : group.stop] = [current.progress(states[number]) for number in group]
 
     @jax_settings.applied(jax_settings.current())  # as contexts, they do not reach other threads
-    def take_turn(team: range, seconds: float) -> range:
+    def take_turn(group: range, seconds: float) -> range:
         end = time.monotonic() + seconds
-        if len(team) == 1:
-            work(team[0], end)
-            return team
-        while True:  # one advance each, so that they keep in step
-            lockstep.together([partial(work, replicate, -math.inf) for replicate in team])
-            if is_done(team) or stopping.is_set() or time.monotonic() > end:
-                return team
+        store(group, {n: current.start(n, keys[n]) for n in group if states[n] is None})
+        while not is_done(group) and not stopping.is_set():
+            unfinished = [number for number in group if shares[number] < 1]
+            advanced = current.advance_group([states[number] for number in unfinished])
+            store(group, dict(zip(unfinished, advanced, strict=True)))
+            if time.monotonic() > end:
+                break
+        return group
 
     # Against a deadline it is better to finish some replicates than to advance them all.
     turn = _TURN_SECONDS if current.deadline == math.inf else math.inf
     pool = ThreadPoolExecutor(num_threads, thread_name_prefix="bnnz")
     # The first turn runs alone, or every thread would compile the same code.
-    teams = (range(len(keys))[i : i + team_size] for i in range(0, len(keys), team_size))
-    waiting = deque(sorted(teams, key=is_done))
+    size = current.group_size
+    groups = (range(len(keys))[i : i + size] for i in range(0, len(keys), size))
+    waiting = deque(sorted(groups, key=is_done))
     next_look = 0.0
     running: set[Future[range]] = {pool.submit(take_turn, waiting.popleft(), 0.0)}
     try:
         while running and record.now() < current.deadline:
             done, running = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
             if done:
-                waiting.extend(team for future in done if not is_done(team := future.result()))
-                running |= {pool.submit(take_turn, team, turn) for team in waiting}
+                waiting.extend(group for future in done if not is_done(group := future.result()))
+                running |= {pool.submit(take_turn, group, turn) for group in waiting}
                 waiting.clear()
             report(sum(shares) / len(shares))
             record.note(states)

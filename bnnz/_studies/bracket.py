@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from bnnz._backends import requirements
-from bnnz._backends.evidence.annealing import Chains, annealed_both_ways
+from bnnz._backends.evidence.bidirectional import Work, annealed_both_ways
 from bnnz._backends.evidence.pilot import for_tempering
-from bnnz._backends.kernels import population
 from bnnz._compile.blocks import take
 from bnnz._core import records
 from bnnz._core.errors import (
@@ -23,6 +22,7 @@ from bnnz._core.errors import (
 from bnnz._core.memory import require_memory
 from bnnz._diagnostics import evidence, mixing, work
 from bnnz._diagnostics.report import Check, Report
+from bnnz._kernels import population
 from bnnz._results.result import Result, parts_of
 from bnnz._running.driver import drive
 from bnnz._target.padding import padded
@@ -67,8 +67,8 @@ def bracket_evidence(
     """Bound a result's log evidence by annealing from the prior, and back from its posterior.
 
     The lower bound assumes nothing about the result. The upper bound, and the estimate between
-    them, assume that the result's draws cover the posterior. Further moves mend the draws within a
-    mode, but a mode that they all missed stays unseen, and then log Z may lie above `upper`.
+    them, assume that the result's draws cover the posterior. Further moves correct the draws
+    within a mode, but a mode that all of them missed stays unseen. Log Z may then exceed `upper`.
 
     Args:
         result: A fit by `Nested`, `SMC` or `PolyChord`, of a model that JAX can differentiate.
@@ -100,8 +100,8 @@ def bracket_evidence(
         raise TypeError(f"result must be what fit returns, not {type(result).__name__}.")
     if result.weighted is None or result.log_evidence is None:
         raise ValueError(
-            f"{records.name_of(result.backend)} does not weigh a posterior's modes, so its draws "
-            "give no upper bound. Fit with backend='smc' or 'nested'."
+            f"{records.name_of(result.backend)} does not estimate the mass of each mode, so its "
+            "draws give no upper bound. Fit with backend='smc' or 'nested'."
         )
     require_seed(seed)
     require_count("num_chains", num_chains, _MIN_CHAINS)
@@ -120,18 +120,15 @@ def bracket_evidence(
     starts = positions_of(target, take(result.weighted.points, rows))
     # Another stream than the fit's, whose seed is likely the same.
     rounds = annealed_both_ways(target, starts, target_ess)
-    states = drive(rounds, target, int(rng.integers(2**32)), "Bracket", progress)
-    bracket = _judge(result, states)
+    found = drive(rounds, target, int(rng.integers(2**32)), "Bracket", progress)
+    bracket = _judge(result, found)
     if failures := bracket.diagnose().failures:
         warn(failures, SamplingWarning)
     return bracket
 
 
-def _judge(result: Result, states: list[Chains]) -> Bracket:
-    forward, reverse = (
-        np.concatenate([state.work for state in states[k::2]]) + parts_of(result).log_jacobian
-        for k in (0, 1)
-    )
+def _judge(result: Result, found: Work) -> Bracket:
+    forward, reverse = np.array([found.forward, found.reverse]) + parts_of(result).log_jacobian
     usable = np.isfinite(reverse)  # a draw can round onto the edge of its support
     reverse = reverse[usable]
     if (count := min(np.isfinite(forward).sum(), len(reverse))) < 4:
@@ -141,7 +138,7 @@ def _judge(result: Result, states: list[Chains]) -> Bracket:
         )
     lower, upper = work.bounds(forward, reverse)
     estimate, error, overlap = work.acceptance_ratio(forward, reverse)
-    burn_in = np.concatenate([state.burn_in for state in states[1::2]], axis=1)[:, usable]
+    burn_in = found.burn_in[:, usable]
     late = mixing.measure_drift(
         burn_in[len(burn_in) // 2 :], np.full(len(reverse), 1 / len(reverse))
     )
@@ -162,7 +159,7 @@ def _judge(result: Result, states: list[Chains]) -> Bracket:
             "The result's draws miss much of the posterior. Trust the lower bound only.",
         ),
         mixing.check_drift(late, "The result's draws are far from the posterior. Fit again."),
-        evidence.check_nans(sum(state.num_nans for state in states)),
+        evidence.check_nans(found.num_nans),
         _check_agreement(result, estimate, error),
     )
     return Bracket(lower, upper, estimate, error, checks)

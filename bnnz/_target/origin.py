@@ -2,6 +2,9 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,11 +70,16 @@ def near_centre(target: Target, scores: jax.Array) -> jax.Array:
     return target.position_of(value)
 
 
-def first_position(target: Target, key: jax.Array) -> jax.Array:
-    """A flat position near the prior's centre, with a finite density and gradient."""
+def first_position(
+    target: Target, key: jax.Array, is_usable: Callable[[jax.Array], Any] | None = None
+) -> jax.Array:
+    """A flat position near the prior's centre, with a finite density and gradient.
+
+    A sampler that can test that with code of its own gives `is_usable`, and saves a compilation.
+    """
+    is_usable = is_usable or partial(_is_usable, target)
     for attempt in range(100):
-        position, usable = _try_origin(target, key, attempt)
-        if usable:
+        if is_usable(position := _try_origin(target, key, attempt)):
             return position
     raise SamplingError(
         "The log density or its gradient is NaN or infinite at 100 starting points. Check that y "
@@ -87,13 +95,17 @@ def first_pieces(target: Target, key: jax.Array, blocks: Blocks | None) -> Value
 
 
 @jit_once()
-def _try_origin(target: Target, key: jax.Array, attempt: int) -> tuple[jax.Array, jax.Array]:
+def _try_origin(target: Target, key: jax.Array, attempt: int) -> jax.Array:
     scores = jax.random.normal(jax.random.fold_in(key, attempt), (target.dimension,))
-    barrier = jax.lax.optimization_barrier
     words = jax.random.bits(jax.random.fold_in(key, attempt + 100), (2,), jnp.uint32)
-    position = barrier(near_centre(dataclasses.replace(target, words=words), barrier(scores)))
+    scores = jax.lax.optimization_barrier(scores)  # or XLA would draw them anew for each site
+    return near_centre(dataclasses.replace(target, words=words), scores)
+
+
+@jit_once()
+def _is_usable(target: Target, position: jax.Array) -> jax.Array:
     value, gradient = jax.value_and_grad(target.log_density)(position)
-    return position, jnp.isfinite(value) & jnp.isfinite(gradient).all()
+    return jnp.isfinite(value) & jnp.isfinite(gradient).all()
 
 
 def _initial_value(prior: Prior) -> jax.Array:

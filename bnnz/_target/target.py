@@ -48,7 +48,8 @@ class Target:
 
     `words` fix the random numbers of a model that uses any. `start` has the user's first values,
     with a leading axis along which the chains take turns. An evidence or an accept step needs a
-    target that `is_precise`: one whose matrix products a GPU may not round.
+    target that `is_precise`: one whose matrix products a GPU may not round. A traced flag
+    `is_non_centred` overrides `centring`, so that one compiled gradient serves both coordinates.
     """
 
     program: Program = dataclasses.field(metadata={"static": True})
@@ -61,6 +62,12 @@ class Target:
     start: Values | None = None
     is_precise: bool = dataclasses.field(default=True, metadata={"static": True})
     padding: Padding | None = None
+    is_non_centred: jax.Array | None = None
+
+    @property
+    def power(self) -> coordinates.Power:
+        """What decides the coordinates of location-scale sites."""
+        return self.centring if self.is_non_centred is None else self.is_non_centred
 
     @property
     def num_rows(self) -> Any:
@@ -186,12 +193,12 @@ class Target:
         """The inverse of `split`."""
         return jnp.concatenate([pieces[latent.name].ravel() for latent in self.program.latents])
 
-    def recentred(self, pieces: Values, centring: float) -> tuple[Values, Values]:
+    def recentred(self, pieces: Values, centring: coordinates.Power) -> tuple[Values, Values]:
         """The same point under another centring, and each coordinate's prior scale, or else 1."""
         moved, scales = dict(pieces), {n: jnp.ones_like(piece) for n, piece in pieces.items()}
 
         def choose(prior: Prior) -> jax.Array:
-            value, _ = coordinates.constrain(prior, pieces[prior.name], self.centring)
+            value, _ = coordinates.constrain(prior, pieces[prior.name], self.power)
             if coordinates.has_location_and_scale(prior):
                 moved[prior.name] = coordinates.unconstrain(prior, value, centring)
                 scales[prior.name] *= prior.base.scale
@@ -213,7 +220,7 @@ class Target:
 
         def choose(prior: Prior) -> jax.Array:
             chosen = value(prior)
-            free = coordinates.unconstrain(prior, chosen, self.centring)
+            free = coordinates.unconstrain(prior, chosen, self.power)
             pieces.append((exact or {}).get(prior.name, free).ravel())
             return chosen
 
@@ -249,9 +256,9 @@ class Target:
         log_priors, log_jacobians = {}, []
 
         def choose(prior: Prior) -> jax.Array:
-            value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.centring)
+            value, log_jacobian = coordinates.constrain(prior, pieces[prior.name], self.power)
             log_priors[prior.name] = coordinates.log_prior_at(
-                prior, pieces[prior.name], value, self.centring
+                prior, pieces[prior.name], value, self.power
             )
             if self.program.latent(prior.name).tempering in tempering.BARE:
                 log_priors[prior.name] /= self.prior_temperature

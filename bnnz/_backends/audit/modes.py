@@ -19,7 +19,6 @@ from scipy.special import logsumexp
 from bnnz._backends import requirements
 from bnnz._backends.audit import peaks, rounding
 from bnnz._backends.base import Outcome
-from bnnz._backends.kernels import population
 from bnnz._compile.blocks import in_blocks, join, take
 from bnnz._compile.cache import jit_small
 from bnnz._core.errors import SamplingError
@@ -27,6 +26,7 @@ from bnnz._diagnostics import directions
 from bnnz._diagnostics.directions import Estimate
 from bnnz._diagnostics.mixing import MOST_SEARCHED_DIMENSIONS
 from bnnz._diagnostics.report import Check
+from bnnz._kernels import population
 from bnnz._target.target import Target, map_points, positions_of
 
 # Draws from the prior: as many as this many intermediate values allow, which is a few per cent of a
@@ -258,9 +258,5 @@ def _evaluate(target: Target, position: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 @jit_small()
 def _with_gradients(target: Target, position: jax.Array) -> Any:
-    def height(row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        log_prior, log_likelihood = target.densities(row)
-        return log_prior + log_likelihood, log_likelihood
-
-    values, gradient = population.for_each(jax.value_and_grad(height, has_aux=True), position)
-    return *values, gradient
+    points, gradient = population.differentiate(target, position)
+    return points.log_prior + points.log_likelihood, points.log_likelihood, gradient

@@ -3,28 +3,28 @@
 import abc
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pandas as pd
 
+from bnnz._adaptation.curvature import Curvature
+from bnnz._adaptation.scales import ScaleTuning
+from bnnz._adaptation.step_size import Goal, adapted
 from bnnz._backends.base import OneRound, host_seed
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.chunks import gradients_per_call
-from bnnz._backends.kernels import hyperparameters, microcanonical, population
-from bnnz._backends.kernels.curvature import Curvature
-from bnnz._compile.cache import jit_small
-from bnnz._compile.options import on_accelerator
+from bnnz._compile.blocks import take
 from bnnz._diagnostics import thermometers
 from bnnz._diagnostics.report import Check
+from bnnz._kernels import hyperparameters, microcanonical, population
+from bnnz._kernels.isokinetic import random_velocity
+from bnnz._kernels.microcanonical import Geometry, Moved, Moves
 from bnnz._target import origin
 from bnnz._target.target import Target
 
-_GROUP_WORK = 2**20  # weights times rows: beyond this, chains gain nothing from sharing operations
+_JITTER = 0.3  # of the log step of hyperparameters, whose non-centred curvature changes with them
 _FIRST_STEP = 1e-3
 _LEAST_WEIGHT = 0.02  # of the latest gradient in the running means, which so span 50 trajectories
 _LEARNING_RATE = 0.01  # Adam's
@@ -39,7 +39,7 @@ class Group(NamedTuple):
     """Arrays have the group's chains on their leading axis.
 
     Attributes:
-        centre: Where the warm-up ended, for the metric and the configurational thermometer.
+        geometry: That when the warm-up ended, for the metric and the thermometer.
         draws: Each draw's positions, and its tensors' configurational temperatures.
         readings: For each trajectory after the warm-up, its `Reading`.
         sums: Over those, of the gradient, its square, and the prior's precision.
@@ -49,8 +49,8 @@ class Group(NamedTuple):
     velocity: np.ndarray
     curvature: Curvature
     step_size: np.ndarray
-    tuning: hyperparameters.Tuning
-    centre: np.ndarray
+    tuning: ScaleTuning
+    geometry: Geometry
     gradient: np.ndarray
     seed: int
     iteration: int = 0
@@ -86,11 +86,10 @@ class ChainGroups(OneRound[Group]):
         num_optimizer_steps: int,
     ) -> None:
         self.target, self.num_optimizer_steps = target.centred(), num_optimizer_steps
-        self.names = hyperparameters.find(target)
-        most = _GROUP_WORK // (target.dimension * len(target.x))
-        # There are two groups or more where the chains divide, so that they fill two cores.
-        most = num_chains if on_accelerator() else max(1, min(most, num_chains // 2))
-        self.size = max(n for n in range(1, most + 1) if num_chains % n == 0)
+        self.is_hyperparameter = hyperparameters.mask(target, hyperparameters.find(target))
+        steps = hyperparameters.NUM_CENTRED_STEPS, hyperparameters.NUM_NON_CENTRED_STEPS
+        self.hyperparameter_steps = steps if self.is_hyperparameter.any() else ()
+        self.size = population.group_size(target, num_chains)
         self.num_replicates, self.thinning = num_chains // self.size, thinning
         self.lengths, self.num_warmup = np.array([*warmup, *sampling], int), len(warmup)
         self.work = np.cumsum([0, *(self.lengths + 1)])
@@ -101,12 +100,12 @@ class ChainGroups(OneRound[Group]):
         """The share of the velocity that outlasts a trajectory."""
 
     @abc.abstractmethod
-    def judge(self, moved: microcanonical.Trajectory, rng: np.random.Generator) -> Reading:
+    def judge(self, moved: Moved, rng: np.random.Generator) -> Reading:
         """Which chains keep their trajectories."""
 
     @abc.abstractmethod
-    def log_step_change(self, reading: Reading) -> np.ndarray:
-        """What would bring each chain's figure to its target."""
+    def goal(self, reading: Reading) -> Goal:
+        """What the warm-up tunes each chain's step for."""
 
     def step_factor(self, rng: np.random.Generator) -> Any:
         """A random factor on each chain's step."""
@@ -123,21 +122,32 @@ class ChainGroups(OneRound[Group]):
     def start(self, replicate: int, key: jax.Array) -> Group:
         position = np.array(
             [
-                origin.first_position(self.target.for_chain(replicate * self.size + number), own)
-                for number, own in enumerate(jax.random.split(key, self.size))
+                origin.first_position(
+                    self.target.for_chain(replicate * self.size + number),
+                    jax.random.fold_in(key, number),
+                    self._is_usable,
+                )
+                for number in range(self.size)
             ]
         )
-        for _ in range(_MOST_DESCENTS if (count := self.num_optimizer_steps) else 0):
-            better, slope = jax.device_get(_optimise(self.target, self.names, position, count))
-            position = population.select(np.isfinite(better).all(axis=1), better, position)
+        for _ in range(_MOST_DESCENTS if self.num_optimizer_steps else 0):
+            moved = self._optimise(position, self.num_optimizer_steps)
+            position = population.select(np.isfinite(moved.energy_error), moved.end, position)
+            slope = np.abs(moved.gradient[:, ~self.is_hyperparameter]).max()
             if not slope > _FAR * len(self.target.x) / self.target.dynamics_temperature:
                 break
         zeros = np.zeros_like(position)
-        size = np.sum(~hyperparameters.others(self.target, self.names))
-        tuning = hyperparameters.first_tuning(self.size, size)
-        steps = np.full(self.size, _FIRST_STEP)
         return Group(
-            position, zeros, Curvature(zeros), steps, tuning, position, zeros, host_seed(key)
+            position=position,
+            velocity=zeros,
+            curvature=Curvature(zeros),
+            step_size=np.full(self.size, _FIRST_STEP),
+            tuning=ScaleTuning.first(
+                self.is_hyperparameter.sum(), (len(self.hyperparameter_steps), self.size)
+            ),
+            geometry=microcanonical.geometry_at(self.target, position, zeros),
+            gradient=zeros,
+            seed=host_seed(key),
         )
 
     def advance(self, state: Group) -> Group:
@@ -185,7 +195,7 @@ class ChainGroups(OneRound[Group]):
 
     def figures(self, states: Sequence[Group], readings: Reading) -> dict[str, Any]:
         """The diagnostics that any such run has."""
-        extra = 1 + bool(self.names) * hyperparameters.NUM_LIKELIHOODS
+        extra = 1 + sum(steps + 1 for steps in self.hyperparameter_steps)
         return {
             "num_divergences": int(readings.is_divergent.sum()),
             "num_nans": int(readings.met_nan.sum()),
@@ -194,35 +204,67 @@ class ChainGroups(OneRound[Group]):
             * int(np.sum(self.lengths[self.num_warmup :] + extra)),
         }
 
-    def _iterate(self, state: Group, rng: np.random.Generator) -> Group:
-        number, dtype = state.iteration, state.position.dtype
-        length, is_warming = int(self.lengths[number]), number < self.num_warmup
-        persistence = self.persistence(length) if number else 0.0
-        velocity = microcanonical.refreshed(state.velocity, persistence, rng)
-        drawn = hyperparameters.draw(state.tuning, rng)
-        moved = microcanonical.iterate(
-            self.target_at(number) if is_warming else self.target,
-            self.names,
-            state.position,
-            velocity,
-            state.centre,
-            state.curvature.mean,
-            (state.step_size * self.step_factor(rng)).astype(dtype),
-            length,
-            hyperparameters.Draw(*(part.astype(dtype) for part in drawn)),
+    def _still(self, position: np.ndarray) -> Moves:
+        """An iteration's moves, to be filled in. As they stand, they go nowhere."""
+        count = len(self.hyperparameter_steps) + 1
+        return Moves(
+            velocity=np.zeros((count, *position.shape), position.dtype),
+            step_sizes=np.zeros((count, *position.shape), position.dtype),
+            threshold=np.zeros((count, self.size), position.dtype),
+            num_steps=np.zeros(count, np.int32),
+            is_non_centred=np.zeros(count, bool),
+            is_in_metric=np.zeros(count, bool),
+            is_adam=np.zeros(count, bool),
         )
-        moved = jax.tree.map(np.asarray, moved)
+
+    def _optimise(self, position: np.ndarray, num_steps: int) -> Moved:
+        """Adam on the weights. The hyperparameters stay, as their mode is in a funnel's neck."""
+        moves = self._still(position)
+        moves.step_sizes[-1] = _LEARNING_RATE * ~self.is_hyperparameter
+        moves.num_steps[-1], moves.is_adam[-1] = num_steps, True
+        unused = Geometry(position, position, position)
+        moved = microcanonical.iterate(self.target, position, unused, moves)
+        return take(jax.device_get(moved), -1)
+
+    def _is_usable(self, position: jax.Array) -> bool:
+        moved = self._optimise(np.tile(np.asarray(position), (self.size, 1)), 0)
+        return bool(np.isfinite(moved.energy_error).all())
+
+    def _moves(self, state: Group, rng: np.random.Generator) -> Moves:
+        """The hyperparameters' centred and non-centred moves, if any, and then the main one."""
+        moves, length = self._still(state.position), int(self.lengths[state.iteration])
+        moves.num_steps[:] = *self.hyperparameter_steps, length
+        moves.is_non_centred[1:-1] = moves.is_in_metric[-1] = True
+
+        jitter = np.exp(_JITTER * rng.standard_normal((*state.tuning.step_size.shape, 1)))
+        moves.step_sizes[:-1, :, self.is_hyperparameter] = state.tuning.steps * jitter
+        moves.velocity[:-1] = random_velocity(moves.velocity[:-1].shape, state.position.dtype, rng)
+        moves.threshold[:-1] = rng.standard_exponential(state.tuning.step_size.shape)
+
+        persistence = self.persistence(length) if state.iteration else 0.0
+        moves.velocity[-1] = microcanonical.refreshed(state.velocity, persistence, rng)
+        step_size = state.step_size * self.step_factor(rng)
+        moves.step_sizes[-1] = step_size[:, None] * ~self.is_hyperparameter
+        return moves
+
+    def _iterate(self, state: Group, rng: np.random.Generator) -> Group:
+        number, moves = state.iteration, self._moves(state, rng)
+        is_warming = number < self.num_warmup
+        target = self.target_at(number) if is_warming else self.target
+        every = microcanonical.iterate(target, state.position, state.geometry, moves)
+        every = Moved(*map(np.asarray, every))
+        moved = Moved(*(part[-1] for part in every))
         reading = self.judge(moved, rng)
         position, velocity, gradient = population.select(
             reading.is_kept,
             (moved.end, moved.velocity, moved.gradient),
-            (moved.start, -velocity, moved.first_gradient),
+            (moved.start, -moves.velocity[-1], moved.first_gradient),
         )
         state = state._replace(
             position=position, velocity=velocity, gradient=gradient, iteration=number + 1
         )
         if is_warming:
-            return self._retuned(state, reading, moved.met)
+            return self._retuned(state, reading, every)
         state = state._replace(
             sums=state.sums + np.array([gradient, gradient, 1 / moved.scale], float) ** _POWERS,
             step_size=self.frozen_step(state.step_size, reading),
@@ -232,40 +274,28 @@ class ChainGroups(OneRound[Group]):
             return state
         return state._replace(draws=(*state.draws, (position, self._temperatures(state))))
 
-    def _retuned(self, state: Group, reading: Reading, met: hyperparameters.Met | None) -> Group:
+    def _retuned(self, state: Group, reading: Reading, every: Moved) -> Group:
         weight = max(_LEAST_WEIGHT, 2 / (state.iteration + 1))
         gain = min(1.0, 10 * weight) * math.sqrt(
             min(1.0, 4 - 3.9 * state.iteration / self.num_warmup)
         )
+        curvature = state.curvature.adding(state.gradient, weight)
+        feedback = hyperparameters.Feedback(
+            np.exp(-np.maximum(every.energy_error[:-1], 0)),
+            every.first_gradient[:-1, :, self.is_hyperparameter],
+        )
         return state._replace(
-            curvature=state.curvature.adding(state.gradient, weight),
-            step_size=state.step_size * np.exp(gain * self.log_step_change(reading)),
-            tuning=hyperparameters.retuned(state.tuning, met, weight) if met else state.tuning,
-            centre=state.position,
+            curvature=curvature,
+            step_size=adapted(state.step_size, self.goal(reading)._replace(gain=gain)),
+            tuning=state.tuning.updated(feedback, weight),
+            geometry=microcanonical.geometry_at(self.target, state.position, curvature.mean),
         )
 
     def _temperatures(self, state: Group) -> np.ndarray:
-        terms = -self.target.dynamics_temperature * (state.position - state.centre) * state.gradient
+        terms = (
+            -self.target.dynamics_temperature
+            * (state.position - state.geometry.centre)
+            * state.gradient
+        )
         sites = self.target.program.latents
         return np.stack([terms[:, site.start : site.stop].mean(axis=1) for site in sites], axis=1)
-
-
-@jit_small("names")
-def _optimise(
-    target: Target, names: tuple[str, ...], position: jax.Array, num_steps: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Adam on the weights, and its largest recent gradient.
-
-    The hyperparameters stay, since their mode lies in a funnel's neck.
-    """
-    adam = optax.adam(_LEARNING_RATE)
-    moves = hyperparameters.others(target, names)
-    gradients = partial(population.for_each, jax.grad(target.log_density))
-
-    def step(number: jax.Array, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        position, moments = carry
-        updates, moments = adam.update(-gradients(position), moments)
-        return position + moves * jnp.minimum(1, 2 - 2 * number / num_steps) * updates, moments
-
-    position, moments = jax.lax.fori_loop(0, num_steps, step, (position, adam.init(position)))
-    return position, jnp.max(jnp.abs(moves * moments[0].mu))

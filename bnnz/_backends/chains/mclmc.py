@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from bnnz._adaptation.step_size import Goal
 from bnnz._backends.base import MODEL_SIZE, Backend, Outcome, Sampler, Traits, given
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.chunks import draw_bytes
 from bnnz._backends.chains.groups import ChainGroups, Group, Reading
-from bnnz._backends.kernels.microcanonical import Trajectory
 from bnnz._core.errors import require_count, require_positive
 from bnnz._core.records import stored_as
 from bnnz._diagnostics.evidence import check_nans
 from bnnz._diagnostics.report import Check
+from bnnz._kernels.microcanonical import Moved
 from bnnz._target.target import Target
 
 _NUM_DRAWS, _THINNING, _NUM_OPTIMIZER_STEPS = 100, 200, 600
@@ -120,17 +121,18 @@ class _Langevin(ChainGroups):
         span = min(_PERSISTENCE, _PERSISTENCE_PER_DIMENSION * self.target.dimension)
         return math.exp(-num_steps / span)
 
-    def judge(self, moved: Trajectory, rng: np.random.Generator) -> Reading:
+    def judge(self, moved: Moved, rng: np.random.Generator) -> Reading:
         # No step, however short, gets below the rounding of the log density.
         size = np.abs(moved.log_density) + len(self.target.x)
         wanted = self.wanted + (_ROUNDING * np.finfo(size.dtype).eps * size) ** 2
         is_stable = moved.energy_variance < _DIVERGENCE * np.maximum(wanted, 1.0)
+        is_stable &= np.isfinite(moved.energy_error)
         excess = np.where(is_stable, moved.energy_variance / wanted, np.inf)
         return Reading(is_stable, ~is_stable, moved.met_nan, excess)
 
-    def log_step_change(self, reading: Reading) -> np.ndarray:
+    def goal(self, reading: Reading) -> Goal:
         """The energy error's variance goes as the sixth power of the step."""
-        return np.clip(-np.log(reading.figure) / 6, -1.0, 1.0)
+        return Goal(np.clip(-np.log(reading.figure) / 6, -1.0, 1.0), 0.0)
 
     def frozen_step(self, step_size: np.ndarray, reading: Reading) -> np.ndarray:
         """On clean data a network's fit goes on sharpening, until its step would be unstable."""

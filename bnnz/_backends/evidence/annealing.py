@@ -1,81 +1,204 @@
-"""Annealed importance sampling along a plan, from the prior to the posterior and back."""
+"""The one annealing loop: weighted particles follow a path of distributions, fixed in advance.
 
+A path may lead from the prior to the posterior, or back, or between any other distributions on one
+space. With resampling the loop is sequential Monte Carlo, and without it annealed importance
+sampling. Either way, exp(log_evidence) is an unbiased estimate of the ratio of the last
+distribution's normalising constant to the first's.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from bnnz._backends.base import Round, Rounds, host_seed
-from bnnz._backends.evidence.pilot import piloted
-from bnnz._backends.evidence.plan import Plan
-from bnnz._backends.kernels import isokinetic, population
-from bnnz._backends.kernels.population import Points
+from bnnz._backends.base import GroupedRound, host_seed
+from bnnz._compile.blocks import join, take
+from bnnz._kernels import isokinetic, population
+from bnnz._kernels.isokinetic import Moved, Tuning
+from bnnz._kernels.population import Points
 from bnnz._target.target import Target
 
+_RESAMPLE_BELOW = 0.5  # of a population's size, in effective particles
 
-class Chains(NamedTuple):
-    """Independent chains. `work` is each one's sum of log-likelihood times rise of beta.
+# Draws from a path's first distribution, and the number of them whose likelihood is NaN.
+Start = Callable[[np.random.Generator], tuple[Points, int]]
 
-    `course` lists the stages still to come. `burn_in` holds the log-likelihoods of reverse chains
-    from their start until they leave the posterior.
+
+class Stage(NamedTuple):
+    """The distribution prior * likelihood^beta of a target, and what is done on reaching it.
+
+    Attributes:
+        tuning: That of the move which follows the reweighting, or None for no move.
+        autocorrelation_time: The moves that it takes here to make an independent weight.
+        is_kept: Whether the moved particles are among the run's draws.
+    """
+
+    target: Target
+    beta: float
+    tuning: Tuning | None = None
+    autocorrelation_time: float = 1.0
+    is_kept: bool = False
+
+
+class Replicate(NamedTuple):
+    """A weighted population at stage number `stage` of its path.
+
+    Attributes:
+        log_weights: Their exponentials sum to 1.
+        log_evidence: The log of the present normalising constant over the first.
+        share_variance: That of the log of the share of the first draws that had any likelihood.
+        first_log_evidence: What log_evidence was at stage 1.
+        variance: That of log_evidence, if the moves mix as they did in the pilot.
+        seen_variance: The same, from how uneven the weights had grown at each resampling.
+        settling: The log-likelihoods before and after each move at beta = 1.
     """
 
     points: Points
-    work: np.ndarray
-    course: np.ndarray
-    reverse: bool
+    log_weights: np.ndarray
+    log_evidence: float
+    num_nans: int
     seed: int
-    burn_in: tuple[np.ndarray, ...] = ()
-    num_nans: int = 0
+    share_variance: float = 0.0
+    stage: int = 0
+    first_log_evidence: float = -math.inf
+    variance: float = 0.0
+    seen_variance: float = 0.0
+    acceptance: tuple[float, ...] = ()
+    jump_distance: tuple[float, ...] = ()
+    settling: tuple[np.ndarray, ...] = ()
+    kept: tuple[Points, ...] = ()
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.exp(self.log_weights)
 
 
-def annealed_both_ways(
-    target: Target, starts: np.ndarray, target_ess: float
-) -> Rounds[list[Chains]]:
-    """A pilot, and then as many chains each way as there are positions to come back from."""
-    knots = yield from piloted(target, None, len(starts))
-    blocks = np.array_split(starts, -(-len(starts) // population.block_size(target)))
-    return (yield Annealing(target, Plan(knots, target_ess), blocks))
+class Annealing(GroupedRound[Replicate]):
+    """One replicate for each of the `starts`. Those of a group move as one array."""
 
+    def __init__(
+        self,
+        path: Sequence[Stage],
+        starts: Sequence[Start],
+        *,
+        span: float,
+        group_size: int = 1,
+        resamples: bool = True,
+    ) -> None:
+        self.path, self.starts, self.resamples = path, starts, resamples
+        self.num_replicates, self.span, self.group_size = len(starts), span, group_size
+        costs = (1 + (stage.tuning.num_steps if stage.tuning else 0) for stage in path[1:])
+        self._work = np.cumsum([0, *costs])
 
-class Annealing(Round[Chains]):
-    """Even replicates run forward from the prior, and odd ones back, each from one of `starts`.
-
-    Both make the same move at each beta. So the mean of exp(work) is Z going forward, and the mean
-    of exp(-work) is 1/Z in reverse.
-    """
-
-    def __init__(self, target: Target, plan: Plan, starts: list[np.ndarray]) -> None:
-        self.target, self.plan, self.starts = target, plan, starts
-        self.num_replicates, last = 2 * len(starts), plan.num_stages
-        self.num_burn_in = max(8, last // 5)
-        forward = np.arange(1, last + 1)
-        self.courses = forward, np.concatenate([np.full(self.num_burn_in, last + 1), forward[::-1]])
-
-    def start(self, replicate: int, key: jax.Array) -> Chains:
-        seed, starts, reverse = host_seed(key), self.starts[replicate // 2], bool(replicate % 2)
-        if reverse:
-            points, _ = isokinetic.stand(self.target, starts, self.plan.knot(0).tuning.whitener)
-            burn_in = (points.log_likelihood,)
-            return Chains(points, np.zeros(len(starts)), self.courses[1], True, seed, burn_in)
-        points, nans = population.draw_prior(self.target, np.random.default_rng(seed), len(starts))
-        return Chains(points, np.zeros(len(starts)), self.courses[0], False, seed, (), nans)
-
-    def advance(self, state: Chains) -> Chains:
-        """Forward, a stage weighs and then moves. In reverse it moves and then weighs."""
-        stage, betas = state.course[0], self.plan.betas
-        rng = np.random.default_rng([state.seed, len(state.course)])
-        burning = stage > self.plan.num_stages
-        beta = 1.0 if burning else betas[stage]
-        moved = isokinetic.move(self.target, rng, state.points, beta, self.plan.knot(stage).tuning)
-        weighed = (moved.points if state.reverse else state.points).log_likelihood
+    def start(self, replicate: int, key: jax.Array) -> Replicate:
+        rng = np.random.default_rng(seed := host_seed(key))
+        points, num_nans = self.starts[replicate](rng)
+        count, found = len(points.position), np.flatnonzero(np.isfinite(points.log_likelihood))
+        state = Replicate(points, equal_log_weights(count), 0.0, num_nans, seed)
+        if not len(found):
+            return state._replace(log_evidence=-math.inf)
+        if not self.resamples:
+            return state
+        share = len(found) / count
         return state._replace(
-            points=moved.points,
-            work=state.work + (0 if burning else (beta - betas[stage - 1]) * weighed.astype(float)),
-            course=state.course[1:],
-            burn_in=(*state.burn_in, weighed) if burning else state.burn_in,
-            num_nans=state.num_nans + moved.num_nans,
+            points=take(points, np.resize(rng.permutation(found), count)),
+            log_evidence=math.log(share),
+            share_variance=(1 / share - 1) / count,
         )
 
-    def progress(self, state: Chains) -> float:
-        return 1 - len(state.course) / len(self.courses[state.reverse])
+    def advance_group(self, states: Sequence[Replicate]) -> list[Replicate]:
+        number = states[0].stage + 1
+        rng, stage = np.random.default_rng([states[0].seed, number]), self.path[number]
+        states = [self._arrived(state, rng) for state in states]
+        if stage.tuning is None:
+            return states
+        points = join([state.points for state in states])
+        moved = isokinetic.move(stage.target, rng, points, stage.beta, stage.tuning)
+        ends = np.cumsum([len(state.log_weights) for state in states])
+        return [
+            _after_move(state, stage, take(moved, slice(end - len(state.log_weights), end)))
+            for state, end in zip(states, ends, strict=True)
+        ]
+
+    def progress(self, state: Replicate) -> float:
+        is_empty = state.log_evidence == -math.inf
+        return 1.0 if is_empty else float(self._work[state.stage] / self._work[-1])
+
+    def _arrived(self, state: Replicate, rng: np.random.Generator) -> Replicate:
+        """Reweighted for the next stage, and resampled if the weights have grown too uneven."""
+        stage = self.path[state.stage + 1]
+        points, log_ratios = _crossed(state.points, self.path[state.stage], stage)
+        log_weights, gain = reweighted(state.log_weights, log_ratios)
+        change = np.sum((np.exp(log_weights) - state.weights) ** 2)
+        state = state._replace(
+            points=points,
+            log_weights=log_weights,
+            log_evidence=state.log_evidence + gain,
+            first_log_evidence=state.first_log_evidence
+            if state.stage
+            else state.log_evidence + gain,
+            variance=state.variance + stage.autocorrelation_time * change,
+            stage=state.stage + 1,
+        )
+        if not (self.resamples and are_uneven(state.weights)):
+            return state
+        count = len(log_weights)
+        return state._replace(
+            points=take(points, population.resample(state.weights, count, rng)),
+            log_weights=equal_log_weights(count),
+            seen_variance=state.seen_variance + unevenness(state.weights),
+        )
+
+
+def equal_log_weights(count: int) -> np.ndarray:
+    """Those of a population that has just been drawn or resampled."""
+    return np.full(count, -math.log(count))
+
+
+def reweighted(log_weights: np.ndarray, log_ratios: np.ndarray) -> tuple[np.ndarray, float]:
+    """The weights times the ratios, normalised, and the log of their sum before that."""
+    largest = log_ratios[log_weights > -np.inf].max()
+    if largest == -np.inf:
+        return log_weights, -math.inf
+    # The ratios can be so large that adding a log weight to them first would round it away.
+    log_weights = log_weights + (log_ratios - largest)
+    total = np.logaddexp.reduce(log_weights)
+    return log_weights - total, float(largest + total)
+
+
+def are_uneven(weights: np.ndarray) -> bool:
+    """Whether it is time to resample."""
+    return bool(1 / (weights @ weights) < _RESAMPLE_BELOW * len(weights) or weights.min() == 0)
+
+
+def unevenness(weights: np.ndarray) -> float:
+    """The variance of the log of a mean weight, from independent particles' shares of it."""
+    return float(len(weights) * (weights @ weights) - 1) / (len(weights) - 1)
+
+
+def _crossed(points: Points, old: Stage, new: Stage) -> tuple[Points, np.ndarray]:
+    """The points under the new stage's target, and the log of its density over the old one's."""
+    before = np.array(points[1:], float)
+    after = before
+    if new.target is not old.target:
+        whitener = new.tuning.whitener if new.tuning else np.ones_like(points.position[0])
+        points, _ = isokinetic.stand(new.target, points.position, whitener)
+        after = np.array(points[1:], float)
+    with np.errstate(invalid="ignore"):
+        prior_change, likelihood_change = after - before
+        log_ratios = prior_change + new.beta * likelihood_change + (new.beta - old.beta) * before[1]
+    return points, np.where(np.isfinite(log_ratios), log_ratios, -np.inf)
+
+
+def _after_move(state: Replicate, stage: Stage, moved: Moved) -> Replicate:
+    settling = (*(state.settling or [state.points.log_likelihood]), moved.points.log_likelihood)
+    return state._replace(
+        points=moved.points,
+        num_nans=state.num_nans + int(moved.met_nan.sum()),
+        acceptance=(*state.acceptance, float(moved.accepted.mean())),
+        jump_distance=(*state.jump_distance, float(moved.jump_distance.mean())),
+        settling=settling if stage.beta == 1 else state.settling,
+        kept=(*state.kept, moved.points) if stage.is_kept else state.kept,
+    )

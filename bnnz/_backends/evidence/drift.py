@@ -12,15 +12,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from bnnz._adaptation.dense import Dense
+from bnnz._adaptation.step_size import for_isokinetic
 from bnnz._backends import requirements
 from bnnz._backends.base import Outcome, Round, Rounds, host_seed
 from bnnz._backends.evidence.basins.account import Basins, Effort
-from bnnz._backends.kernels import isokinetic, population
-from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._backends.kernels.metric import initial_whitener, narrowed_whitener, updated_whitener
-from bnnz._backends.kernels.population import Points
 from bnnz._compile.blocks import join
 from bnnz._diagnostics import mixing
+from bnnz._kernels import isokinetic, population
+from bnnz._kernels.isokinetic import Tuning
+from bnnz._kernels.population import Points
 from bnnz._target.target import Target
 
 _HALF_SIZE = 32
@@ -30,7 +31,7 @@ _LENGTH = 3.0
 
 class _Walkers(NamedTuple):
     halves: tuple[Points, ...]
-    whiteners: tuple[np.ndarray, ...]  # that which each half has learned
+    metrics: tuple[Dense, ...]  # that which each half has learned
     step_size: float
     seed: int
     log_likelihood: tuple[np.ndarray, ...]
@@ -62,31 +63,29 @@ class _Walk(Round[_Walkers]):
 
     def start(self, replicate: int, key: jax.Array) -> _Walkers:
         rng = np.random.default_rng(seed := host_seed(key))
-        halves, whiteners = zip(*(self._new_half(rng) for _ in range(2)), strict=True)
-        return _Walkers(halves, whiteners, 0.2, seed, (join(halves).log_likelihood,))
+        halves, metrics = zip(*(self._new_half(rng) for _ in range(2)), strict=True)
+        return _Walkers(halves, metrics, 0.2, seed, (join(halves).log_likelihood,))
 
-    def _new_half(self, rng: np.random.Generator) -> tuple[Points, np.ndarray]:
+    def _new_half(self, rng: np.random.Generator) -> tuple[Points, Dense]:
         position = self.position[population.resample(self.weights, _HALF_SIZE, rng)]
-        whitener = initial_whitener(position)
-        points, force = isokinetic.stand(self.target, position, whitener)
-        return points, narrowed_whitener(whitener, force)
+        metric = Dense.first(position)
+        points, gradient = isokinetic.stand(self.target, position, metric.whitener)
+        return points, metric.narrowed(gradient)
 
     def advance(self, state: _Walkers) -> _Walkers:
         rng = np.random.default_rng([state.seed, len(state.log_likelihood)])
         num_steps = isokinetic.steps_for(_LENGTH, state.step_size, self.target.dimension)
-        halves, whiteners, accepted = [], [], []
-        for half, own, other in zip(
-            state.halves, state.whiteners, state.whiteners[::-1], strict=True
-        ):
-            tuning = Tuning(other, state.step_size, num_steps)
+        halves, metrics, accepted = [], [], []
+        for half, own, other in zip(state.halves, state.metrics, state.metrics[::-1], strict=True):
+            tuning = Tuning(other.whitener, state.step_size, num_steps)
             moved = isokinetic.move(self.target, rng, half, 1.0, tuning)
             halves.append(moved.points)
-            whiteners.append(updated_whitener(own, moved.force[moved.accepted]))
+            metrics.append(own.updated(moved.gradient[moved.accepted]))
             accepted.append(moved.accepted)
         return state._replace(
             halves=tuple(halves),
-            whiteners=tuple(whiteners),
-            step_size=isokinetic.next_step_size(tuning, np.concatenate(accepted)),
+            metrics=tuple(metrics),
+            step_size=for_isokinetic(tuning, np.concatenate(accepted)),
             log_likelihood=(*state.log_likelihood, join(halves).log_likelihood),
         )
 

@@ -12,14 +12,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from bnnz._adaptation.dense import Dense
+from bnnz._adaptation.diagonal import Diagonal
+from bnnz._adaptation.metric import Metric
+from bnnz._adaptation.step_size import for_isokinetic
 from bnnz._backends.base import Round, Rounds, host_seed
+from bnnz._backends.evidence.annealing import are_uneven, equal_log_weights, reweighted
 from bnnz._backends.evidence.plan import SPREAD, Knot
-from bnnz._backends.kernels import isokinetic, population
-from bnnz._backends.kernels.diagonal import Diagonal, first_diagonal
-from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._backends.kernels.metric import JITTER, initial_whitener, updated_whitener, within_spread
-from bnnz._backends.kernels.population import Points
 from bnnz._compile.blocks import take
+from bnnz._kernels import isokinetic, population
+from bnnz._kernels.isokinetic import Tuning
+from bnnz._kernels.population import JITTER, Points
 from bnnz._target.target import Target
 
 
@@ -57,7 +60,6 @@ _WIDE_CENTRING = 0.75
 _SHORTEST = 2.5  # a whitened length that crosses a standard normal
 _FEWEST_MOVES = 16  # to tune them, however weak the likelihood
 _FIRST_STEP = 0.3  # in whitened units: accepted under most priors, and soon tuned
-_RESAMPLE_BELOW = 0.5  # of an island's size, in effective particles
 _LEAST_RISE = 1e-6  # of beta, so that the run ends even if one particle takes all the weight
 # The autocorrelation time is summed over a window that fades by this factor a move, and so reaches
 # back some 30 moves.
@@ -68,9 +70,8 @@ _LONG_AUTOCORRELATION = 4
 _FROZEN_AUTOCORRELATION = 16
 # The pilot also misses the slow modes of a rough target, which make the time up to so much longer.
 _MOST_HIDDEN = 3
-_DIMENSIONS_PER_STAGE = (
-    400  # a dense metric is large, so one is kept for every D / this many stages
-)
+# A dense metric is large, so the plan keeps one for every D / this many stages.
+_DIMENSIONS_PER_STAGE = 400
 
 
 def for_tempering(target: Target) -> Target:
@@ -90,9 +91,9 @@ def piloted(target: Target, num_leapfrog: int | None, num_draws: int) -> Rounds[
 
 class _State(NamedTuple):
     points: Points
-    weights: np.ndarray  # by island
+    log_weights: np.ndarray  # by island
     history: np.ndarray  # each particle's earlier log-likelihoods, standardised and fading
-    metric: np.ndarray | Diagonal
+    metric: Metric
     step_size: float
     seed: int
     knots: tuple[Knot, ...] = ()
@@ -122,75 +123,71 @@ class Pilot(Round[_State]):
         drawn = points.position
         return _State(
             points=take(points, np.resize(found, count)),
-            weights=np.full(self.islands, 1 / self.islands[1]),
+            log_weights=np.tile(equal_log_weights(self.islands[1]), (self.islands[0], 1)),
             history=np.zeros(count),
-            metric=initial_whitener(drawn)
+            metric=Dense.first(drawn)
             if self.is_dense
-            else first_diagonal(drawn, self.target.site_sizes),
+            else Diagonal.first(drawn, self.target.site_sizes),
             step_size=_FIRST_STEP,
             seed=seed,
         )
 
     def advance(self, state: _State) -> _State:
         rng = np.random.default_rng([state.seed, state.num_moves + 1])
-        metric, (num_islands, size) = state.metric, self.islands
-        whitener = metric.whitener if isinstance(metric, Diagonal) else metric
-        last = state.knots[-1] if state.knots else Knot(0.0, Tuning(whitener, 0, 0), 1.0)
-        log_likelihood = state.points.log_likelihood.astype(np.float64)
-        flat = state.weights.ravel() / num_islands
-        centred = log_likelihood - flat @ log_likelihood
-        if self.is_dense and self.target.dimension > ALWAYS_DENSE:
-            # The islands that shape the metric then sit well above the one that does not, which
-            # would pass for autocorrelation.
-            means = np.sum(state.weights * log_likelihood.reshape(self.islands), axis=1)
-            centred = log_likelihood - np.repeat(means, size)
-        scores = centred / (math.sqrt(flat @ centred**2) or 1.0)
-        latest, before = 1 + 2 * flat @ (state.history * scores), last.autocorrelation_time
+        last = state.knots[-1] if state.knots else None
+        old_beta, before = (last.beta, last.autocorrelation_time) if last else (0.0, 1.0)
+        scores = self._standardised(state)
+        weights = np.exp(state.log_weights).ravel() / self.islands[0]
+        latest = 1 + 2 * weights @ (state.history * scores)
         time = max(1.0, before + self.habits.smoothing * (latest - before))
-        heeded = min(time, _FROZEN_AUTOCORRELATION)
-        spread = SPREAD / (heeded * max(1.0, heeded / _LONG_AUTOCORRELATION) ** 0.5)
-        if isinstance(metric, Diagonal):
-            spread /= min(metric.roughness, _MOST_HIDDEN)
-        rise = increment(log_likelihood, flat, spread, last.beta or 1.0)
-        beta = min(1.0, last.beta + max(rise, _LEAST_RISE * last.beta))
+        log_likelihood = state.points.log_likelihood.astype(np.float64)
+        rise = increment(log_likelihood, weights, _spread(time, state.metric), old_beta or 1.0)
+        beta = min(1.0, old_beta + max(rise, _LEAST_RISE * old_beta))
 
-        by_island = log_likelihood.reshape(self.islands)
-        weights = state.weights * np.exp(
-            (beta - last.beta) * (by_island - by_island.max(1)[:, None])
-        )
-        weights /= weights.sum(axis=1, keepdims=True)
-        rows = np.arange(flat.size).reshape(weights.shape)
-        for island in np.flatnonzero(
-            (np.sum(weights**2, axis=1) > 1 / (_RESAMPLE_BELOW * size)) | (weights.min(1) == 0)
-        ):
-            rows[island] = rows[island][population.resample(weights[island], size, rng)]
-            weights[island] = 1 / size
+        log_weights = np.empty(self.islands)
+        rows = np.arange(weights.size).reshape(self.islands)
+        for island, own in enumerate(rows):
+            log_ratios = (beta - old_beta) * log_likelihood[own]
+            log_weights[island], _ = reweighted(state.log_weights[island], log_ratios)
+            if are_uneven(shares := np.exp(log_weights[island])):
+                rows[island] = own[population.resample(shares, len(own), rng)]
+                log_weights[island] = equal_log_weights(len(own))
         points, history = take((state.points, _FADE * (state.history + scores)), rows.ravel())
 
         length = float(np.clip(self.habits.length_per_move * time, _SHORTEST, self.habits.longest))
         dimension = self.target.dimension
         num_steps = self.num_leapfrog or isokinetic.steps_for(length, state.step_size, dimension)
-        tuning = Tuning(whitener, state.step_size, num_steps, self.habits.jitter)
+        tuning = Tuning(state.metric.whitener, state.step_size, num_steps, self.habits.jitter)
         moved = isokinetic.move(self.target, rng, points, beta, tuning)
-        if isinstance(metric, Diagonal):
-            metric = metric.updated(moved.force[moved.accepted], moved.points.position)
-            judges = moved.accepted
-        else:
-            metric = updated_whitener(metric, moved.force[size:][moved.accepted[size:]])
-            metric = within_spread(metric, moved.points.position[size:])
-            judges = moved.accepted[:size]
-            if state.num_moves % math.ceil(dimension / _DIMENSIONS_PER_STAGE):
-                tuning = tuning._replace(whitener=last.tuning.whitener)
+        num_held_out = self.islands[1] if self.is_dense else 0
+        learned = take(moved, slice(num_held_out, None))
+        metric = state.metric.updated(learned.gradient[learned.accepted])
+        metric = metric.within_spread(learned.points.position)
+        judges = moved.accepted[: num_held_out or None]
+        period = math.ceil(dimension / _DIMENSIONS_PER_STAGE)
+        if self.is_dense and last and state.num_moves % period:
+            tuning = tuning._replace(whitener=last.tuning.whitener)
         return _State(
             points=moved.points,
-            weights=weights,
+            log_weights=log_weights,
             history=history,
             metric=metric,
-            step_size=isokinetic.next_step_size(tuning, judges),
+            step_size=for_isokinetic(tuning, judges),
             seed=state.seed,
             knots=(*(knot for knot in state.knots if knot.beta < 1), Knot(beta, tuning, time)),
             num_moves=state.num_moves + 1,
         )
+
+    def _standardised(self, state: _State) -> np.ndarray:
+        """The particles' log-likelihoods, with a weighted mean of 0 and variance of 1."""
+        log_likelihood = state.points.log_likelihood.astype(np.float64).reshape(self.islands)
+        weights = np.exp(state.log_weights)
+        means = np.sum(weights * log_likelihood, axis=1, keepdims=True)
+        # In many dimensions, the islands that shape a dense metric sit well above the one that does
+        # not, which would pass for autocorrelation.
+        is_apart = self.is_dense and self.target.dimension > ALWAYS_DENSE
+        centred = log_likelihood - (means if is_apart else means.mean())
+        return centred.ravel() / (math.sqrt(np.sum(weights * centred**2) / len(means)) or 1.0)
 
     def progress(self, state: _State) -> float:
         if not state.knots:
@@ -203,7 +200,14 @@ class Pilot(Round[_State]):
         return state.num_moves / max(state.num_moves + to_come, _FEWEST_MOVES)
 
 
-def _dense_would_pay(target: Target, metric: np.ndarray | Diagonal) -> bool:
+def _spread(autocorrelation_time: float, metric: Metric) -> float:
+    """The variance that the next stage may add to a log weight: less where the moves mix slowly."""
+    time = min(autocorrelation_time, _FROZEN_AUTOCORRELATION)
+    hidden = min(metric.roughness, _MOST_HIDDEN) if isinstance(metric, Diagonal) else 1.0
+    return SPREAD / (hidden * time * max(1.0, time / _LONG_AUTOCORRELATION) ** 0.5)
+
+
+def _dense_would_pay(target: Target, metric: Metric) -> bool:
     """Whether it would lengthen the step by more than its products add to a gradient's cost."""
     if not isinstance(metric, Diagonal) or target.dimension > _NEVER_DENSE:
         return False

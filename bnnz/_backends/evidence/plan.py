@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnz._backends.kernels.isokinetic import Tuning
+from bnnz._backends.evidence.annealing import Stage
+from bnnz._kernels.isokinetic import Tuning
+from bnnz._target.target import Target
 
 SPREAD = 0.14  # the variance that a stage of the pilot adds to a particle's log weight
-# The most that a stage of the way back may divide beta by. From 2 on, its weights can have an
+# The most that a stage of reverse annealing may divide beta by. From 2 on, its weights can have an
 # infinite variance.
 _MOST_RATIO = 1.5
 
@@ -30,7 +32,7 @@ class Knot(NamedTuple):
 class Plan:
     """The pilot's stages, divided so that each keeps `target_ess` of the effective sample size.
 
-    A plan for the way back has the same first stage, and divides any later one that is steep.
+    A plan for reverse annealing has the same first stage, and divides any later one that is steep.
     """
 
     def __init__(self, knots: tuple[Knot, ...], target_ess: float, *, back: bool = False) -> None:
@@ -41,20 +43,28 @@ class Plan:
         self.betas = np.array([*even[:2], *_gentle(even[1:])]) if back else even
         self.num_stages = len(self.betas) - 1
         self._places = np.searchsorted(ends[1:], self.betas)
-        steps = np.array([knot.tuning.num_steps for knot in knots])[self._places[1:]]
-        self._steps_by = np.cumsum([0, *steps])
 
-    def share(self, stage: int, total: int) -> float:
-        """Of the steps in `total` stages, which may run past the last, those done by this one."""
-        last, steps = self.num_stages, self.knots[-1].tuning.num_steps
-        done, whole = (
-            self._steps_by[min(n, last)] + max(0, n - last) * steps for n in (stage, total)
-        )
-        return float(done / whole)
+    def forward(self, target: Target) -> list[Stage]:
+        """The path from beta = 0 to the posterior."""
+        later = zip(self.betas[1:], map(self.knot, range(1, len(self.betas))), strict=True)
+        return [Stage(target, 0.0)] + [
+            Stage(target, beta, knot.tuning, knot.autocorrelation_time) for beta, knot in later
+        ]
+
+    def reverse(self, target: Target, to_stage: int, num_burn_in: int = 0) -> list[Stage]:
+        """The path from the posterior back to a stage, with the forward path's moves."""
+        stages = self.forward(target)[to_stage:][::-1]
+        path = [stages[0]] * (2 + num_burn_in)
+        # A step between two stages has the autocorrelation time of the colder one, either way.
+        path += [
+            warmer._replace(autocorrelation_time=colder.autocorrelation_time)
+            for colder, warmer in pairwise(stages)
+        ]
+        return [*path[:-1], path[-1]._replace(tuning=None)]
 
     def knot(self, stage: int) -> Knot:
-        """The knot for the move at `betas[stage]`. After the last stage it is the last."""
-        return self.knots[self._places[min(stage, self.num_stages)]]
+        """The knot for the move at `betas[stage]`."""
+        return self.knots[self._places[stage]]
 
 
 def division(target_ess: float) -> float:

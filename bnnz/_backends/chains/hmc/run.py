@@ -12,16 +12,16 @@ from blackjax.adaptation.mass_matrix import mass_matrix_adaptation
 from blackjax.adaptation.step_size import dual_averaging_adaptation
 from blackjax.adaptation.window_adaptation import build_schedule
 
-from bnnz._backends.base import OneRound, Outcome, given
+from bnnz._backends.base import GroupedRound, OneRound, Outcome, given
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.chunks import gradients_per_call
 from bnnz._backends.chains.schedules import annealed
-from bnnz._backends.kernels import population
-from bnnz._compile.blocks import take
+from bnnz._compile.blocks import side_by_side, take
 from bnnz._compile.cache import jit_once, jit_small
 from bnnz._diagnostics import convergence, thermometers
 from bnnz._diagnostics.evidence import check_nans
 from bnnz._diagnostics.report import Check
+from bnnz._kernels import population
 from bnnz._target import origin
 from bnnz._target.target import Target
 
@@ -65,15 +65,13 @@ class _Chain(NamedTuple):
     draws: tuple[_Draws, ...] = ()
 
 
-class HMCSampler(OneRound[_Chain]):
+class HMCSampler(OneRound[_Chain], GroupedRound[_Chain]):
     settings: Any
 
     def __init__(self, settings: Any, target: Target) -> None:
         self.settings, self.target, self.num_replicates = settings, target, settings.num_chains
-        self.num_warmup, self.num_draws = (
-            settings.num_warmup,
-            settings.num_draws,
-        )
+        self.group_size = population.group_size(target, settings.num_chains, is_ragged=True)
+        self.num_warmup, self.num_draws = settings.num_warmup, settings.num_draws
         self.total = self.num_warmup + self.num_draws
         per_call = gradients_per_call(target, len(target.x))
         self.chunk = int(np.clip(per_call // given(settings.num_leapfrog, 400), 1, 10))
@@ -96,21 +94,24 @@ class HMCSampler(OneRound[_Chain]):
         position = origin.first_position(self.target.for_chain(replicate), start_key)
         return _Chain(_first_walker(self.target, position, key, self.settings.dense_mass))
 
-    def advance(self, state: _Chain) -> _Chain:
-        stop = state.iteration + self.chunk
-        plan = take(self.plan, slice(state.iteration, stop))
+    def advance_group(self, states: Sequence[_Chain]) -> list[_Chain]:
+        stop = states[0].iteration + self.chunk
+        plan = take(self.plan, slice(states[0].iteration, stop))
         acceptance = self.settings.target_acceptance
         if stop <= _HASTE * self.num_warmup:
             acceptance = min(acceptance, _HASTY_ACCEPTANCE)
-        walker, draws = _walk(
+        walked = _walk(
             annealed(self.target, stop / max(1, self.num_annealing)),
-            state.walker,
+            [state.walker for state in states],
             plan,
             acceptance,
             self.settings.num_leapfrog,
         )
-        kept = take(jax.device_get(draws), plan.active & ~plan.tunes_step)
-        return _Chain(walker, stop, (*state.draws, kept))
+        is_kept = plan.active & ~plan.tunes_step
+        return [
+            _Chain(walker, stop, (*state.draws, take(jax.device_get(draws), is_kept)))
+            for state, (walker, draws) in zip(states, walked, strict=True)
+        ]
 
     def progress(self, state: _Chain) -> float:
         return min(1.0, state.iteration / self.total)
@@ -194,6 +195,15 @@ def _leapfrog_to_nan(log_density: Any, kinetic_energy: Any) -> Any:
 
 @jit_small()
 def _walk(
+    target: Target, walkers: list[_Walker], plan: _Plan, acceptance: float, num_leapfrog: int | None
+) -> list[tuple[_Walker, _Draws]]:
+    return side_by_side(
+        lambda walker: _chunk(target, walker, plan, acceptance, num_leapfrog),
+        [(walker,) for walker in walkers],
+    )
+
+
+def _chunk(
     target: Target, walker: _Walker, plan: _Plan, acceptance: float, num_leapfrog: int | None
 ) -> tuple[_Walker, _Draws]:
     """A chunk of iterations. `blackjax.window_adaptation` does the same, but in one long call."""

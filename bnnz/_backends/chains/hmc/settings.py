@@ -4,9 +4,9 @@ import dataclasses
 
 from bnnz._backends.base import MODEL_SIZE, Backend, Sampler, Traits, given
 from bnnz._backends.chains.chunks import draw_bytes
-from bnnz._backends.kernels import hyperparameters
 from bnnz._core.errors import require_count, require_flag, require_fraction
 from bnnz._core.records import stored_as
+from bnnz._kernels import hyperparameters
 from bnnz._target.target import Target
 
 _DENSE_UP_TO = 100

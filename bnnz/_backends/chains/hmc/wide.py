@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from bnnz._adaptation.step_size import Goal
 from bnnz._backends.base import Outcome
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.groups import ChainGroups, Group, Reading
 from bnnz._backends.chains.hmc.run import DIVERGENCE, check_divergences
 from bnnz._backends.chains.schedules import annealed
-from bnnz._backends.kernels.microcanonical import Trajectory
 from bnnz._diagnostics.evidence import check_nans
+from bnnz._kernels.microcanonical import Moved
 from bnnz._target.target import Target
 
 _HASTE = 4  # while the target anneals, trajectories are this many times shorter
@@ -37,15 +38,14 @@ class WideHMC(ChainGroups):
     def target_at(self, iteration: int) -> Target:
         return annealed(self.target, (iteration + 1) / max(1, self.settings._num_annealing))
 
-    def judge(self, moved: Trajectory, rng: np.random.Generator) -> Reading:
-        error = np.where(np.isfinite(moved.energy_error), moved.energy_error, np.inf)
-        acceptance = np.exp(-np.maximum(error, 0))
+    def judge(self, moved: Moved, rng: np.random.Generator) -> Reading:
+        acceptance = np.exp(-np.maximum(moved.energy_error, 0))
         is_kept = rng.random(self.size) < acceptance
-        return Reading(is_kept, error > DIVERGENCE, moved.met_nan, acceptance)
+        return Reading(is_kept, moved.energy_error > DIVERGENCE, moved.met_nan, acceptance)
 
-    def log_step_change(self, reading: Reading) -> np.ndarray:
+    def goal(self, reading: Reading) -> Goal:
         """Slower to grow than to shrink, the more so the higher the target is."""
-        return reading.figure - self.settings.target_acceptance
+        return Goal(reading.figure, self.settings.target_acceptance)
 
     def finish(self, states: Sequence[Group]) -> Outcome:
         positions, table, readings = self.gather(states)

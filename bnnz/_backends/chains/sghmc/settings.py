@@ -6,13 +6,12 @@ import math
 from bnnz._backends.base import MODEL_SIZE, Backend, Traits, given
 from bnnz._backends.chains.chunks import draw_bytes, reading_bytes
 from bnnz._backends.chains.schedules import SCHEDULES
-from bnnz._backends.chains.sghmc.noiseless import NoiselessSampler, probe_size
+from bnnz._backends.chains.sghmc.by_direction import probe_size
 from bnnz._backends.chains.sghmc.run import SGHMCSampler
-from bnnz._backends.chains.sghmc.whitened import WhitenedSampler
-from bnnz._backends.kernels.langevin import INTEGRATORS
 from bnnz._core.dense import Dense
 from bnnz._core.errors import require_choice, require_count, require_fraction, require_positive
 from bnnz._core.records import stored_as
+from bnnz._kernels.langevin import INTEGRATORS
 from bnnz._target import batches
 from bnnz._target.target import Target
 
@@ -129,8 +128,7 @@ class SGHMC(Backend):
             num_burn_in=given(self.num_burn_in, burn_in),
             num_annealing=given(self.num_annealing, math.ceil(annealing * num_cycles)),
         )
-        whitened = WhitenedSampler if is_noisy else NoiselessSampler
-        return (whitened if is_whitened else SGHMCSampler)(settings, target.for_descent())
+        return SGHMCSampler(settings, target.for_descent())
 
     def _is_whitened(self, target: Target, batch_size: int) -> bool:
         """Euler's bias grows with the friction, so is not given more of it unasked."""

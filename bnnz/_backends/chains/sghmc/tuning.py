@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bnnz._backends.kernels.langevin import Phase
-from bnnz._backends.kernels.noise import quick_noise
 from bnnz._compile.cache import jit_loop
+from bnnz._kernels.langevin import Phase
+from bnnz._kernels.noise import quick_noise
 from bnnz._target.batches import on_batch
 from bnnz._target.statistics import as_in_prediction
 from bnnz._target.target import Target, Values
@@ -117,7 +117,7 @@ def slope_and_bend(
 
 
 @jit_loop()
-def weigh(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Phase:
+def renew_masses(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Phase:
     """Renew the masses from the gradients alone, at a quarter of the cost of a `survey`.
 
     Wenzel et al. take them as in prediction. Batch statistics would leave a bias before them with

@@ -14,16 +14,18 @@ import numpy as np
 from scipy import stats
 from scipy.special import logsumexp, softmax
 
+from bnnz._adaptation.dense import Dense
+from bnnz._adaptation.step_size import for_isokinetic
 from bnnz._backends.base import Round, Rounds, host_seed
+from bnnz._backends.evidence.annealing import Replicate, are_uneven
 from bnnz._backends.evidence.basins.search import Settled, climbed, measured
 from bnnz._backends.evidence.pilot import increment
 from bnnz._backends.evidence.plan import SPREAD, Knot, Plan
-from bnnz._backends.evidence.smc.replicates import Replicate, Replicates, Reversed
-from bnnz._backends.kernels import isokinetic, population
-from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._backends.kernels.metric import times, updated_whitener
-from bnnz._backends.kernels.population import Points
+from bnnz._backends.evidence.smc.replicates import forward_replicates, reverse_replicates
 from bnnz._compile.blocks import in_blocks, take
+from bnnz._kernels import isokinetic, population
+from bnnz._kernels.isokinetic import Tuning
+from bnnz._kernels.population import Points, times
 from bnnz._model.execution import Sites
 from bnnz._target.target import Target, Values
 
@@ -100,7 +102,7 @@ class Scout(NamedTuple):
     points: Points
     log_weights: np.ndarray
     seed: int
-    whitener: np.ndarray
+    metric: Dense
     step_size: float = 0.5
     knots: tuple[Knot, ...] = ()
     kept: tuple[np.ndarray, ...] = ()
@@ -120,13 +122,13 @@ class Scouts(Round[Scout]):
 
     def start(self, replicate: int, key: jax.Array) -> Scout:
         rng = np.random.default_rng(seed := host_seed(key))
-        points = _drawn(self.bridges[replicate], rng, _SIZE)
+        points, _ = _drawn(self.bridges[replicate], rng, _SIZE)
         found = np.flatnonzero(np.isfinite(points.log_likelihood))
-        whitener = np.eye(points.position.shape[1], dtype=points.position.dtype)
+        metric = Dense(np.eye(points.position.shape[1], dtype=points.position.dtype))
         if not len(found):
-            return Scout(replicate, points, np.full(_SIZE, -np.inf), seed, whitener)
+            return Scout(replicate, points, np.full(_SIZE, -np.inf), seed, metric)
         log_weights = np.full(_SIZE, math.log(len(found) / _SIZE))
-        return Scout(replicate, take(points, np.resize(found, _SIZE)), log_weights, seed, whitener)
+        return Scout(replicate, take(points, np.resize(found, _SIZE)), log_weights, seed, metric)
 
     def advance(self, state: Scout) -> Scout:
         rng = np.random.default_rng([state.seed, len(state.knots), len(state.kept)])
@@ -138,19 +140,19 @@ class Scouts(Round[Scout]):
         beta = min(1.0, last + rise)
         state = state._replace(log_weights=state.log_weights + (beta - last) * ratios)
         weights = softmax(state.log_weights)
-        if weights @ weights > 2 / _SIZE:
+        if are_uneven(weights):
             points = take(points, population.resample(weights, _SIZE, rng))
             state = state._replace(log_weights=np.full(_SIZE, state.log_mass))
         num_steps = isokinetic.steps_for(_LENGTH, state.step_size, bridge.dimension)
         is_renewed = len(state.knots) % _STAGES_PER_METRIC == 0
-        whitener = state.whitener if is_renewed else state.knots[-1].tuning.whitener
+        whitener = state.metric.whitener if is_renewed else state.knots[-1].tuning.whitener
         tuning = Tuning(whitener, state.step_size, num_steps)
         moved = isokinetic.move(bridge, rng, points, beta, tuning)
         knot = Knot(beta, tuning, _AUTOCORRELATION)
         return state._replace(
             points=moved.points,
-            whitener=updated_whitener(state.whitener, moved.force[moved.accepted]),
-            step_size=isokinetic.next_step_size(tuning, moved.accepted),
+            metric=state.metric.updated(moved.gradient[moved.accepted]),
+            step_size=for_isokinetic(tuning, moved.accepted),
             knots=(*state.knots, knot) if last < 1 else state.knots,
             kept=(*state.kept, moved.points.position) if beta == 1 else (),
         )
@@ -165,20 +167,13 @@ def crossed(
     bridge: Bridge, plan: Plan, count: int
 ) -> Rounds[tuple[list[Replicate], list[Replicate]]]:
     """So many replicates forward, by a fixed plan and so with no bias, and half as many back."""
-    forward = yield _Forward(bridge, plan, [_SIZE] * count)
+    forward = yield forward_replicates(bridge, plan, [_SIZE] * count, 1, _drawn)
     if not any(state.kept for state in forward):
         return forward, []
-    return forward, (yield Reversed(bridge, plan, forward, count // 2, _SIZE))
+    return forward, (yield reverse_replicates(bridge, plan, [_SIZE] * (count // 2), 1, forward))
 
 
-class _Forward(Replicates):
-    span = 0.2
-
-    def drawn(self, rng: np.random.Generator, count: int) -> tuple[Points, int]:
-        return _drawn(self.target, rng, count), 0
-
-
-def _drawn(bridge: Target, rng: np.random.Generator, count: int) -> Points:
+def _drawn(bridge: Target, rng: np.random.Generator, count: int) -> tuple[Points, int]:
     start = stats.multivariate_t(np.zeros(bridge.dimension), df=_FREEDOM)
     scores = start.rvs(count, random_state=rng).astype(jnp.result_type(float))
-    return measured(bridge, scores)[0]
+    return measured(bridge, scores)[0], 0

@@ -1,24 +1,20 @@
 """Climb from many starts, and let the climbers settle into the basins that they reach."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
+from bnnz._adaptation.dense import Dense
+from bnnz._adaptation.metric import robust_widths
+from bnnz._adaptation.step_size import for_isokinetic
 from bnnz._backends.base import Round, Rounds, host_seed
-from bnnz._backends.kernels import isokinetic, population
-from bnnz._backends.kernels.isokinetic import Tuning
-from bnnz._backends.kernels.metric import (
-    initial_whitener,
-    narrowed_whitener,
-    prior_widths,
-    updated_whitener,
-)
-from bnnz._backends.kernels.population import Points
 from bnnz._compile.blocks import join, take
 from bnnz._compile.cache import jit_small
+from bnnz._kernels import dynamics, isokinetic, population
+from bnnz._kernels.isokinetic import Tuning
+from bnnz._kernels.population import Points
 from bnnz._target.target import Target
 
 # Climbers: to see whether there is anything, then to find it all, and those that go on to settle.
@@ -69,11 +65,11 @@ def searched(
     points = take(join([state.ends for state in states]), slice(_NUM_OWN, None))
     best = np.argsort(-_heights(points))[:_NUM_SETTLED]
     blocks = [take(points, rows) for rows in best.reshape(size, -1).T]
-    ends = yield _Settle(target, blocks, narrowed_whitener(initial_whitener(draws[:size]), force))
+    ends = yield _Settle(target, blocks, Dense.first(draws[:size]).narrowed(force))
     return Settled(
         np.concatenate([end.points.position for end in ends]),
         np.concatenate([np.mean(end.log_likelihood[-_NUM_STILL:], axis=0) for end in ends]),
-        np.linalg.norm(ends[0].whitener, axis=0),
+        np.linalg.norm(ends[0].metric.whitener, axis=0),
         states[0].prior_widths,
     )
 
@@ -110,7 +106,7 @@ class _Climb(Round[_Climbers]):
     def start(self, replicate: int, key: jax.Array) -> _Climbers:
         rng = np.random.default_rng(host_seed(key))
         position = population.draw_prior(self.target, rng, _BLOCK)[0].position.copy()
-        widths, is_near = prior_widths(position), np.arange(_BLOCK) % 2 == 1
+        widths, is_near = robust_widths(position), np.arange(_BLOCK) % 2 == 1
         offsets = _NEAR * widths * rng.normal(size=position[is_near].shape)
         position[is_near] = np.median(position, axis=0) + offsets
         if replicate == 0:
@@ -127,26 +123,13 @@ class _Climb(Round[_Climbers]):
 
 @jit_small()
 def _climb(target: Target, position: jax.Array, rates: jax.Array, num_steps: jax.Array) -> Points:
-    adam = optax.scale_by_adam(b2=0.99)
-
-    def measure(row: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        log_prior, log_likelihood = target.densities(row)
-        return log_prior + log_likelihood, (log_prior, log_likelihood)
-
-    def advance(step: jax.Array, carry: tuple) -> tuple:
-        (position, *_), moments = carry
-        force, densities = population.for_each(jax.grad(measure, has_aux=True), position)
-        way, moments = adam.update(jnp.where(jnp.isfinite(force), force, 0), moments)
-        share = jnp.minimum(1, 3 * (1 - (step + 1) / num_steps))
-        return Points(position + share * rates * way, *densities), moments
-
-    first = Points(position, position[:, 0], position[:, 0]), adam.init(position)
-    return jax.lax.fori_loop(0, num_steps, advance, first)[0]
+    differentiate = partial(population.differentiate, target)
+    return dynamics.follow(differentiate, dynamics.adam(rates, num_steps), position, num_steps).end
 
 
 class _Walkers(NamedTuple):
     points: Points
-    whitener: np.ndarray
+    metric: Dense
     step_size: float
     first_beta: float
     seed: int
@@ -158,25 +141,25 @@ class _Settle(Round[_Walkers]):
 
     span = 0.2
 
-    def __init__(self, target: Target, blocks: list[Points], whitener: np.ndarray) -> None:
+    def __init__(self, target: Target, blocks: list[Points], metric: Dense) -> None:
         self.target, self.blocks, self.num_replicates = target, blocks, len(blocks)
-        self.whitener = whitener
+        self.metric = metric
 
     def start(self, replicate: int, key: jax.Array) -> _Walkers:
         beta = _REHEATED[replicate % len(_REHEATED)]
-        return _Walkers(self.blocks[replicate], self.whitener, 0.1, beta, host_seed(key))
+        return _Walkers(self.blocks[replicate], self.metric, 0.1, beta, host_seed(key))
 
     def advance(self, state: _Walkers) -> _Walkers:
         done = len(state.log_likelihood)
         rng = np.random.default_rng([state.seed, done])
         beta = float(np.interp(done, [0, _NUM_COOLING], [state.first_beta, 1]))
         num_steps = isokinetic.steps_for(_LENGTH, state.step_size, self.target.dimension)
-        tuning = Tuning(state.whitener, state.step_size, num_steps, _JITTER)
+        tuning = Tuning(state.metric.whitener, state.step_size, num_steps, _JITTER)
         moved = isokinetic.move(self.target, rng, state.points, beta, tuning)
         return state._replace(
             points=moved.points,
-            whitener=updated_whitener(state.whitener, moved.force[moved.accepted]),
-            step_size=isokinetic.next_step_size(tuning, moved.accepted),
+            metric=state.metric.updated(moved.gradient[moved.accepted]),
+            step_size=for_isokinetic(tuning, moved.accepted),
             log_likelihood=(*state.log_likelihood, moved.points.log_likelihood),
         )
 

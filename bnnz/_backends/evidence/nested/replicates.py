@@ -10,11 +10,11 @@ import numpy as np
 from bnnz._backends.base import Outcome, Round, host_seed
 from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.nested.step import Dead, Live, Moves, batch_size, first_live, iterate
-from bnnz._backends.kernels import population
 from bnnz._compile.blocks import join, take
 from bnnz._diagnostics import evidence, mixing
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
+from bnnz._kernels import population
 from bnnz._target.target import Target, map_points
 
 # Once the live points hold less of the evidence, the moves no longer matter. By then a peak in few

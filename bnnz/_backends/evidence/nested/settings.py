@@ -13,11 +13,11 @@ from bnnz._backends.evidence.drift import with_drift
 from bnnz._backends.evidence.effort import Replicated, require_precision
 from bnnz._backends.evidence.nested.replicates import Replicates, merge
 from bnnz._backends.evidence.nested.step import Moves, batch_size, first_live
-from bnnz._backends.kernels import hyperparameters, population
 from bnnz._compile.options import on_accelerator
 from bnnz._core.errors import require_choice, require_count
 from bnnz._core.records import stored_as
 from bnnz._diagnostics import evidence
+from bnnz._kernels import hyperparameters, population
 from bnnz._target.target import Target
 
 _MIN_LIVE = 4  # in one replicate

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bnnz._backends.kernels import hyperparameters, population, reflective, slicing
-from bnnz._backends.kernels.diagonal import Diagonal, first_diagonal
-from bnnz._backends.kernels.metric import initial_whitener, updated_whitener
-from bnnz._backends.kernels.population import Points
-from bnnz._backends.kernels.reflective import Moved, Slopes
+from bnnz._adaptation import step_size as step_sizes
+from bnnz._adaptation.dense import Dense
+from bnnz._adaptation.diagonal import Diagonal
+from bnnz._adaptation.metric import Metric
+from bnnz._adaptation.scales import ScaleTuning
 from bnnz._compile.blocks import join, take
+from bnnz._kernels import hyperparameters, population, reflective, slicing
+from bnnz._kernels.population import Points
+from bnnz._kernels.reflective import Moved, Slopes
 from bnnz._model.execution import random_words
 from bnnz._target.target import Target
 
@@ -38,7 +41,7 @@ class Live(NamedTuple):
     birth: np.ndarray
     metric: Any
     step_size: float
-    hyperparameter_tuning: hyperparameters.Tuning
+    hyperparameter_tuning: ScaleTuning
 
 
 class Dead(NamedTuple):
@@ -68,8 +71,7 @@ def first_live(target: Target, points: Points, moves: Moves) -> Live:
     slopes, metric = (
         (Slopes(zeros, zeros), _first_metric(target, points)) if moves.gradient else (None, None)
     )
-    size = np.sum(~hyperparameters.others(target, moves.hyperparameters))
-    tuning = hyperparameters.first_shared_tuning(size)
+    tuning = ScaleTuning.first(hyperparameters.mask(target, moves.hyperparameters).sum())
     standing = Live(points, slopes, birth, metric, 0.0, tuning._replace(step_size=np.zeros(())))
     guides, once = slice(batch_size(len(birth))), moves._replace(num_moves=1, num_steps=1)
     moved = _move(target, np.random.default_rng(0), standing, slice(None), guides, -math.inf, once)
@@ -77,10 +79,10 @@ def first_live(target: Target, points: Points, moves: Moves) -> Live:
     return Live(moved.points, moved.slopes, birth, metric, step_size, tuning)
 
 
-def _first_metric(target: Target, points: Points) -> np.ndarray | Diagonal:
+def _first_metric(target: Target, points: Points) -> Metric:
     if target.dimension <= max(_ALWAYS_DENSE, len(target.x)):
-        return initial_whitener(points.position)
-    return first_diagonal(points.position, target.site_sizes)
+        return Dense.first(points.position)
+    return Diagonal.first(points.position, target.site_sizes)
 
 
 def iterate(
@@ -107,28 +109,30 @@ def iterate(
     dead = Dead(live.points.position[dying], levels[:batch], live.birth[dying])
     survivors = take((live.points, live.slopes, live.birth), ranked[batch:])
     born = moved.points, moved.slopes, np.full_like(dead.birth, contour)
-    factor = (slicing if live.slopes is None else reflective).step_factor(moved)
+    if live.slopes is None:
+        step_size = step_sizes.for_slice(live.step_size, moved.acceptance.mean())
+    else:
+        shares = moved.acceptance.mean(), moved.inside.mean()
+        step_size = step_sizes.for_reflective(live.step_size, *shares)
     points, slopes, birth = join([survivors, born])
     tuning = live.hyperparameter_tuning
-    if moved.met is not None:
-        typical = np.quantile(np.abs(moved.met.gradient), _ONE_SD, axis=0)
-        met = hyperparameters.Met(moved.met.acceptance.mean(), typical)
-        tuning = hyperparameters.retuned(tuning, met, _SMOOTHING)
-    return Live(points, slopes, birth, live.metric, live.step_size * factor, tuning), dead, moved
+    if moved.feedback is not None:
+        typical = np.quantile(np.abs(moved.feedback.gradient), _ONE_SD, axis=0)
+        feedback = hyperparameters.Feedback(moved.feedback.acceptance.mean(), typical)
+        tuning = tuning.updated(feedback, _SMOOTHING)
+    return Live(points, slopes, birth, live.metric, step_size, tuning), dead, moved
 
 
-def _learned(live: Live, dying: np.ndarray, rise: float) -> np.ndarray | Diagonal:
+def _learned(live: Live, dying: np.ndarray, rise: float) -> Metric:
     """The metric after these points, if so much more log-likelihood would halve the prior mass.
 
     The contour then acts on them much as likelihood^beta would.
     """
     slopes = take(live.slopes, dying)
     with np.errstate(all="ignore"):
-        pull = math.log(2) / rise * slopes.likelihood
-        if not isinstance(live.metric, Diagonal):
-            return updated_whitener(live.metric, slopes.prior, pull)
-        pull[::2] *= -1  # so that the two forces add in square, as they do in the dense metric
-        return live.metric.updated(slopes.prior + pull, live.points.position[dying])
+        metric = live.metric.updated(slopes.prior, math.log(2) / rise * slopes.likelihood)
+    is_diagonal = isinstance(metric, Diagonal)  # too few points may die to narrow a dense one by
+    return metric.within_spread(live.points.position[dying]) if is_diagonal else metric
 
 
 def _move(
@@ -140,8 +144,8 @@ def _move(
     contour: float,
     moves: Moves,
 ) -> Moved:
-    whitener = live.metric.whitener if isinstance(live.metric, Diagonal) else live.metric
-    steps = hyperparameters.steps(live.hyperparameter_tuning).astype(live.points.position.dtype)
+    whitener = live.metric and live.metric.whitener
+    steps = live.hyperparameter_tuning.steps.astype(live.points.position.dtype)
 
     def block(rows: tuple[jax.Array, tuple[Points, Slopes]]) -> Moved:
         words, start = rows

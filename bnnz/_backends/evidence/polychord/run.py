@@ -24,13 +24,13 @@ from bnnz._backends.base import Backend, Outcome, Round, Rounds, Sampler, Traits
 from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
 from bnnz._backends.evidence.polychord import child, resume
-from bnnz._backends.kernels import population
 from bnnz._compile.options import PLAIN_OPTIONS
 from bnnz._core.child import child_environment
 from bnnz._core.errors import SamplingError, needing_extra, require_count, require_flag
 from bnnz._core.records import stored_as
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
+from bnnz._kernels import population
 from bnnz._target.target import Target, Values, map_points, positions_of
 
 _NUM_LIVE = 1000

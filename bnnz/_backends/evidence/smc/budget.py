@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bnnz._backends.evidence.plan import SPREAD, Knot, division, ess_for
-from bnnz._backends.kernels import population
 from bnnz._compile.options import on_accelerator
+from bnnz._kernels import population
 from bnnz._target.target import Target
 
 FEWEST_PARTICLES, MOST_PARTICLES = 8, 128  # in one replicate: fewer would not vectorise

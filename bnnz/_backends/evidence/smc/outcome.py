@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import softmax
 
 from bnnz._backends.base import Outcome
+from bnnz._backends.evidence.annealing import Replicate, unevenness
 from bnnz._backends.evidence.plan import Plan
-from bnnz._backends.evidence.smc.replicates import Replicate, pooled, unevenness
+from bnnz._backends.evidence.smc.replicates import pooled
 from bnnz._diagnostics import directions, evidence, mixing
 from bnnz._diagnostics.directions import Estimate
 from bnnz._target.target import Target, map_points

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
+from bnnz._backends.evidence.annealing import Annealing, Replicate
 from bnnz._backends.evidence.basins.account import Basins, Effort
 from bnnz._backends.evidence.effort import Replicated, require_precision
 from bnnz._backends.evidence.pilot import for_tempering, piloted
@@ -21,15 +22,14 @@ from bnnz._backends.evidence.smc.budget import (
 from bnnz._backends.evidence.smc.outcome import MIXING_CHECKS, smc_outcome
 from bnnz._backends.evidence.smc.replicates import (
     KEPT_STAGES,
-    Replicate,
-    Replicates,
-    Reversed,
+    forward_replicates,
     pooled,
+    reverse_replicates,
 )
-from bnnz._backends.kernels import population
 from bnnz._compile.blocks import even_size
 from bnnz._core.errors import require_count, require_fraction
 from bnnz._core.records import stored_as
+from bnnz._kernels import population
 from bnnz._target.target import Target
 
 _MOST_DIMENSIONS = 10_000  # the most that has been checked against a known answer
@@ -138,14 +138,21 @@ class _SMCSampler(Replicated):
         """A replicate that finds no likelihood ends at once, and so beats any deadline."""
         return all(state.kept for state in states)
 
-    def replicates(self, plan: Any, first: int, count: int, mixing: float) -> Replicates:
+    def replicates(self, plan: Any, first: int, count: int, mixing: float) -> Annealing:
         total, parts = self.settings.num_particles, self.settings.num_replicates
         counts = [
             population.share_out(total, parts, k % parts) for k in range(first, first + count)
         ]
-        return Replicates(
-            self.target, Plan(plan, _slowed(self.settings.target_ess, mixing)), counts
+        plan = Plan(plan, _slowed(self.settings.target_ess, mixing))
+        return forward_replicates(
+            self.target, plan, counts, self._group_size, population.draw_prior
         )
+
+    @property
+    def _group_size(self) -> int:
+        """That of the reverse replicates, which are fewer. Both then share their compiled code."""
+        total, parts = self.settings.num_particles, self.settings.num_replicates
+        return population.group_size(self.target, math.gcd(parts, parts // 2), total // parts)
 
     def judge(self, plan: Any, states: list[Any], mixing: float) -> Rounds[Outcome]:
         outcome = yield from self._with_reverse(plan, states, mixing)
@@ -167,7 +174,9 @@ class _SMCSampler(Replicated):
         # Each that goes back is one block of the moves, whose code is compiled already.
         size = even_size(counts[0], population.block_size(self.target))
         if more := max(2, len(states) // 2, sum(counts) // 4 // size) - len(reverse):
-            reverse += yield Reversed(self.target, plan, states, more, size)
+            reverse += yield reverse_replicates(
+                self.target, plan, [size] * more, self._group_size, states
+            )
         tuned = {
             "num_particles": sum(counts),
             "num_replicates": len(states),

@@ -7,15 +7,18 @@ unit momentum in every call, so that at its defaults a standard normal comes out
 variance at T = 1, 0.1 and 0.01, and it returns no momentum for a thermometer to read.
 """
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._backends.kernels.noise import quick_noise
-from bnnz._compile.blocks import take
+from bnnz._compile.blocks import side_by_side, take
 from bnnz._compile.cache import jit_loop
+from bnnz._compile.options import on_accelerator
+from bnnz._kernels.noise import quick_noise
 from bnnz._target.batches import on_batch
 from bnnz._target.rows import score_in_blocks
 from bnnz._target.target import Target, Values
@@ -45,6 +48,20 @@ class Steps(NamedTuple):
     rows: jax.Array | None
 
 
+class Stretch(NamedTuple):
+    """The first `count` of the steps, or all, from a phase.
+
+    Attributes:
+        temperatures: Those of the likelihood and of the prior.
+    """
+
+    phase: Phase
+    steps: Steps
+    count: Any
+    step_size: Any
+    temperatures: tuple[Any, Any]
+
+
 def step_size(integrator: str, learning_rate: float, decay: float, num_rows: int) -> float:
     """The time step at which the dynamics at T = 0 equal SGD with momentum on U / N."""
     return (learning_rate / num_rows * (1 if integrator == "euler" else 2 / (1 + decay))) ** 0.5
@@ -61,31 +78,45 @@ def kinetic_temperatures(target: Target, phase: Phase) -> jax.Array:
     return jnp.stack([jnp.mean(phase.momentum[n] ** 2) / phase.mass[n] for n in names])
 
 
-def simulate_unwatched(target: Target, phase: Phase, steps: Steps, count: int, *rest: Any) -> Phase:
-    """`simulate`, in loops of a fixed length, which a GPU runs without asking the host to go on.
+def simulate_each(target: Target, stretches: Sequence[Stretch], *scheme: Any) -> list[Phase]:
+    """Where each chain's stretch ends. The scheme is the last three arguments of `simulate`.
 
-    Steps with a factor of zero, which change nothing, fill the last.
+    A GPU runs a loop of fixed length without asking the host whether to go on. So it gets such
+    loops, and steps with a factor of zero, which change nothing, fill a chain's last ones.
     """
-    for first in range(0, count, _FIXED_LENGTH):
-        places = first + np.arange(_FIXED_LENGTH)
-        some = take(steps, np.minimum(places, count - 1))
-        some = some._replace(factor=some.factor * (places < count))
-        phase = simulate(target, phase, some, None, *rest)
-    return phase
+    if not on_accelerator():
+        return simulate(target, stretches, *scheme)
+    phases = [stretch.phase for stretch in stretches]
+    for first in range(0, max(stretch.count for stretch in stretches), _FIXED_LENGTH):
+        places, parts = first + np.arange(_FIXED_LENGTH), []
+        for stretch, phase in zip(stretches, phases, strict=True):
+            steps = take(stretch.steps, np.minimum(places, stretch.count - 1))
+            steps = steps._replace(factor=steps.factor * (places < stretch.count))
+            parts.append(stretch._replace(phase=phase, steps=steps, count=None))
+        phases = simulate(target, parts, *scheme)
+    return phases
 
 
 @jit_loop("integrator", "block_size")
 def simulate(
     target: Target,
-    phase: Phase,
-    steps: Steps,
-    count: int | None,
-    step: float,
+    stretches: Sequence[Stretch],
     decay: float,
     integrator: str,
     block_size: int | None,
+) -> list[Phase]:
+    """The chains' stretches, on one array axis. A factor scales time, at a fixed friction."""
+    return side_by_side(
+        lambda stretch: _simulate(target, stretch, decay, integrator, block_size),
+        [(stretch,) for stretch in stretches],
+    )
+
+
+def _simulate(
+    target: Target, stretch: Stretch, decay: float, integrator: str, block_size: int | None
 ) -> Phase:
-    """Take the first `count` of `steps`, or all. The factor scales time, at a fixed friction."""
+    phase, steps, count, step, (likelihood, prior) = stretch
+    target = dataclasses.replace(target, likelihood_temperature=likelihood, prior_temperature=prior)
 
     def advance(i: jax.Array, moving: tuple[Values, Values]) -> tuple[Values, Values]:
         factor, temperature = steps.factor[i], steps.temperature[i]

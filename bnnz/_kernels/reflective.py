@@ -10,24 +10,17 @@ is, so no contour hinders them.
 BlackJAX has no such move. Its slice move is compared with this one in benchmarks/evidence.py.
 """
 
-import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.kernels import hyperparameters
-from bnnz._backends.kernels.metric import JITTER, times
-from bnnz._backends.kernels.population import Points, for_each, meets_nan, select
 from bnnz._compile.cache import jit_small
+from bnnz._kernels import hyperparameters
+from bnnz._kernels.dynamics import SPARE
+from bnnz._kernels.population import JITTER, Points, for_each, meets_nan, select, times
 from bnnz._model.execution import as_key
 from bnnz._target.target import Target
-
-_ACCEPTANCE = 0.45
-# A huge step bounces straight back to its own contour, and is accepted though it explores
-# nothing. Half of such steps land inside, so more than half are required to.
-_INSIDE = 0.6
 
 
 class Slopes(NamedTuple):
@@ -45,7 +38,7 @@ class Moved(NamedTuple):
         inside: The share of evaluations that fell inside the contour.
         jump_distance: The mean squared distance from the start, as a share of what independent
             draws would make it.
-        met: What the last move of the hyperparameters found, if they have one.
+        feedback: What the last move of the hyperparameters found, if they have one.
     """
 
     points: Points
@@ -54,12 +47,7 @@ class Moved(NamedTuple):
     inside: Any
     jump_distance: Any
     num_nans: Any
-    met: hyperparameters.Met | None = None
-
-
-def step_factor(moved: Moved) -> float:
-    """By how much to change the step size after these moves."""
-    return math.exp(min(moved.acceptance.mean() - _ACCEPTANCE, 2 * (moved.inside.mean() - _INSIDE)))
+    feedback: hyperparameters.Feedback | None = None
 
 
 @jit_small("names")
@@ -83,21 +71,23 @@ def reflective_moves(
 
     def rescale(before: tuple[Points, Slopes], noise: jax.Array) -> tuple:
         step = hyperparameter_steps * jnp.exp(JITTER * noise[:, :1])
-        drawn = hyperparameters.Draw(step, noise[:, 3:], _exponential(noise))
-        position, met = jax.vmap(partial(hyperparameters.given_weights, target, names))(
-            before[0].position, drawn
+        velocity = noise[:, 3:-SPARE] / jnp.linalg.norm(noise[:, 3:], axis=1, keepdims=True)
+        position, feedback = hyperparameters.given_weights(
+            target, names, before[0].position, velocity, step, _exponential(noise)
         )
         after = _differentiate(target, position)
-        return select(after[0].log_likelihood > contour, after, before), met  # but for rounding
+        return select(
+            after[0].log_likelihood > contour, after, before
+        ), feedback  # but for rounding
 
     def move(index: jax.Array, carry: tuple) -> tuple:
-        (origin, slopes), moved_by, accepted, num_inside, num_nans, met = carry
+        (origin, slopes), moved_by, accepted, num_inside, num_nans, feedback = carry
         # One draw serves all, behind a barrier, since XLA compiles a generator for every use.
-        shape = count, dimension + 3 + (size + 3 if names else 0)
+        shape = count, dimension + 3 + (size + 3 + SPARE if names else 0)
         noise = jax.random.normal(jax.random.fold_in(as_key(words[0]), index), shape)
         noise, spare = jnp.split(jax.lax.optimization_barrier(noise), [dimension + 3], axis=1)
         if names:
-            (origin, slopes), met = rescale((origin, slopes), spare)
+            (origin, slopes), feedback = rescale((origin, slopes), spare)
         initial, step = noise[:, 3:], step_size * jnp.exp(JITTER * noise[:, :1])
 
         def leapfrog(_: jax.Array, carry: tuple) -> tuple:
@@ -132,17 +122,17 @@ def reflective_moves(
             accepted + accept,
             num_inside,
             num_nans + meets_nan(end[0], origin),
-            met,
+            feedback,
         )
 
     zeros = jnp.zeros(count)
-    met = hyperparameters.Met(zeros, jnp.zeros((count, size))) if names else None
-    (points, slopes), moved_by, accepted, num_inside, num_nans, met = jax.lax.fori_loop(
-        0, num_moves, move, (start, jnp.zeros((count, dimension)), zeros, zeros, zeros, met)
+    feedback = hyperparameters.Feedback(zeros, jnp.zeros((count, size))) if names else None
+    (points, slopes), moved_by, accepted, num_inside, num_nans, feedback = jax.lax.fori_loop(
+        0, num_moves, move, (start, jnp.zeros((count, dimension)), zeros, zeros, zeros, feedback)
     )
     jump_distance = jnp.mean(moved_by**2, axis=1) / 2
     inside = num_inside / (num_moves * num_steps)
-    return Moved(points, slopes, accepted / num_moves, inside, jump_distance, num_nans, met)
+    return Moved(points, slopes, accepted / num_moves, inside, jump_distance, num_nans, feedback)
 
 
 def _exponential(noise: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bnnz._compile import blocks
@@ -19,7 +20,9 @@ from bnnz._model.execution import as_key, random_words
 from bnnz._target.origin import prior_position
 from bnnz._target.target import Target
 
+JITTER = 0.3  # the sd of a log step size: it breaks resonances, and frees points in narrow places
 IMPLAUSIBLE = 30  # nats of the prior, below a trajectory's start
+_GROUP_WORK = 2**20  # weights times rows: beyond this, points gain nothing from sharing operations
 _DEVICE_VALUES = 2**27  # in one block's forward pass on an accelerator: 0.5 GB, if none were fused
 
 
@@ -41,6 +44,21 @@ def block_size(target: Target) -> int:
     if on_accelerator():
         return int(np.clip(_DEVICE_VALUES // (len(target.x) * target.program.footprint), 8, 4096))
     return int(np.clip(2**18 // len(target.x), 8, 64))
+
+
+def group_size(target: Target, count: int, points_each: int = 1, is_ragged: bool = False) -> int:
+    """How many of `count` replicates to hold on one array axis. Threads share out the groups.
+
+    An accelerator takes all that fit. A CPU takes as many as gain from sharing their operations,
+    in two groups or more. There, replicates whose loops differ in length run apart, since each
+    would wait for the longest. The number of cores plays no part, so it cannot change a result.
+    """
+    rows, most = len(target.x), block_size(target) // points_each
+    if target.program.is_heavy(rows) or (is_ragged and not on_accelerator()):
+        return 1
+    if not on_accelerator():
+        most = min(most, count // 2, _GROUP_WORK // (target.dimension * rows * points_each))
+    return max(size for size in range(1, max(1, most) + 1) if count % size == 0)
 
 
 def block_bytes(target: Target) -> float:
@@ -65,6 +83,27 @@ def for_each(function: Callable[[jax.Array], Any], position: jax.Array) -> Any:
 def evaluate(target: Target, position: jax.Array) -> Points:
     """The log densities at each row of `position`, in compiled code."""
     return Points(position, *for_each(target.densities, position))
+
+
+def differentiate(target: Target, position: jax.Array, beta: Any = 1.0) -> tuple[Points, jax.Array]:
+    """As `evaluate`, and the gradient of the log of prior * likelihood^beta."""
+
+    def log_density(row: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        log_prior, log_likelihood = target.densities(row)
+        return log_prior + beta * log_likelihood, (log_prior, log_likelihood)
+
+    gradient, densities = for_each(jax.grad(log_density, has_aux=True), position)
+    return Points(position, *densities), gradient
+
+
+def times(rows: jax.Array, whitener: jax.Array) -> jax.Array:
+    """The product with a matrix, or with the diagonal of one.
+
+    It has full precision: at a GPU's default, a move reverses to only three digits.
+    """
+    if whitener.ndim == 1:
+        return rows * whitener
+    return jnp.matmul(rows, whitener, precision="highest")
 
 
 def select(mask: Any, chosen: Any, other: Any) -> Any:

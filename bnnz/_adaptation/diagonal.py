@@ -11,17 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnnz._backends.kernels import metric
+from bnnz._adaptation.metric import LEAST_MOMENT, robust_widths, without_outliers
 
 # A batch of n gradients is trusted by n / (n + lag), for a site's scale and for an axis's share.
 _SITE_LAG, _AXIS_LAG = 48, 1000
-_LEAST_MOMENT = 0.25  # one flat spot can then no more than double a scale
 _SMOOTHING = 0.1  # the weight of one batch in the running means
 _MOST_WIDTH = 2  # times the points' sd, which a few dozen of them give only roughly
 
 
 class Diagonal(NamedTuple):
-    """What the gradients have shown so far.
+    """A `Metric` that scales each coordinate.
 
     Attributes:
         widths: Those under which each coordinate's gradient has unit variance.
@@ -35,6 +34,12 @@ class Diagonal(NamedTuple):
     fluctuation: np.ndarray
     shared: float = 1.0
 
+    @classmethod
+    def first(cls, position: np.ndarray, sizes: np.ndarray) -> "Diagonal":
+        """From the spread of these points, for sites of these sizes."""
+        sizes = sizes[sizes > 0]
+        return cls(robust_widths(position), sizes, 2 / sizes)
+
     @property
     def whitener(self) -> np.ndarray:
         freedom = np.clip(2 / self.fluctuation, 1, self.sizes)
@@ -47,10 +52,12 @@ class Diagonal(NamedTuple):
         own = np.average(self.sizes * self.fluctuation / 2, weights=self.sizes)
         return max(1.0, float(own) / max(1.0, self.shared)) ** 0.5
 
-    def updated(self, force: np.ndarray, position: np.ndarray) -> "Diagonal":
-        """After a batch of gradients, from a population at these positions."""
+    def updated(self, *gradients: np.ndarray) -> "Diagonal":
+        """A second term changes sign from row to row, so that the two add in square."""
+        signs = np.resize([-1.0, 1.0], (len(gradients[0]), 1))
         with np.errstate(all="ignore"):
-            whitened = metric.without_outliers(force.astype(float) * self.widths)
+            total = gradients[0].astype(float) + signs * sum(gradients[1:])
+            whitened = without_outliers(total * self.widths)
         if (count := len(whitened)) < 2:
             return self
         squares = whitened**2
@@ -58,10 +65,9 @@ class Diagonal(NamedTuple):
         levels = by_site.mean(axis=0) + np.finfo(float).tiny
         shares = squares.mean(axis=0) / np.repeat(levels, self.sizes)
         moments = np.repeat(
-            np.maximum(levels, _LEAST_MOMENT) ** (count / (count + _SITE_LAG)), self.sizes
+            np.maximum(levels, LEAST_MOMENT) ** (count / (count + _SITE_LAG)), self.sizes
         ) * (1 + count / (count + _AXIS_LAG) * (shares - 1))
-        widths, spread = self.widths * moments**-0.5, position.std(axis=0)
-        widths = np.where(spread > 0, np.minimum(widths, _MOST_WIDTH * spread), widths)
+        widths = self.widths * moments**-0.5
 
         directions = whitened / np.linalg.norm(whitened, axis=1, keepdims=True)
         overlap = (np.sum((directions @ directions.T) ** 2) - count) / (count * (count - 1))
@@ -73,8 +79,8 @@ class Diagonal(NamedTuple):
             self.shared + _SMOOTHING * (len(widths) * float(overlap) - self.shared),
         )
 
-
-def first_diagonal(position: np.ndarray, sizes: np.ndarray) -> Diagonal:
-    """From draws of the prior, for sites of these sizes."""
-    sizes = sizes[sizes > 0]
-    return Diagonal(metric.prior_widths(position), sizes, 2 / sizes)
+    def within_spread(self, position: np.ndarray) -> "Diagonal":
+        """In every coordinate."""
+        spread = position.std(axis=0)
+        widths = np.where(spread > 0, np.minimum(self.widths, _MOST_WIDTH * spread), self.widths)
+        return self._replace(widths=widths.astype(self.widths.dtype))

@@ -5,19 +5,17 @@ section 4). Every chain begins its next move as soon as it has ended one. A batc
 slice moves instead waits for its slowest chain in every move.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from bnnz._backends.kernels.population import Points, evaluate, meets_nan, select
-from bnnz._backends.kernels.reflective import Moved
 from bnnz._compile.cache import jit_small
+from bnnz._kernels.population import Points, evaluate, meets_nan, select
+from bnnz._kernels.reflective import Moved
 from bnnz._model.execution import as_key
 from bnnz._target.target import Target
 
-_ACCEPTANCE = 0.3  # of single evaluations
 _PATIENCE = 30  # evaluations per move, after which a chain is left where it is
 
 
@@ -26,11 +24,6 @@ class _Slice(NamedTuple):
     level: jax.Array
     lower: jax.Array
     upper: jax.Array
-
-
-def step_factor(moved: Moved) -> float:
-    """By how much to change the width after these moves."""
-    return math.exp(2 * (moved.acceptance.mean() - _ACCEPTANCE))
 
 
 @jit_small()

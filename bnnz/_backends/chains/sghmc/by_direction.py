@@ -1,0 +1,190 @@
+"""SGHMC's preconditioner for a dense network: a mass for each direction of each layer's inputs.
+
+Minibatch noise is what limits such a chain's step, and most of it lies in the few directions along
+which a layer's inputs vary most. With those made heavy, the rest move tens of times as fast. Masses
+by output would go stale, and the chain diverge, whenever a dead unit revived.
+
+With all the rows in each step, curvature alone limits the step, and small batches serve only to
+find the directions. Such a chain needs little friction, so a cold one is no slower than a warm one.
+"""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import stats
+
+from bnnz._backends.chains.schedules import Cycles
+from bnnz._backends.chains.sghmc import directions, kinks, tuning
+from bnnz._backends.chains.sghmc.preconditioner import Chain, Preconditioner
+from bnnz._compile.options import on_accelerator
+from bnnz._kernels import hyperparameters
+from bnnz._kernels.langevin import Phase, kinetic_temperatures
+from bnnz._target.target import Target, Values
+
+# Of the temperature, at the full step. An epoch's batches have noises that sum to zero, so the
+# positions, which take an epoch or more to relax, are heated far less than the momenta.
+_MOST_HEATING = 0.2
+# Of the temperature too. Where a network fits nearly every row, one bad row can start a burst that
+# feeds itself. It is over before the next draw, so the kinetic thermometer would not show it.
+_BURST = 0.6
+_FALSE_BURST = 1e-8  # the chance, in a stretch, of the heat that is allowed a small model besides
+_COOLING = 0.75  # of the burn-in, over which the heat that is borne falls to the target's
+
+# The rest are for steps on all the rows.
+_PROBE_ROWS = 1024
+# A block of rows this small stays in a core's cache from the forward pass to the backward one.
+# Fewer rows would make slow matrix products, and a few blocks fit in the shared cache together.
+_CACHED_VALUES, _LEAST_BLOCK, _FEW_BLOCKS = 2**18, 256, 32
+_EXACT_TURN = 0.85  # a ReLU network's curvature wanders: at 1.2 its chains often heat or diverge
+# Of its tensor's mean curvature. The prior's is at most that, so its ratio to a mass stays within
+# the hundreds that the stiffest direction has anyway.
+_LEAST_MASS = 0.01
+
+
+def probe_size(num_rows: int) -> int:
+    """The rows in each of the batches that find the directions, if the steps take all the rows."""
+    return min(_PROBE_ROWS, num_rows // 2)
+
+
+class ByDirection(Preconditioner):
+    """It chooses the step too, and freezes it with the masses when the burn-in ends."""
+
+    least_wait = 500
+    most_chunk = 100  # a burst shows only at the end of one
+    when_given = " with preconditioner='directions'"
+
+    def __init__(self, settings: Any, target: Target, cycles: Cycles) -> None:
+        super().__init__(settings, target, cycles)
+        self.scales = hyperparameters.find(target)
+        self.is_noisy = settings.batch_size < target.num_rows
+        self.probe_size = settings.batch_size if self.is_noisy else probe_size(target.num_rows)
+        size = max(_LEAST_BLOCK, _CACHED_VALUES // target.program.footprint)
+        is_cut = not (self.is_noisy or on_accelerator() or target.program.is_random)
+        if is_cut and target.num_rows > _FEW_BLOCKS * size:
+            self.block_size = size
+        # A survey then costs thirty steps, and a chain that is given a start has already descended.
+        if target.start and not self.is_noisy:
+            self.first_wait = self.least_wait
+
+    def tunes_step(self, state: Chain) -> bool:
+        """A given learning rate is only a ceiling, once the chain has arrived."""
+        return True
+
+    def first_shapes(self, position: Values) -> Values:
+        return {
+            name: np.eye(part.shape[1], dtype=part.dtype)  # type: ignore[misc]
+            for name, part in position.items()
+            if directions.has_directions(part.shape, self.probe_size)
+        }
+
+    def step_of_unit_rate(self, phase: Phase) -> float:
+        """A rate is that of the heaviest direction, so that it is safe with scalar masses too."""
+        least = {n: np.linalg.eigvalsh(shape)[0] for n, shape in (phase.shapes or {}).items()}
+        masses = (float(mass / least.get(name, 1) ** 2) for name, mass in phase.mass.items())
+        return self.unit_step * math.sqrt(max(masses))
+
+    def is_calm(self, state: Chain, phase: Phase) -> bool:
+        """The first descent heats a chain too, and does no harm, however long it lasts."""
+        dimension = self.target.dimension
+        by_chance = stats.chi2.isf(_FALSE_BURST, dimension) / dimension
+        most = self.target.dynamics_temperature * by_chance + _BURST * self._bearable(state.step)
+        is_early = 4 * state.step < self.cycles.first_sampling_step
+        return is_early or self._kinetic(phase) < most or self._kinetic(state.phase) > most
+
+    def surveyed(self, state: Chain, target: Target) -> Chain:
+        phase, curvature = self._measured(state, target)
+        if phase is None or not math.isfinite(curvature):
+            return state._replace(step_size=min(state.step_size, self.unit_step))
+        step = state.caution * self._turn(state) / max(1.0, curvature) ** 0.5
+        if (rate := self.settings.learning_rate) is not None and not self._is_arriving(state):
+            step = min(step, self.step_of_unit_rate(phase) * math.sqrt(rate))
+        if not (self.is_noisy or state.step):
+            phase = _with_thermal_momentum(phase, target.dynamics_temperature, state.seed)
+        return self.with_step(state._replace(phase=phase), step)
+
+    def _measured(self, state: Chain, target: Target) -> tuple[Phase | None, float]:
+        """The chain's phase under new masses, and the greatest curvature over those masses."""
+        words, rows = state.randomness(1, tuning.NUM_PROBES, self.probe_size, target.num_rows)
+        position = state.phase.position
+
+        def on_batch(batch: Any, own_words: Any, direction: Values) -> tuple[Values, Values]:
+            found = directions.slope_and_bend(target, position, direction, batch, own_words)
+            return jax.device_get(found)
+
+        def hessian(direction: Values) -> Values:
+            return on_batch(rows[0] if self.is_noisy else None, words[0], direction)[1]
+
+        def rule(name: str, curvature: float, noise: float) -> tuple[float, float]:
+            least, gain = if_smooth(name, curvature, noise)
+            return least + slowing**2 * kinks.crowded(kinked[name], curvature), gain
+
+        if_smooth = self._noisy_masses(state) if self.is_noisy else _noiseless_masses
+        kinked = kinks.curvatures(target, position)
+        slowing = self._turn(state) / kinks.longest_turn(self.decay)
+        rng = np.random.default_rng(words[0])
+        phase = directions.with_masses_by_direction(
+            state.phase,
+            lambda index, direction: on_batch(rows[index], words[index], direction),
+            rng,
+            rule,
+            self.probe_size,
+            self.scales,
+        )
+        if phase is None:
+            return None, math.nan
+        return phase, directions.greatest_curvature(phase, hessian, rng)
+
+    def _turn(self, state: Chain) -> float:
+        """The radians that the fastest oscillation turns in a step.
+
+        On all the rows, a longer step is exact only under BAOAB, and would resonate with a cosine's
+        restarts. A new chain takes a shorter one, since if it overheats it saturates its units.
+        """
+        if self.is_noisy:
+            return tuning.TURN
+        if not self.target.start and self._is_arriving(state):
+            return tuning.TURN / 2
+        is_exact = (self.settings.integrator, self.settings.schedule) == ("baoab", "constant")
+        return _EXACT_TURN if is_exact else tuning.TURN
+
+    def _is_arriving(self, state: Chain) -> bool:
+        return state.step < _COOLING * self.cycles.first_sampling_step
+
+    def _noisy_masses(self, state: Chain) -> directions.MassRule:
+        """The tensor's mean curvature, and what the noise needs, as in `tuning.cool_step`."""
+        heat = tuning.unreadable_heat(np.array(list(self.sizes.values())))
+        heat = np.minimum(_MOST_HEATING, heat / self.cycles.heat_at_draw(self.decay))
+        bearable = self._bearable(state.step)
+        if self._is_arriving(state):
+            # A chain that is still falling bears a share of its speed, or else it would crawl.
+            bearable = max(bearable, self._kinetic(state.phase) - bearable)
+        gains = tuning.TURN**2 / (heat * bearable * (1 - self.decay**2))
+        by_name = dict(zip(self.sizes, gains.tolist(), strict=True))
+        return lambda name, curvature, _: (curvature, by_name[name])
+
+    def _bearable(self, step: int) -> float:
+        """The temperature of which the heat is a share. A new cold chain first travels warm."""
+        share = min(1.0, step / (_COOLING * self.cycles.first_sampling_step))
+        return self.target.dynamics_temperature ** (1 if self.target.start else share)
+
+    def _kinetic(self, phase: Phase) -> float:
+        readings = kinetic_temperatures(self.target, phase)
+        return float(np.average(readings, weights=list(self.sizes.values())))
+
+
+def _noiseless_masses(name: str, curvature: float, noise: float) -> tuple[float, float]:
+    """A tensor's curvature is shared among its directions as its gradient's noise is."""
+    return (_LEAST_MASS * curvature, curvature / noise) if noise > 0 else (curvature, 0.0)
+
+
+def _with_thermal_momentum(phase: Phase, temperature: float, seed: int) -> Phase:
+    """From rest, weak friction would take hundreds of steps to warm a chain."""
+    rng = np.random.default_rng(seed)
+
+    def thermal(like: jax.Array, mass: jax.Array) -> jax.Array:
+        sd = math.sqrt(temperature * float(mass))
+        return jax.device_put(rng.normal(0, sd, like.shape).astype(like.dtype))
+
+    return phase._replace(momentum=jax.tree.map(thermal, phase.momentum, phase.mass))

@@ -1,0 +1,94 @@
+"""Measure the gradient's noise and curvature along each direction of each layer's inputs."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import optax
+
+from bnnz._backends.chains.sghmc import tuning
+from bnnz._compile.cache import jit_loop
+from bnnz._kernels.langevin import Phase, shaped
+from bnnz._target.target import Target, Values
+
+Bend = Callable[[int, Values], tuple[Values, Values]]
+# From a tensor's name, mean curvature and mean noise: its least mass, and that for a unit of noise.
+MassRule = Callable[[str, float, float], tuple[float, float]]
+
+_INPUTS_PER_ROW = 2  # of a batch. A wider layer's matrix would cost more than its gradient
+
+
+def has_directions(shape: tuple[int, ...], num_rows: int) -> bool:
+    """Whether a tensor gets a mass for each direction, when batches have so many rows."""
+    return len(shape) == 2 and 1 < shape[1] <= _INPUTS_PER_ROW * num_rows
+
+
+def with_masses_by_direction(
+    phase: Phase,
+    bend: Bend,
+    rng: np.random.Generator,
+    rule: MassRule,
+    num_rows: int,
+    scales: tuple[str, ...],
+) -> Phase | None:
+    """A direction's mass is its tensor's least, plus its own noise times the tensor's gain.
+
+    A log precision among the `scales` that is far too low has a steep slope and no curvature. Their
+    sum is the curvature that it will meet, so with that mass it is not flung past its mode.
+    """
+    gradients, curvatures = [], []
+    for index in range(tuning.NUM_PROBES):
+        direction = _signs(phase.position, rng)
+        gradient, bent = bend(index, direction)
+        gradients.append(gradient)
+        curvatures.append({name: np.mean(direction[name] * bent[name]) for name in bent})
+    masses, shapes = {}, {}
+    for name in phase.position:
+        slopes = np.array([gradient[name] for gradient in gradients], float)
+        noise, seen = slopes - slopes.mean(axis=0), np.array([c[name] for c in curvatures], float)
+        curvature = abs(seen.mean()) + seen.std() / len(seen) ** 0.5
+        curvature += np.mean(abs(slopes)) if name in scales else 0.0
+        least, gain = rule(name, curvature, variance := float(np.mean(noise**2)))
+        mass = least + gain * variance
+        if not 0 < mass < math.inf:
+            return None
+        # Heat raises the noise, so a mass that fell all the way at each lull would oscillate.
+        damped = max(mass, math.sqrt(mass * float(phase.mass[name])))
+        masses[name] = np.asarray(damped, phase.position[name].dtype)
+        if has_directions(noise.shape[1:], num_rows):
+            # Axes and variances come from different batches, or the least would be far too small.
+            first, second = noise.reshape(2, -1, noise.shape[2])
+            axes = np.linalg.eigh(first.T @ first)[1]
+            own = least + gain * np.mean((second @ axes) ** 2, axis=0)
+            shapes[name] = (axes * np.sqrt(mass / own) @ axes.T).astype(masses[name].dtype)
+    return tuning.with_masses(phase, jax.device_put(masses))._replace(shapes=jax.device_put(shapes))
+
+
+def greatest_curvature(
+    phase: Phase, hessian: Callable[[Values], Values], rng: np.random.Generator
+) -> float:
+    """Over the mass, by power iteration."""
+
+    def lightened(vector: Values) -> Values:
+        return {n: shaped(phase, n, part) / phase.mass[n] ** 0.5 for n, part in vector.items()}
+
+    vector, size = _signs(phase.position, rng), 1.0
+    for _ in range(tuning.POWER_STEPS):
+        vector = lightened(hessian(lightened(optax.tree.scale(1 / size, vector))))
+        size = float(optax.tree.norm(vector))
+        if not size > 0:
+            break
+    return size
+
+
+def _signs(like: Values, rng: np.random.Generator) -> Values:
+    return jax.tree.map(lambda part: rng.choice(np.array([-1, 1], part.dtype), part.shape), like)
+
+
+@jit_loop()
+def slope_and_bend(
+    target: Target, position: Values, direction: Values, rows: jax.Array | None, words: jax.Array
+) -> tuple[Values, Values]:
+    batch = target.on_rows(rows, words)
+    return tuning.slope_and_bend(batch, position, direction, target.dynamics_temperature)
