@@ -126,10 +126,10 @@ def test_jax_lets_go_of_a_function_that_it_has_compiled():
     assert reference() is None
 
 
-@pytest.mark.parametrize("name", ["PLAIN", "CONVOLUTION", "LOOP", "SMALL", "ONCE"])
+@pytest.mark.parametrize("name", ["PLAIN", "CONVOLUTION", "LOOP", "CHAIN", "SMALL", "PASS", "ONCE"])
 def test_xla_knows_the_options(name):
     wanted = getattr(options, f"{name}_OPTIONS")
-    assert (usable := options.usable(wanted)).items() >= wanted.items()
+    assert (usable := options.usable(wanted)).keys() >= wanted.keys() - {options.EMITTERS}
     assert jax.jit(jnp.negative, compiler_options=usable)(1.0) == -1
 
 

@@ -67,9 +67,19 @@ def jit_loop(*static: str) -> Decorator:
     return _cached(static, options.LOOP_OPTIONS, options.CONVOLUTION_OPTIONS, options.WIDE_OPTIONS)
 
 
+def jit_chain() -> Decorator:
+    """For the loop of a few chains, which takes nearly all of their run's time."""
+    return _cached((), options.CHAIN_OPTIONS, options.CONVOLUTION_OPTIONS)
+
+
 def jit_small(*static: str) -> Decorator:
     """For a long loop on a small model, or on a population of them."""
     return _cached(static, options.SMALL_OPTIONS, options.CONVOLUTION_OPTIONS)
+
+
+def jit_pass(*static: str) -> Decorator:
+    """For one pass over a run's points, which takes less time than its compilation."""
+    return _cached(static, options.PASS_OPTIONS, options.CONVOLUTION_OPTIONS)
 
 
 def jit_once(*static: str) -> Decorator:

@@ -23,18 +23,26 @@ LOOP_OPTIONS: Options = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 WIDE_OPTIONS: Options = {**LOOP_OPTIONS, **PLAIN_OPTIONS}  # large products repay the setting up
-SMALL_OPTIONS: Options = {
+_QUICK: Options = {
     **PLAIN_OPTIONS,
+    "xla_backend_optimization_level": 1,  # higher levels compile longer, and run no faster
+    "xla_cpu_parallel_codegen_split_count": 1,  # splitting a small module costs more than it saves
+}
+CHAIN_OPTIONS: Options = {
+    **_QUICK,
     # A plain sum is vectorised and fused with its terms, and a tree of sums is neither. The last
     # pass removes `optimization_barrier` before fusion, which is what the barriers are for.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter,"
     "cse_barrier_expander",
-    "xla_backend_optimization_level": 1,  # higher levels compile longer, and run no faster
-    "xla_cpu_parallel_codegen_split_count": 1,  # splitting a small module costs more than it saves
+    "xla_cpu_prefer_vector_width": 512,
 }
+# The older emitters, which JAX 0.12 no longer has, compile a small model in half the time. Its
+# populations run as fast under them, but a chain of a network with several layers takes 1.7 times
+# as long.
+EMITTERS = "xla_cpu_use_fusion_emitters"
+SMALL_OPTIONS: Options = {**CHAIN_OPTIONS, EMITTERS: False}
+PASS_OPTIONS: Options = {**_QUICK, EMITTERS: False}  # they keep the more accurate trees of sums
 ONCE_OPTIONS: Options = {**SMALL_OPTIONS, "xla_backend_optimization_level": 0}
-# The older emitters, which JAX 0.12 no longer has, compile a small model in half the time.
-_OLD_EMITTERS: Options = {"xla_cpu_use_fusion_emitters": False}
 
 
 def on_accelerator() -> bool:
@@ -47,15 +55,15 @@ def usable(options: Options) -> Options | None:
     if on_accelerator():
         return None
     serves, has_old_emitters = probe()
-    is_small = options.keys() >= SMALL_OPTIONS.keys()
-    return options | (_OLD_EMITTERS if is_small and has_old_emitters else {}) if serves else None
+    known = {key: value for key, value in options.items() if has_old_emitters or key != EMITTERS}
+    return known if serves else None
 
 
 @functools.cache
 def probe() -> tuple[bool, bool]:
     """Whether the options serve on the CPU, and whether the older emitters do."""
-    has_old_emitters = _compiles(ONCE_OPTIONS | _OLD_EMITTERS)
-    return has_old_emitters or _compiles(ONCE_OPTIONS), has_old_emitters
+    has_old_emitters = _compiles(ONCE_OPTIONS)
+    return has_old_emitters or _compiles(CHAIN_OPTIONS), has_old_emitters
 
 
 def _compiles(options: Options) -> bool:

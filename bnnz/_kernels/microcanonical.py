@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._compile.cache import jit_small
+from bnnz._compile.cache import jit_chain
 from bnnz._kernels import dynamics, population
 from bnnz._kernels.dynamics import SPARE
 from bnnz._target.target import Target
@@ -102,7 +102,7 @@ def geometry_at(target: Target, centre: np.ndarray, curvature: np.ndarray) -> Ge
     return Geometry(centre, np.repeat(largest, sizes, axis=1), curvature)
 
 
-@jit_small()
+@jit_chain()
 def iterate(target: Target, position: jax.Array, geometry: Geometry, moves: Moves) -> Moved:
     """Make the moves in turn, from each row of `position`. The target must be centred."""
     has_hyperparameters = len(moves.num_steps) > 1

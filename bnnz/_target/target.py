@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnz._compile.blocks import in_blocks
-from bnnz._compile.cache import jit, jit_inner
+from bnnz._compile.cache import jit, jit_inner, jit_pass
 from bnnz._compile.singularities import guarded
 from bnnz._core.temperature import Temperature
 from bnnz._model import coordinates, factors, quantiles, tempering
@@ -305,7 +305,7 @@ def _position(target: Target, values: Values) -> Values:
     return {"position": target.position_at(values)}
 
 
-@jit("method")
+@jit_pass("method")
 def _map_block(target: Target, method: Callable[..., Values], points: jax.Array) -> Values:
     return jax.vmap(partial(method, target))(points)
 
