@@ -26,7 +26,7 @@ def springs(x, y=None):
     numpyro.sample("y", dist.Normal(), obs=y)
 
 
-def words(count):
+def key_data(count):
     return np.random.default_rng(0).integers(2**32, size=(count, 2), dtype=np.uint32)
 
 
@@ -41,7 +41,7 @@ def test_exact_gaussian_temperatures(integrator, temperature, factor, mass):
     start = Phase(
         *({"theta": part} for part in (jnp.zeros(SIZE), jnp.zeros(SIZE), jnp.full((), mass)))
     )
-    steps = Steps(np.full(count, factor), np.full(count, temperature), words(count), None)
+    steps = Steps(np.full(count, factor), np.full(count, temperature), key_data(count), None)
     stretch = Stretch(start, steps, count, step, (temperature, temperature))
     (end,) = simulate(target, [stretch], decay, integrator, None)
 
@@ -63,7 +63,7 @@ def test_at_zero_temperature_it_is_sgd_with_momentum(integrator):
     problem, rate, decay = Conjugate(), 0.05, 0.9
     target = prepare(problem.model, problem.x, problem.y, None)[0].centred()
     phase = Phase(*({"w": part} for part in (jnp.ones(3), jnp.zeros(3), jnp.ones(()))))
-    steps, path = Steps(np.ones(1), np.zeros(1), words(1), None), []
+    steps, path = Steps(np.ones(1), np.zeros(1), key_data(1), None), []
     for _ in range(3):
         step = step_size(integrator, rate, decay, 30)
         stretch = Stretch(phase, steps, 1, step, (1.0, 1.0))
@@ -75,7 +75,7 @@ def test_at_zero_temperature_it_is_sgd_with_momentum(integrator):
 
 def test_noise_is_white():
     noise = np.asarray(
-        jax.vmap(lambda pair: quick_noise(pair, 7, jnp.zeros(2000)))(words(500)), float
+        jax.vmap(lambda pair: quick_noise(pair, 7, jnp.zeros(2000)))(key_data(500)), float
     )
     error = 4 / noise.size**0.5
     assert abs(noise.mean()) < error
@@ -84,7 +84,7 @@ def test_noise_is_white():
         for lag in (1, 2, 256):
             assert abs(np.mean(moment[:, lag:] * moment[:, :-lag])) < error
         assert abs(np.mean(moment[1:] * moment[:-1])) < error
-    np.testing.assert_array_equal(quick_noise(words(1)[0], 10, jnp.zeros(5)), noise[0, 3:8])
+    np.testing.assert_array_equal(quick_noise(key_data(1)[0], 10, jnp.zeros(5)), noise[0, 3:8])
 
 
 def test_survey_finds_the_masses_and_the_highest_frequency():
@@ -96,15 +96,15 @@ def test_survey_finds_the_masses_and_the_highest_frequency():
     target = prepare(two_tensors, [0.0], [0.0], None)[0].centred()
     zeros, ones = target.split(jnp.zeros(1000)), target.split(jnp.ones(1000))
     phase = Phase(zeros, ones, dict.fromkeys(ones, jnp.ones(())))
-    found = tuning.survey(target, phase, zeros, words(32), None, True)
+    found = tuning.survey(target, phase, zeros, key_data(32), None, True)
     assert found.phase.mass == pytest.approx({"stiff": 100, "soft": 1}, rel=0.03)
     np.testing.assert_allclose(
         found.phase.momentum["stiff"] ** 2, found.phase.mass["stiff"], rtol=1e-5
     )
     assert found.curvature == pytest.approx(1e4 / float(found.phase.mass["stiff"]), rel=1e-3)
-    assert tuning.survey(target, phase, zeros, words(32), None, False).curvature == pytest.approx(
-        1e4, rel=1e-3
-    )
+    assert tuning.survey(
+        target, phase, zeros, key_data(32), None, False
+    ).curvature == pytest.approx(1e4, rel=1e-3)
 
 
 def test_schedules():

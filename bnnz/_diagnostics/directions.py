@@ -2,7 +2,7 @@
 
 A forward replicate's Z is unbiased, and so is a reverse one's 1/Z if it starts in the posterior.
 So the log of the first errs low, and that of the second high (Grosse, Ghahramani and Adams 2015).
-The way back has the heavier tails, and inherits any mode that the way forward missed. So it bounds
+Reverse annealing has the heavier tails, and lacks any mode that the forward run missed. It bounds
 and checks the estimate, but is no part of it.
 """
 

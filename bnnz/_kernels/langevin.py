@@ -44,7 +44,7 @@ class Steps(NamedTuple):
 
     factor: Any
     temperature: Any
-    words: jax.Array
+    key_data: jax.Array
     rows: jax.Array | None
 
 
@@ -121,14 +121,14 @@ def _simulate(
     def advance(i: jax.Array, moving: tuple[Values, Values]) -> tuple[Values, Values]:
         factor, temperature = steps.factor[i], steps.temperature[i]
         h = factor * step
-        batch = on_batch(target, steps.rows, i, steps.words[i])
+        batch = on_batch(target, steps.rows, i, steps.key_data[i])
         score = score_in_blocks(batch, moving[0], block_size)
         position, momentum = {}, {}
         for latent in target.program.latents:
             name = latent.name
             theta, m, mass = (part[name] for part in (*moving, phase.mass))
             kick = h * target.dynamics_temperature * shaped(phase, name, score[name])
-            noise = quick_noise(steps.words[i], latent.start, m)
+            noise = quick_noise(steps.key_data[i], latent.start, m)
             if integrator == "euler":
                 loss = factor * (1 - decay)
                 new = (1 - loss) * m + kick + jnp.sqrt(2 * loss * temperature * mass) * noise

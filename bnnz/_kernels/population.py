@@ -16,7 +16,7 @@ from bnnz._compile.cache import jit_once
 from bnnz._compile.layout import rearranged
 from bnnz._compile.options import on_accelerator
 from bnnz._core.errors import SamplingError
-from bnnz._model.execution import as_key, random_words
+from bnnz._model.execution import as_key, random_key_data
 from bnnz._target.origin import prior_position
 from bnnz._target.target import Target
 
@@ -130,7 +130,7 @@ def meets_nan(proposal: Points, origin: Points) -> Any:
 
 def draw_prior(target: Target, rng: np.random.Generator, count: int) -> tuple[Points, int]:
     """Points from the prior, with NaN likelihoods set to zero, and the number of those."""
-    noise = rng.normal(size=(count, target.dimension)), random_words(rng, count)
+    noise = rng.normal(size=(count, target.dimension)), random_key_data(rng, count)
     points = in_blocks(lambda rows: _draw_prior(target, *rows), target, noise, block_size(target))
     for latent in target.program.latents:
         if not np.isfinite(points.position[:, latent.start : latent.stop]).all():
@@ -155,7 +155,7 @@ def nothing_found(count: int, num_nans: int) -> SamplingError:
 
 
 @jit_once()
-def _draw_prior(target: Target, scores: jax.Array, words: jax.Array) -> Points:
-    position = jax.vmap(prior_position, (None, 0, 0))(target, scores, as_key(words))
+def _draw_prior(target: Target, scores: jax.Array, key_data: jax.Array) -> Points:
+    position = jax.vmap(prior_position, (None, 0, 0))(target, scores, as_key(key_data))
     # Without the barrier XLA would copy the draw into every use of its result.
     return evaluate(target, jax.lax.optimization_barrier(position))

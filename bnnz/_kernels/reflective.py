@@ -54,7 +54,7 @@ class Moved(NamedTuple):
 def reflective_moves(
     target: Target,
     names: tuple[str, ...],
-    words: jax.Array,
+    key_data: jax.Array,
     start: tuple[Points, Slopes],
     contour: jax.Array,
     whitener: jax.Array,
@@ -84,7 +84,7 @@ def reflective_moves(
         (origin, slopes), moved_by, accepted, num_inside, num_nans, feedback = carry
         # One draw serves all, behind a barrier, since XLA compiles a generator for every use.
         shape = count, dimension + 3 + (size + 3 + SPARE if names else 0)
-        noise = jax.random.normal(jax.random.fold_in(as_key(words[0]), index), shape)
+        noise = jax.random.normal(jax.random.fold_in(as_key(key_data[0]), index), shape)
         noise, spare = jnp.split(jax.lax.optimization_barrier(noise), [dimension + 3], axis=1)
         if names:
             (origin, slopes), feedback = rescale((origin, slopes), spare)

@@ -29,7 +29,7 @@ class _Slice(NamedTuple):
 @jit_small()
 def slice_moves(
     target: Target,
-    words: jax.Array,
+    key_data: jax.Array,
     start: Points,
     contour: jax.Array,
     guides: jax.Array,
@@ -42,7 +42,7 @@ def slice_moves(
     A little noise takes them out of the subspace that a few guides span.
     """
     count, dimension = start.position.shape
-    key = as_key(words[0])
+    key = as_key(key_data[0])
     blur = guides.std(axis=0) * (0.01 if len(guides) > 2 * dimension else 0.5)
 
     def open_slice(key: jax.Array, points: Points) -> _Slice:

@@ -17,8 +17,8 @@ from bnnz._model.prior import Prior, prior_of, unwrap
 
 # NumPyro keeps its handlers on one global stack, so two threads must not trace at once.
 _TRACING = threading.RLock()
-WORDS = jax.ShapeDtypeStruct((2,), np.uint32)  # the makings of a key, to trace with
-POINT_WORDS = "/words"  # their name among a point's values
+KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)  # the makings of a key, to trace with
+POINT_KEY = "/words"  # its name among a point's values
 SUMMED = "is_summed"  # marks the message of a site that enumeration takes care of
 DRAW_KEY = "/key"  # among the given values: a key with which to draw the discrete sites not given
 DERIVED = ("deterministic", "innovated")  # the types of the sites that follow from the latents
@@ -37,21 +37,21 @@ def execute(
     x: Any,
     y: Any,
     choose: Choose,
-    words: jax.Array | None = None,
+    key_data: jax.Array | None = None,
     given: dict[str, jax.Array] | None = None,
     is_precise: bool = True,
 ) -> Sites:
     """Run `model(x, y)`, and return its sample, deterministic and mutable sites in order.
 
     Args:
-        words: Two uint32, from which come the keys of `numpyro.prng_key`. None means fixed ones.
+        key_data: A raw PRNG key, the source of `numpyro.prng_key`. None means a fixed one.
         given: Values for the discrete sites, and for the mutable ones, named as by `state_of`.
         is_precise: Whether matrix products have full precision, whatever JAX's setting.
 
     Raises:
         ValueError: Naming a site that bnnz cannot honour.
     """
-    recorder = _Recorder(choose, words, given or {}, predicting=y is None)
+    recorder = _Recorder(choose, key_data, given or {}, predicting=y is None)
     precision = "highest" if is_precise else jax.default_matmul_precision.value
     with _TRACING, jax.default_matmul_precision(precision), recorder:
         model(x, y)
@@ -89,7 +89,7 @@ def site_named(sites: Sites, name: str) -> dict[str, Any]:
 
 def for_prediction(
     values: dict[str, jax.Array],
-    words: jax.Array | None,
+    key_data: jax.Array | None,
     response: str,
     temper: Callable[[Prior], Prior] = lambda prior: prior,
 ) -> Choose:
@@ -97,22 +97,22 @@ def for_prediction(
     numbers = itertools.count()
 
     def choose(prior: Prior) -> jax.Array:
-        if prior.name in values or prior.name == response or words is None:
+        if prior.name in values or prior.name == response or key_data is None:
             return from_values(values)(prior)
-        # Reversed, the words make another stream than that of `numpyro.prng_key`.
-        return temper(prior).sample(jax.random.fold_in(as_key(words[::-1]), next(numbers)))
+        # Reversed, the key data make another stream than that of `numpyro.prng_key`.
+        return temper(prior).sample(jax.random.fold_in(as_key(key_data[::-1]), next(numbers)))
 
     return choose
 
 
-def random_words(rng: np.random.Generator, count: int) -> np.ndarray:
+def random_key_data(rng: np.random.Generator, count: int) -> np.ndarray:
     """For each row, the makings of a JAX key."""
     return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
 
 
-def as_key(words: jax.Array) -> jax.Array:
+def as_key(key_data: jax.Array) -> jax.Array:
     """Keys from `random_words`, whichever generator the user has made JAX's default."""
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
 
 def state_of(sites: Sites) -> dict[str, jax.Array]:
@@ -154,11 +154,11 @@ class _Recorder(Messenger):
     """Besides NumPyro's types, a site may be "discrete", or "innovated" as in loops.py."""
 
     def __init__(
-        self, choose: Choose, words: Any, given: dict[str, jax.Array], predicting: bool
+        self, choose: Choose, key_data: Any, given: dict[str, jax.Array], predicting: bool
     ) -> None:
         super().__init__()
         self.predicting = predicting
-        self.choose, self.words, self.given = choose, words, given
+        self.choose, self.key_data, self.given = choose, key_data, given
         self.sites: Sites = {}
         self.modules: list[modules.Module] = []
         self.key_numbers = itertools.count()
@@ -243,8 +243,8 @@ class _Recorder(Messenger):
         self.sites[site["name"]] = site
 
     def _next_key(self) -> jax.Array:
-        words = jnp.zeros(2, jnp.uint32) if self.words is None else self.words
-        return jax.random.fold_in(as_key(words), next(self.key_numbers))
+        key_data = jnp.zeros(2, jnp.uint32) if self.key_data is None else self.key_data
+        return jax.random.fold_in(as_key(key_data), next(self.key_numbers))
 
 
 def _problem(msg: dict[str, Any], predicting: bool) -> str | None:

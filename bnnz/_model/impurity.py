@@ -7,7 +7,7 @@ import jax
 from numpyro.ops.provenance import eval_provenance
 
 from bnnz._compile import jaxprs
-from bnnz._model.execution import WORDS, execute, log_density_of, state_of
+from bnnz._model.execution import KEY_DATA, execute, log_density_of, state_of
 
 
 def find(
@@ -21,12 +21,12 @@ def find(
 
     def run(**inputs: Any) -> tuple[Any, Any]:
         given = {name: inputs[name] for name in state}
-        data, words = (inputs["/x"], inputs["/y"]), inputs["/words"]
-        sites = execute(model, *data, lambda prior: inputs[prior.name], words, given)
+        data, key_data = (inputs["/x"], inputs["/y"]), inputs["/key"]
+        sites = execute(model, *data, lambda prior: inputs[prior.name], key_data, given)
         densities = [log_density_of(site) for site in sites.values() if site["type"] == "sample"]
         return densities, state_of(sites)
 
-    others = {"/x": x, "/y": y, "/words": WORDS}
+    others = {"/x": x, "/y": y, "/key": KEY_DATA}
     densities, renewed = eval_provenance(run, **values, **state, **others)
     used = set().union(*jax.tree.leaves(densities))
     statistics = tuple(name for name in state if set(renewed[name]) - {name})
@@ -37,11 +37,11 @@ def find(
         )
 
     # A loop carries a key whether it draws or not, and provenance cannot tell those apart.
-    def densities_under(words: jax.Array, inputs: dict[str, Any]) -> Any:
-        return run(**inputs | {"/words": words})[0]
+    def densities_under(key_data: jax.Array, inputs: dict[str, Any]) -> Any:
+        return run(**inputs | {"/key": key_data})[0]
 
     is_random = (
-        "/words" in used
-        and (jaxprs.arguments_used(densities_under, WORDS, values | state | others)[0][0])
+        "/key" in used
+        and (jaxprs.arguments_used(densities_under, KEY_DATA, values | state | others)[0][0])
     )
     return is_random, statistics

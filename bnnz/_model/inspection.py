@@ -22,7 +22,7 @@ from bnnz._model.coordinates import CENTRED, constrain, coordinate_shape
 from bnnz._model.execution import (
     DERIVED,
     IN_LOOP,
-    WORDS,
+    KEY_DATA,
     DiscreteLatentError,
     Sites,
     execute,
@@ -162,7 +162,9 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
     latents: list[Latent] = []
     sites: Sites = {}
 
-    def probe(words: jax.Array, free: jax.Array, traced_x: jax.Array, traced_y: jax.Array) -> Any:
+    def probe(
+        key_data: jax.Array, free: jax.Array, traced_x: jax.Array, traced_y: jax.Array
+    ) -> Any:
         log_priors = []
 
         def choose(prior: Prior) -> jax.Array:
@@ -171,7 +173,7 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
             log_priors.append(prior.log_prob(value))
             return value
 
-        sites.update(execute(model, traced_x, traced_y, choose, words))
+        sites.update(execute(model, traced_x, traced_y, choose, key_data))
         seen = [site for site in sites.values() if site.get("is_observed")]
         if not seen:
             raise ValueError(_OBSERVES_NOTHING)
@@ -187,7 +189,7 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
         return [s["value"] for s in seen], densities, parameters, state_of(sites), everything
 
     try:
-        traced = jax.jit(probe).trace(WORDS, 0.0, x, y)
+        traced = jax.jit(probe).trace(KEY_DATA, 0.0, x, y)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             "The model needs the value of a traced array. bnnz traces x, y and every latent, so "

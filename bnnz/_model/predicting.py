@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from bnnz._compile import jaxprs
 from bnnz._model import observed
 from bnnz._model.component import Component
-from bnnz._model.execution import WORDS, execute, for_prediction, site_named
+from bnnz._model.execution import KEY_DATA, execute, for_prediction, site_named
 from bnnz._model.prior import Prior
 from bnnz._model.program import Predicting, Response
 
@@ -34,9 +34,9 @@ def inspect_predicting(
     sampled: list[bool] = []
     families: dict[str, type] = {}
 
-    def probe(words: jax.Array, given: Any, x: jax.Array, y: jax.Array) -> Any:
+    def probe(key_data: jax.Array, given: Any, x: jax.Array, y: jax.Array) -> Any:
         own = shapes.setdefault(len(x), {})
-        draw = for_prediction(given, words, response.name)
+        draw = for_prediction(given, key_data, response.name)
 
         def choose(prior: Prior) -> jax.Array:
             own[prior.name] = prior.shape
@@ -45,7 +45,7 @@ def inspect_predicting(
             value = draw(prior)
             return value if value.shape == prior.shape else jnp.resize(value, prior.shape)
 
-        sites = execute(model, x, None, choose, words)
+        sites = execute(model, x, None, choose, key_data)
         for name in (name for name, site in sites.items() if site["type"] == "innovated"):
             own[name] = sites[name]["value"].shape
             looped.update([name] if len(x) in own[name] else [])
@@ -58,7 +58,7 @@ def inspect_predicting(
     def trace(num_rows: int) -> Any:
         data = (jax.ShapeDtypeStruct((num_rows, *a.shape[1:]), a.dtype) for a in (x, y))
         try:
-            return jax.jit(probe).trace(WORDS, values, *data)
+            return jax.jit(probe).trace(KEY_DATA, values, *data)
         except Exception:  # a fit needs no predictions, and the fault will show if any are made
             return None
 

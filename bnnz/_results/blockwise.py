@@ -9,7 +9,7 @@ import numpy as np
 
 from bnnz._compile.blocks import Blocks, even_size, join, take
 from bnnz._compile.cache import jit
-from bnnz._model.execution import POINT_WORDS
+from bnnz._model.execution import POINT_KEY
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
 from bnnz._results.mixture import Mixture, Statistic, component, distribution
@@ -84,9 +84,9 @@ class _Blockwise(Mixture):
             self._room -= sum(np.size(leaf) for leaf in jax.tree.leaves(fn))
             if self._room >= 0:
                 self._kept[draw, number] = fn
-        words = take(self._points.get(POINT_WORDS), draw)
+        key_data = take(self._points.get(POINT_KEY), draw)
         own = keys[number] if keys is not None else take(argument, rows)
-        return _apply(self.program, statistic, (len(rows), *self.shape[1:]), fn, words, own)
+        return _apply(self.program, statistic, (len(rows), *self.shape[1:]), fn, key_data, own)
 
 
 @jit()
@@ -97,6 +97,6 @@ def _distribution(program: Program, point: dict[str, jax.Array], x: jax.Array, r
 
 @jit("statistic", "shape")
 def _apply(
-    program: Program, statistic: Statistic, shape: Any, fn: Any, words: Any, argument: Any
+    program: Program, statistic: Statistic, shape: Any, fn: Any, key_data: Any, argument: Any
 ) -> Any:
-    return statistic(component(program, fn, shape, words), argument)
+    return statistic(component(program, fn, shape, key_data), argument)

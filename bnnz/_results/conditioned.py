@@ -19,7 +19,7 @@ from bnnz._compile.blocks import Blocks, take
 from bnnz._compile.cache import jit
 from bnnz._model import imputation, observed
 from bnnz._model.component import Component
-from bnnz._model.execution import DRAW_KEY, POINT_WORDS, Choose, as_key, site_named
+from bnnz._model.execution import DRAW_KEY, POINT_KEY, Choose, as_key, site_named
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.prior import Prior
 from bnnz._model.program import Program
@@ -96,9 +96,9 @@ class _Kept(Mixture):
                 self._room -= sum(np.size(leaf) for leaf in jax.tree.leaves(found))
                 if self._room >= 0:
                     self._kept[key] = found
-            own, words = argument[places] if per_draw else argument, points.get(POINT_WORDS)
+            own, key_data = argument[places] if per_draw else argument, points.get(POINT_KEY)
             sizes = self.shape, *self._span
-            return _apply(self.program, statistic, sizes, per_draw, found, words, own)
+            return _apply(self.program, statistic, sizes, per_draw, found, key_data, own)
 
         for places, values in Blocks.padded(len(chosen), self._block).map(evaluate):
             yield chosen[places], values
@@ -135,7 +135,7 @@ def _apply(
     sizes: tuple[tuple[int, ...], int, int],
     per_draw: bool,
     found: Any,
-    words: jax.Array | None,
+    key_data: jax.Array | None,
     argument: Any,
 ) -> Any:
     shape, first, total = sizes
@@ -143,21 +143,21 @@ def _apply(
     def padded(rows: jax.Array) -> jax.Array:
         return rows[np.clip(np.arange(total) - first, 0, shape[0] - 1)]
 
-    def one(found: Any, words: jax.Array | None, argument: Any) -> Any:
+    def one(found: Any, key_data: jax.Array | None, argument: Any) -> Any:
         fn, drawn = found
-        own = component(program, fn, (total, *shape[1:]), words)
+        own = component(program, fn, (total, *shape[1:]), key_data)
         values = statistic(own, argument if per_draw else jax.tree.map(padded, argument))
         if statistic is Component.sample and drawn is not None:  # on which the later rows rest
             drawn = drawn.reshape(values.shape)
             values = jnp.where(jnp.isnan(drawn), values, drawn).astype(values.dtype)
         return take(values, slice(first, first + shape[0]))
 
-    return jax.vmap(one, (0, 0, 0 if per_draw else None))(found, words, argument)
+    return jax.vmap(one, (0, 0, 0 if per_draw else None))(found, key_data, argument)
 
 
 def _continued(name: str, point: Values, context: Context) -> tuple[Any, jax.Array | None]:
     program, x, y = context.program, context.x, context.y
-    key = jax.random.fold_in(as_key(point[POINT_WORDS][::-1]), 2**31 - 1)  # a stream of its own
+    key = jax.random.fold_in(as_key(point[POINT_KEY][::-1]), 2**31 - 1)  # a stream of its own
     point = _with_longer_latents(program, name, point, x) | {DRAW_KEY: jax.random.fold_in(key, 0)}
 
     def distribution(site: str, y: jax.Array | None) -> Any:

@@ -18,12 +18,12 @@ from bnnz._compile.cache import jit
 from bnnz._model import moments, special_cdfs, tempering
 from bnnz._model.component import Component
 from bnnz._model.execution import (
-    POINT_WORDS,
+    POINT_KEY,
     Choose,
     Sites,
     execute,
     for_prediction,
-    random_words,
+    random_key_data,
     site_named,
 )
 from bnnz._model.inspection import require_unchanged
@@ -64,7 +64,7 @@ def sites_at(
     wrap: Callable[[Choose], Choose] = lambda choose: choose,
 ) -> Sites:
     """The sites of a run that predicts the site `name`. Latents that the point lacks are drawn."""
-    words = point.get(POINT_WORDS)
+    key_data = point.get(POINT_KEY)
     tempered = [s.name for s in program.latents if s.tempering != tempering.UNTOUCHED]
 
     def temper(prior: Prior) -> Prior:
@@ -78,9 +78,9 @@ def sites_at(
             )
         return prior._replace(base=base)
 
-    choose = wrap(for_prediction(point, words, name, temper))
+    choose = wrap(for_prediction(point, key_data, name, temper))
     try:
-        return execute(program.model, x, y, choose, words, point)
+        return execute(program.model, x, y, choose, key_data, point)
     except (TypeError, AttributeError) as error:
         error.add_note(
             "To predict, bnnz calls model(x, None), with x as floats. Take sizes from x, not y, "
@@ -89,14 +89,14 @@ def sites_at(
         raise
 
 
-def component(program: Program, fn: Any, shape: Any, words: jax.Array | None) -> Component:
+def component(program: Program, fn: Any, shape: Any, key_data: jax.Array | None) -> Component:
     """The response's distribution under one point, which has these random numbers, if any."""
     if math.prod(fn.shape()) > math.prod(shape):
         raise ValueError(
             f"For a y of shape {shape}, the model gives a distribution of {fn.shape()}."
         )
-    words = jnp.zeros(2, jnp.uint32) if words is None else words
-    return Component(fn, shape, require_response(program).num_classes, words)
+    key_data = jnp.zeros(2, jnp.uint32) if key_data is None else key_data
+    return Component(fn, shape, require_response(program).num_classes, key_data)
 
 
 def statistic_at(
@@ -104,7 +104,7 @@ def statistic_at(
 ) -> Any:
     """A statistic of y, which has this shape, under one point."""
     fn = distribution(program, point, x)
-    return statistic(component(program, fn, shape, point.get(POINT_WORDS)), argument)
+    return statistic(component(program, fn, shape, point.get(POINT_KEY)), argument)
 
 
 class Mixture:
@@ -140,7 +140,7 @@ class Mixture:
         self._points = {name: values[kept] for name, values in points.items()}
         if is_random:
             rng = np.random.default_rng(0)
-            self._points[POINT_WORDS] = random_words(rng, len(kept))
+            self._points[POINT_KEY] = random_key_data(rng, len(kept))
         self._weights, self.num_points = weights[kept] / weights[kept].sum(), len(kept)
         self._block = int(
             np.clip(_BLOCK_ELEMENTS // max(len(x), program.dimension), 1, _MOST_POINTS)

@@ -9,11 +9,11 @@ from bnnz._model.component import Component
 from bnnz._model.execution import (
     DERIVED,
     DRAW_KEY,
-    POINT_WORDS,
+    POINT_KEY,
     Sites,
     as_key,
     log_density_of,
-    random_words,
+    random_key_data,
 )
 from bnnz._target.origin import values_from_prior
 from bnnz._target.target import Target, Values, map_points
@@ -42,14 +42,14 @@ def log_prior(target: Target, values: Values) -> Values:
 
 def replicated(target: Target, draws: Arrays, seed: int) -> Arrays:
     """For each draw, new values of each observed site, given the data at the others."""
-    words = random_words(np.random.default_rng([seed, 3]), len(next(iter(draws.values()))))
-    return map_points(_replicas, target, draws | {POINT_WORDS: words})
+    key_data = random_key_data(np.random.default_rng([seed, 3]), len(next(iter(draws.values()))))
+    return map_points(_replicas, target, draws | {POINT_KEY: key_data})
 
 
 def prior_draws(target: Target, count: int, seed: int) -> Arrays:
     """Of the latent sites and the deterministic ones."""
-    words = random_words(np.random.default_rng([seed, 4]), count)
-    return map_points(_from_prior, target.centred(), words)
+    key_data = random_key_data(np.random.default_rng([seed, 4]), count)
+    return map_points(_from_prior, target.centred(), key_data)
 
 
 def _data_sites(sites: Sites) -> Sites:
@@ -58,15 +58,17 @@ def _data_sites(sites: Sites) -> Sites:
 
 def _replicas(target: Target, values: Values) -> Values:
     sites = _data_sites(target.sites_at(values))
-    keys = jax.random.split(as_key(values[POINT_WORDS]), len(sites))
+    keys = jax.random.split(as_key(values[POINT_KEY]), len(sites))
     return {
         name: Component(site["fn"], jnp.shape(site["value"]), None).sample(key)
         for key, (name, site) in zip(keys, sites.items(), strict=True)
     }
 
 
-def _from_prior(target: Target, words: jax.Array) -> Values:
-    sites = target.sites_at(values_from_prior(target, words) | {DRAW_KEY: as_key(words[::-1])})
+def _from_prior(target: Target, key_data: jax.Array) -> Values:
+    sites = target.sites_at(
+        values_from_prior(target, key_data) | {DRAW_KEY: as_key(key_data[::-1])}
+    )
     kinds = ("sample", "discrete", *DERIVED)
     return {
         n: s["value"] for n, s in sites.items() if s["type"] in kinds and not s.get("is_observed")

@@ -7,7 +7,7 @@ import numpy as np
 
 from bnnz._core.errors import require_count, require_seed
 from bnnz._core.memory import require_memory
-from bnnz._model.execution import random_words
+from bnnz._model.execution import random_key_data
 from bnnz._networks.base import conventions_of
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.prediction import Prediction, Rows
@@ -58,9 +58,11 @@ def prior_predictive(
             f"Site {name!r} is a factor of the prior, which then cannot be drawn from."
         )
     require_memory({"num_draws": num_draws * (3 * target.point_bytes + 32)})
-    words = random_words(np.random.default_rng(seed), num_draws)
+    key_data = random_key_data(np.random.default_rng(seed), num_draws)
     blocks = blocks_of(len(target.x), target.program.block_size)
-    points = with_statistics(target, map_points(values_from_prior, target.centred(), words), blocks)
+    points = with_statistics(
+        target, map_points(values_from_prior, target.centred(), key_data), blocks
+    )
     weights = np.full(num_draws, 1 / num_draws)
     mixture = make_mixture(target, points, weights, target.x)
     return Prediction(mixture, encoding.y, Rows(pairing.index_of(x)))

@@ -69,6 +69,6 @@ def batch_rows(
     return line[start % num_rows :][: stop - start].reshape(count, batch_size).astype(np.int32)
 
 
-def on_batch(target: Target, rows: jax.Array | None, index: Any, words: Any = None) -> Target:
+def on_batch(target: Target, rows: jax.Array | None, index: Any, key_data: Any = None) -> Target:
     """The target on one of the batches from `batch_rows`."""
-    return target.on_rows(None if rows is None else rows[index], words)
+    return target.on_rows(None if rows is None else rows[index], key_data)

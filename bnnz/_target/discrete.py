@@ -9,12 +9,12 @@ from bnnz._compile.cache import jit_once
 from bnnz._model import enumeration
 from bnnz._model.execution import (
     DRAW_KEY,
-    POINT_WORDS,
+    POINT_KEY,
     Choose,
     as_key,
     execute,
     from_values,
-    random_words,
+    random_key_data,
 )
 from bnnz._target.data_checks import some_points
 from bnnz._target.target import Target, Values, map_points
@@ -26,8 +26,8 @@ def with_discrete(
     """The points, each with a draw of the discrete latents given it and the data."""
     if not target.program.discrete or target.program.undrawn:
         return points
-    words = random_words(np.random.default_rng([seed, 2]), len(next(iter(points.values()))))
-    return points | map_points(_draw, target, points | {POINT_WORDS: words})
+    key_data = random_key_data(np.random.default_rng([seed, 2]), len(next(iter(points.values()))))
+    return points | map_points(_draw, target, points | {POINT_KEY: key_data})
 
 
 def require_true_sum(target: Target) -> None:
@@ -50,7 +50,7 @@ def require_true_sum(target: Target) -> None:
 def _draw(target: Target, point: Values) -> Values:
     model = target.program.model
     assert isinstance(model, enumeration.Summed)
-    key, other = jax.random.split(as_key(point[POINT_WORDS]))
+    key, other = jax.random.split(as_key(point[POINT_KEY]))
     given = enumeration.draw_given(model, target.x, target.y, point, key) if model.names else {}
     shapes = dict(target.program.discrete)
     given = {name: value.reshape(shapes[name]) for name, value in given.items()}

@@ -166,7 +166,7 @@ def _on_first_rows(method: Callable[..., Values], target: Target, points: Points
 
 
 @jit("method")
-def _on_block(target: Target, rows: Any, words: Any, values: Values, method: Any) -> jax.Array:
+def _on_block(target: Target, rows: Any, key_data: Any, values: Values, method: Any) -> jax.Array:
     densities = method(target.on_rows(rows), values)["densities"]
     return densities * jnp.array([1, len(target.x) / len(rows)])
 
@@ -229,7 +229,7 @@ def _predicted_density(target: Target, values: Values) -> Values:
 def _unless_random(target: Target, terms: Callable[[Target], jax.Array]) -> jax.Array:
     """The sum of the terms, or NaN if they are random: JAX's random numbers may change."""
     one, other = (
-        terms(dataclasses.replace(target, words=jnp.full(2, word, jnp.uint32))).sum()
-        for word in (0, 1)
+        terms(dataclasses.replace(target, key_data=jnp.full(2, seed, jnp.uint32))).sum()
+        for seed in (0, 1)
     )
     return jnp.where(one == other, one, jnp.nan)

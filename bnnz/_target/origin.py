@@ -39,9 +39,9 @@ def prior_position(target: Target, scores: jax.Array, key: jax.Array) -> jax.Arr
     return target.position_of(value, exact)
 
 
-def values_from_prior(target: Target, words: jax.Array) -> Values:
+def values_from_prior(target: Target, key_data: jax.Array) -> Values:
     """One draw of the latent sites."""
-    scores_key, key = jax.random.split(as_key(words))
+    scores_key, key = jax.random.split(as_key(key_data))
     scores = jax.random.normal(scores_key, (target.dimension,), jnp.result_type(float))
     return target.values(prior_position(target, scores, key))
 
@@ -51,7 +51,7 @@ def near_centre(target: Target, scores: jax.Array) -> jax.Array:
 
     A draw from a wide prior would saturate a network. So a tensor starts near its prior's
     centre, with a spread of at most size^(-1/4), which for a square matrix is 1/sqrt(fan-in).
-    A Flax network starts near its own initial values, which `words` decide.
+    A Flax network starts near its own initial values, which `key_data` decides.
     """
 
     def value(prior: Prior) -> jax.Array:
@@ -97,9 +97,9 @@ def first_pieces(target: Target, key: jax.Array, blocks: Blocks | None) -> Value
 @jit_once()
 def _try_origin(target: Target, key: jax.Array, attempt: int) -> jax.Array:
     scores = jax.random.normal(jax.random.fold_in(key, attempt), (target.dimension,))
-    words = jax.random.bits(jax.random.fold_in(key, attempt + 100), (2,), jnp.uint32)
+    key_data = jax.random.bits(jax.random.fold_in(key, attempt + 100), (2,), jnp.uint32)
     scores = jax.lax.optimization_barrier(scores)  # or XLA would draw them anew for each site
-    return near_centre(dataclasses.replace(target, words=words), scores)
+    return near_centre(dataclasses.replace(target, key_data=key_data), scores)
 
 
 @jit_once()

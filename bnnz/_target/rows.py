@@ -33,9 +33,9 @@ def blocks_of(num_rows: int, size: int) -> Blocks | None:
 def mean_over(
     blocks: Blocks | None, function: Callable[..., Any], target: Target, *arguments: Any
 ) -> Any:
-    """The mean of `function(target, rows, words, *arguments)`, weighted by the blocks' sizes.
+    """The mean of `function(target, rows, key_data, *arguments)`, weighted by the blocks' sizes.
 
-    A density of `target.on_rows(rows, words)`, or its gradient, averages to that of the target.
+    A density of `target.on_rows(rows, key_data)`, or its gradient, averages to that of the target.
     """
 
     def on_block(number: int, rows: np.ndarray | None) -> Any:
@@ -106,7 +106,7 @@ def predicted_terms(target: Target, choose: Choose, statistics: Values | None = 
     """Each row's log density as at prediction, when the model is not given y."""
     if (response := target.program.response) is None:
         return jnp.full(len(target.x), jnp.nan)
-    sites = execute(target.program.model, target.x, None, choose, target.words, statistics)
+    sites = execute(target.program.model, target.x, None, choose, target.key_data, statistics)
     return Component(site_named(sites, response.name)["fn"], target.y.shape, None).log_prob(
         (target.y, None)
     )

@@ -31,22 +31,22 @@ def with_statistics(
 def as_in_prediction(batch: Target, position: Values) -> jax.Array:
     """The log density with the batch's statistics held still, as they are in prediction."""
     values = batch.values(position)
-    held = _fixed_point(batch, batch.words, jax.lax.stop_gradient(values))
+    held = _fixed_point(batch, batch.key_data, jax.lax.stop_gradient(values))
     terms = predicted_terms(batch, from_values(values), held)
     return batch.densities(position)[0] + terms.sum() / batch.likelihood_temperature
 
 
 @jit()
-def _settled(target: Target, rows: jax.Array | None, words: jax.Array, values: Values) -> Values:
-    return _fixed_point(target.on_rows(rows), words, values)
+def _settled(target: Target, rows: jax.Array | None, key_data: jax.Array, values: Values) -> Values:
+    return _fixed_point(target.on_rows(rows), key_data, values)
 
 
-def _fixed_point(batch: Target, words: jax.Array | None, values: Values) -> Values:
+def _fixed_point(batch: Target, key_data: jax.Array | None, values: Values) -> Values:
     """That of s -> momentum * s + news, from its values at two starts."""
     program, far = batch.program, 2.0**60
 
     def renewed(given: Values) -> Values:
-        sites = execute(program.model, batch.x, batch.y, lambda p: values[p.name], words, given)
+        sites = execute(program.model, batch.x, batch.y, lambda p: values[p.name], key_data, given)
         return {name: value for name, value in state_of(sites).items() if name in given}
 
     shapes = {name: jnp.zeros(shape) for name, shape in program.statistics}

@@ -46,10 +46,13 @@ class Target:
     A target is a pytree. Its data and temperatures are traced, so targets that differ only in
     their values share compiled code. Every method takes one point, and every density is tempered.
 
-    `words` fix the random numbers of a model that uses any. `start` has the user's first values,
-    with a leading axis along which the chains take turns. An evidence or an accept step needs a
-    target that `is_precise`: one whose matrix products a GPU may not round. A traced flag
-    `is_non_centred` overrides `centring`, so that one compiled gradient serves both coordinates.
+    Attributes:
+        key_data: A raw PRNG key, which fixes the random numbers of a model that uses any.
+        start: The user's first values, with a leading axis along which the chains take turns.
+        is_precise: Whether a GPU is kept from rounding matrix products, as an evidence or an
+            accept step needs.
+        is_non_centred: A traced flag that overrides `centring`, so that one compiled gradient
+            serves both centred and non-centred coordinates.
     """
 
     program: Program = dataclasses.field(metadata={"static": True})
@@ -58,7 +61,7 @@ class Target:
     likelihood_temperature: Any = 1.0
     prior_temperature: Any = 1.0
     centring: float = dataclasses.field(default=coordinates.HALF_CENTRED, metadata={"static": True})
-    words: jax.Array | None = None
+    key_data: jax.Array | None = None
     start: Values | None = None
     is_precise: bool = dataclasses.field(default=True, metadata={"static": True})
     padding: Padding | None = None
@@ -132,12 +135,12 @@ class Target:
         start = jax.tree.map(lambda values: values[number % len(values)][None], self.start)
         return dataclasses.replace(self, start=start)
 
-    def on_rows(self, rows: Any, words: Any = None) -> "Target":
+    def on_rows(self, rows: Any, key_data: Any = None) -> "Target":
         """This target with a minibatch's likelihood, scaled to stand for all the rows.
 
-        None keeps all the rows. `words` give the model new random numbers, if it uses any.
+        None keeps all the rows. `key_data` gives the model new random numbers, if it uses any.
         """
-        target = dataclasses.replace(self, words=words if self.program.is_random else None)
+        target = dataclasses.replace(self, key_data=key_data if self.program.is_random else None)
         if rows is None:
             return target
         return dataclasses.replace(
@@ -278,7 +281,13 @@ class Target:
             return choose(prior)
 
         return execute(
-            self.program.model, self.x, self.y, choose_tempered, self.words, given, self.is_precise
+            self.program.model,
+            self.x,
+            self.y,
+            choose_tempered,
+            self.key_data,
+            given,
+            self.is_precise,
         )
 
     def _latent_values(self, sites: Sites) -> Values:

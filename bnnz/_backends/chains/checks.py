@@ -144,8 +144,8 @@ def log_likelihood_at(target: Target, position: Values, blocks: Blocks | None) -
 
 
 @jit_loop()
-def _log_likelihood(target: Target, rows: Any, words: Any, position: Values) -> jax.Array:
-    return target.on_rows(rows, words).densities(position)[1]
+def _log_likelihood(target: Target, rows: Any, key_data: Any, position: Values) -> jax.Array:
+    return target.on_rows(rows, key_data).densities(position)[1]
 
 
 def _check_tempering(target: Target) -> tuple[Check, ...]:

@@ -23,7 +23,7 @@ from bnnz._core.errors import (
 from bnnz._core.records import stored_as
 from bnnz._diagnostics.report import Check
 from bnnz._model import factors
-from bnnz._model.execution import random_words
+from bnnz._model.execution import random_key_data
 from bnnz._target import batches, origin
 from bnnz._target.rows import mean_over
 from bnnz._target.statistics import with_statistics
@@ -121,9 +121,9 @@ class _Optimiser(OneRound[_Descent]):
             state.seed, self.target.num_rows, self.batch_size, state.step, self.chunk
         )
         rng = np.random.default_rng([state.seed, state.step, 1])
-        words = random_words(rng, self.chunk)
+        key_data = random_key_data(rng, self.chunk)
         position, optimiser = jax.block_until_ready(
-            _descend(self.target, *state[:2], rows, words, count, self.settings)
+            _descend(self.target, *state[:2], rows, key_data, count, self.settings)
         )
         return state._replace(position=position, optimiser=optimiser, step=state.step + count)
 
@@ -185,8 +185,8 @@ def _mean_loss(target: Target, batch: Target, position: Values, use_prior: bool)
 
 
 @jit_loop("use_prior")
-def _loss_on(target: Target, rows: Any, words: Any, position: Values, use_prior: bool) -> Any:
-    batch = target.on_rows(rows, words)
+def _loss_on(target: Target, rows: Any, key_data: Any, position: Values, use_prior: bool) -> Any:
+    batch = target.on_rows(rows, key_data)
     return jax.value_and_grad(_mean_loss, 2)(target, batch, position, use_prior)
 
 
@@ -196,13 +196,13 @@ def _descend(
     position: Values,
     optimiser: Any,
     rows: jax.Array | None,
-    words: jax.Array,
+    key_data: jax.Array,
     count: int,
     settings: MAP,
 ) -> tuple[Values, Any]:
     def update(i: jax.Array, carry: tuple[Values, Any]) -> tuple[Values, Any]:
         position, optimiser = carry
-        batch = batches.on_batch(target, rows, i, words[i])
+        batch = batches.on_batch(target, rows, i, key_data[i])
         gradient = jax.grad(_mean_loss, 2)(target, batch, position, settings.use_prior)
         updates, optimiser = _transformation(settings).update(gradient, optimiser)
         return optax.apply_updates(position, updates), optimiser

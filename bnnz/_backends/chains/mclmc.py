@@ -25,7 +25,7 @@ _ENERGY_VARIANCE = 1e-5
 _TRAJECTORY = 100  # steps between the moves of the hyperparameters, which then cost little
 _FIRST_TRAJECTORIES = 60  # these grow from a few steps, while the step size is being found
 _RETUNING = 5000  # the steps of warm-up that a chain needs if it starts in the posterior
-# The steps in which the velocity is forgotten. A network has long, flat valleys to coast along, but
+# The steps in which the velocity is forgotten. A network has long, flat valleys to follow, but
 # a small model's orbits keep their amplitudes until noise changes them.
 _PERSISTENCE, _PERSISTENCE_PER_DIMENSION = 2000, 5
 _DIVERGENCE = 1000  # times the wanted energy variance, at which a trajectory is undone

@@ -9,7 +9,7 @@ from bnnz._target.target import Target
 
 SCHEDULES = ("cosine", "constant")
 _BAYES_AT = 0.6  # of an annealing that goes on to another temperature: modes are chosen on the way
-_HOT_ROWS = 10  # at the start of annealing, all the data weigh as much as this many rows
+_HOT_ROWS = 10  # at the start of annealing, all the data count as much as this many rows
 
 
 def annealed(target: Target, share: float) -> Target:

@@ -9,7 +9,7 @@ from bnnz._core.errors import require_positive
 from bnnz._diagnostics.report import Check
 
 _MOST_GROWTH = 16  # in one round
-_MOST_MIXING = 64  # in all, after which a failing check is taken to be beyond mending
+_MOST_MIXING = 64  # in all, after which a failing check is taken to be one that effort cannot fix
 _MOST_REPLICATES = 100  # times the first number, since all their points are kept
 _FEWEST = 4  # replicates that can replace an earlier answer
 
@@ -28,11 +28,11 @@ class Replicated(Sampler):
     Its settings have `num_replicates`, `target_error` and `time_limit`.
 
     Attributes:
-        mendable: The checks that slower replicates can mend.
+        mixing_checks: The checks that replicates with more moves can pass.
     """
 
     settings: Any
-    mendable: tuple[str, ...]
+    mixing_checks: tuple[str, ...]
 
     def rounds(self) -> Rounds[Outcome]:
         goal, limit = self.settings.target_error, self.settings.time_limit
@@ -94,7 +94,7 @@ class Replicated(Sampler):
         return (yield from rounds), self.clock() - start
 
     def _fails_to_mix(self, outcome: Outcome) -> bool:
-        return any(not check.ok and check.name in self.mendable for check in outcome.checks)
+        return any(not check.ok and check.name in self.mixing_checks for check in outcome.checks)
 
     def _growth(self, outcome: Outcome, mixing: float) -> float:
         """The factor by which to raise the effort, or 0 if the run is over."""

@@ -36,7 +36,7 @@ def nested_outcome(
     checks: tuple[Check, ...],
     remedy: str,
 ) -> Outcome:
-    """Weigh a run's points, and add to the backend's own figures and checks."""
+    """Give a run's points their weights, and add to the backend's own figures and checks."""
     p_value = contours.insertion_p_value()
     diagnostics = {**diagnostics, "insertion_p_value": p_value}
     return _weigh(

@@ -54,8 +54,8 @@ _DIAGONAL = _Habits((2, 16), 0.1, 1.2, 8.0, 0.5)
 # Up to the first dimension a dense metric costs little, and beyond the second too much memory.
 ALWAYS_DENSE, _NEVER_DENSE = 200, 2000
 _LEAST_GAIN = 2  # from a dense metric, since its pilot has four times the particles
-# Most weights of a wide layer are left to their prior, and its precision moves faster with them in
-# tow. All the way, at 1, particles with large weights stick.
+# Most weights of a wide layer are left to their prior, and its precision moves faster if they are
+# rescaled with it. Fully non-centred, at 1, particles with large weights stick.
 _WIDE_CENTRING = 0.75
 _SHORTEST = 2.5  # a whitened length that crosses a standard normal
 _FEWEST_MOVES = 16  # to tune them, however weak the likelihood

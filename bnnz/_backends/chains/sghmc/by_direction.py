@@ -106,15 +106,15 @@ class ByDirection(Preconditioner):
 
     def _measured(self, state: Chain, target: Target) -> tuple[Phase | None, float]:
         """The chain's phase under new masses, and the greatest curvature over those masses."""
-        words, rows = state.randomness(1, tuning.NUM_PROBES, self.probe_size, target.num_rows)
+        key_data, rows = state.randomness(1, tuning.NUM_PROBES, self.probe_size, target.num_rows)
         position = state.phase.position
 
-        def on_batch(batch: Any, own_words: Any, direction: Values) -> tuple[Values, Values]:
-            found = directions.slope_and_bend(target, position, direction, batch, own_words)
+        def on_batch(batch: Any, own_key_data: Any, direction: Values) -> tuple[Values, Values]:
+            found = directions.slope_and_bend(target, position, direction, batch, own_key_data)
             return jax.device_get(found)
 
         def hessian(direction: Values) -> Values:
-            return on_batch(rows[0] if self.is_noisy else None, words[0], direction)[1]
+            return on_batch(rows[0] if self.is_noisy else None, key_data[0], direction)[1]
 
         def rule(name: str, curvature: float, noise: float) -> tuple[float, float]:
             least, gain = if_smooth(name, curvature, noise)
@@ -123,10 +123,10 @@ class ByDirection(Preconditioner):
         if_smooth = self._noisy_masses(state) if self.is_noisy else _noiseless_masses
         kinked = kinks.curvatures(target, position)
         slowing = self._turn(state) / kinks.longest_turn(self.decay)
-        rng = np.random.default_rng(words[0])
+        rng = np.random.default_rng(key_data[0])
         phase = directions.with_masses_by_direction(
             state.phase,
-            lambda index, direction: on_batch(rows[index], words[index], direction),
+            lambda index, direction: on_batch(rows[index], key_data[index], direction),
             rng,
             rule,
             self.probe_size,

@@ -29,14 +29,16 @@ class ByTensor(Preconditioner):
         is_annealing = state.step < self.cycles.first_burn_in_step
         renews_mass = self.settings.preconditioner != "none" and not is_annealing
         size, num_rows = self.settings.batch_size, self.target.num_rows
-        words, rows = state.randomness(1, tuning.NUM_PROBES, size, num_rows)
+        key_data, rows = state.randomness(1, tuning.NUM_PROBES, size, num_rows)
         if not self.tunes_step(state):
             state = state._replace(step_size=self.unit_step * self.settings.learning_rate**0.5)
             if not renews_mass:
                 return state
             if rows is not None and target.program.is_heavy(num_rows):
-                return state._replace(phase=tuning.renew_masses(target, state.phase, words, rows))
-        found = tuning.survey(target, state.phase, state.stiffest, words, rows, renews_mass)
+                return state._replace(
+                    phase=tuning.renew_masses(target, state.phase, key_data, rows)
+                )
+        found = tuning.survey(target, state.phase, state.stiffest, key_data, rows, renews_mass)
         if not np.isfinite(found.curvature):
             return state._replace(step_size=min(state.step_size, self.unit_step))
         state = state._replace(phase=found.phase, stiffest=found.stiffest)

@@ -88,7 +88,7 @@ def _signs(like: Values, rng: np.random.Generator) -> Values:
 
 @jit_loop()
 def slope_and_bend(
-    target: Target, position: Values, direction: Values, rows: jax.Array | None, words: jax.Array
+    target: Target, position: Values, direction: Values, rows: jax.Array | None, key_data: jax.Array
 ) -> tuple[Values, Values]:
-    batch = target.on_rows(rows, words)
+    batch = target.on_rows(rows, key_data)
     return tuning.slope_and_bend(batch, position, direction, target.dynamics_temperature)

@@ -9,7 +9,7 @@ import numpy as np
 from bnnz._backends.chains import checks
 from bnnz._backends.chains.schedules import Cycles
 from bnnz._kernels.langevin import Phase, step_size
-from bnnz._model.execution import random_words
+from bnnz._model.execution import random_key_data
 from bnnz._target import batches
 from bnnz._target.target import Target, Values
 
@@ -46,7 +46,7 @@ class Chain(NamedTuple):
         """Key data for the noise, and the rows, of `count` batches of this size."""
         rng = np.random.default_rng([self.seed, stream, self.num_trajectories, 1])
         rows = batches.batch_rows(self.seed + stream, num_rows, size, self.step, count)
-        return random_words(rng, count), rows
+        return random_key_data(rng, count), rows
 
 
 class Preconditioner(abc.ABC):

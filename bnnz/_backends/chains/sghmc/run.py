@@ -195,7 +195,7 @@ def _total_energy(target: Target, phase: Phase, rows: jax.Array | None) -> jax.A
 
 
 @jit_loop()
-def _read(target: Target, rows: Any, words: Any, phase: Phase, centre: Values) -> Any:
-    score = jax.grad(target.on_rows(rows, words).log_density)(phase.position)
+def _read(target: Target, rows: Any, key_data: Any, phase: Phase, centre: Values) -> Any:
+    score = jax.grad(target.on_rows(rows, key_data).log_density)(phase.position)
     configurational = checks.configurational(target, phase.position, centre, score)
     return kinetic_temperatures(target, phase), configurational

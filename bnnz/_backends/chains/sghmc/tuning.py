@@ -45,11 +45,11 @@ def survey(
     target: Target,
     phase: Phase,
     stiffest: Values,
-    words: jax.Array,
+    key_data: jax.Array,
     rows: jax.Array | None,
     renew_mass: bool,
 ) -> Survey:
-    """Probe the potential U with `NUM_PROBES` batches, each with its pair of random words.
+    """Probe the potential U with `NUM_PROBES` batches, each with its own raw PRNG key.
 
     The layer-wise preconditioner is that of Wenzel et al. (2020): a tensor's mass is its root mean
     square minibatch gradient of U / N, over the least of those. To the mean square we add the
@@ -65,14 +65,14 @@ def survey(
         direction = {
             latent.name: jnp.where(
                 gathering,
-                quick_noise(words[index % NUM_PROBES], latent.start, vector[latent.name]),
+                quick_noise(key_data[index % NUM_PROBES], latent.start, vector[latent.name]),
                 vector[latent.name] / jnp.sqrt(mass[latent.name]),
             )
             for latent in latents
         }
         batch = jnp.where(gathering, index, 0)
         gradient, bend = slope_and_bend(
-            on_batch(target, rows, batch, words[batch]),
+            on_batch(target, rows, batch, key_data[batch]),
             phase.position,
             direction,
             target.dynamics_temperature,
@@ -97,7 +97,7 @@ def survey(
     vector = {
         latent.name: stiffest[latent.name]
         + _RESTART
-        * quick_noise(words[0, ::-1], latent.start, stiffest[latent.name])
+        * quick_noise(key_data[0, ::-1], latent.start, stiffest[latent.name])
         / target.dimension**0.5
         for latent in latents
     }
@@ -117,7 +117,7 @@ def slope_and_bend(
 
 
 @jit_loop()
-def renew_masses(target: Target, phase: Phase, words: jax.Array, rows: jax.Array) -> Phase:
+def renew_masses(target: Target, phase: Phase, key_data: jax.Array, rows: jax.Array) -> Phase:
     """Renew the masses from the gradients alone, at a quarter of the cost of a `survey`.
 
     Wenzel et al. take them as in prediction. Batch statistics would leave a bias before them with
@@ -131,7 +131,7 @@ def renew_masses(target: Target, phase: Phase, words: jax.Array, rows: jax.Array
 
     def probe(index: jax.Array, sums: jax.Array) -> jax.Array:
         score = jax.grad(log_density, 1)(
-            on_batch(target, rows, index, words[index]), phase.position
+            on_batch(target, rows, index, key_data[index]), phase.position
         )
         return sums + jnp.stack([jnp.mean(score[s.name] ** 2) for s in target.program.latents])
 

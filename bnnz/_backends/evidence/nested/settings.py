@@ -23,7 +23,7 @@ from bnnz._target.target import Target
 _MIN_LIVE = 4  # in one replicate
 _USEFUL_ERROR = 0.5  # nats
 # Above this dimension hyperparameters are the slowest to move. They then get moves of their own,
-# and the trajectories take their weights further in tow.
+# and the trajectories rescale the weights further along with them.
 _MANY_WEIGHTS, _CENTRING = 64, 0.75
 
 
@@ -155,7 +155,7 @@ def _wants_more_replicates(outcome: Outcome) -> bool:
 
 
 class _NestedSampler(Replicated):
-    mendable = ("replicates", "drift", "travel", "insertion")
+    mixing_checks = ("replicates", "drift", "travel", "insertion")
 
     def __init__(
         self, settings: Nested, target: Target, names: tuple[str, ...], may_double: bool

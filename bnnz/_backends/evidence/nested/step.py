@@ -15,7 +15,7 @@ from bnnz._compile.blocks import join, take
 from bnnz._kernels import hyperparameters, population, reflective, slicing
 from bnnz._kernels.population import Points
 from bnnz._kernels.reflective import Moved, Slopes
-from bnnz._model.execution import random_words
+from bnnz._model.execution import random_key_data
 from bnnz._target.target import Target
 
 # Up to this dimension, or to the number of rows, a dense metric adds little to a gradient's cost.
@@ -148,16 +148,16 @@ def _move(
     steps = live.hyperparameter_tuning.steps.astype(live.points.position.dtype)
 
     def block(rows: tuple[jax.Array, tuple[Points, Slopes]]) -> Moved:
-        words, start = rows
+        key_data, start = rows
         if live.slopes is None:
             positions = live.points.position[guides]
             return slicing.slice_moves(
-                target, words, start[0], contour, positions, live.step_size, moves.num_moves
+                target, key_data, start[0], contour, positions, live.step_size, moves.num_moves
             )
         return reflective.reflective_moves(
             target,
             moves.hyperparameters,
-            words,
+            key_data,
             start,
             contour,
             whitener,
@@ -168,5 +168,5 @@ def _move(
         )
 
     start = take((live.points, live.slopes), parents)
-    words = random_words(rng, len(start[0].position))
-    return population.in_blocks(block, target, (words, start), batch_size(len(live.birth)))
+    key_data = random_key_data(rng, len(start[0].position))
+    return population.in_blocks(block, target, (key_data, start), batch_size(len(live.birth)))

@@ -18,8 +18,8 @@ USUAL_ESS = 0.98
 # pilot misses the slowest moves between modes, so a network's real error is up to twice as large.
 _ERROR, _WORK, _MOST_ERROR = 0.06, 1.2e8, 0.3
 _OVERHEAD = 4000  # a gradient's work is its dimension times its rows, plus this
-# A longer autocorrelation time than this is a sign of such modes, which more stages weigh better
-# than more particles do.
+# A longer autocorrelation time than this is a sign of such modes, whose masses need more stages
+# rather than more particles.
 _QUICK = 3
 _ACCELERATOR_FACTOR = 16  # on the particles, which there cost little
 

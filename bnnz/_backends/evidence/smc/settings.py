@@ -110,7 +110,7 @@ class SMC(Backend):
 
 
 class _SMCSampler(Replicated):
-    mendable = MIXING_CHECKS
+    mixing_checks = MIXING_CHECKS
 
     def __init__(self, settings: SMC, target: Target, may_repeat: bool) -> None:
         self.settings, self.target, self.may_repeat = settings, target, may_repeat
