@@ -53,6 +53,16 @@ def test_a_path_through_other_targets_gives_their_ratio_of_evidences_without_bia
     assert ratios.mean() == pytest.approx(1, abs=4 * stats.sem(ratios))
 
 
+def test_a_density_that_has_rounded_to_infinity_costs_no_weight_where_it_does_not_change():
+    """A tenth of the draws of a sparse Dirichlet prior have a log prior that is not finite."""
+    points, _ = from_posterior(np.random.default_rng(0))
+    rounded = points._replace(log_prior=np.r_[np.inf, np.nan, points.log_prior[2:]])
+    path = [Stage(TARGET, 1.0), Stage(TARGET, 0.9)]
+    (state,) = run(Annealing(path, [lambda _: (rounded, 0)], span=1))
+    exact = special.logsumexp(-0.1 * points.log_likelihood.astype(float), b=1 / 8)
+    assert state.log_evidence == pytest.approx(exact)
+
+
 def test_the_number_of_threads_does_not_change_a_groups_result():
     annealing = Annealing(path_to(PROBLEM.y + 0.1, 3), [from_posterior] * 16, span=1, group_size=8)
     one, two = ([state.log_evidence for state in run(annealing, count)] for count in (1, 2))

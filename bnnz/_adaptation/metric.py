@@ -23,7 +23,10 @@ class Metric(Protocol):
         """The matrix A, or its diagonal."""
 
     def updated(self, *gradients: np.ndarray) -> "Metric":
-        """After a batch of gradients, or of several terms of the gradient that add in square."""
+        """After a batch of gradients, or of several terms of the gradient that add in square.
+
+        If none of them is usable, it is this very metric.
+        """
 
     def within_spread(self, position: np.ndarray) -> "Metric":
         """Narrowed where it is wider than a population at these positions.

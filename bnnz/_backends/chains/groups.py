@@ -29,7 +29,7 @@ _FIRST_STEP = 1e-3
 _LEAST_WEIGHT = 0.02  # of the latest gradient in the running means, which so span 50 trajectories
 _LEARNING_RATE = 0.01  # Adam's
 # With data in raw units, Adam ends far from any fit, where the dynamics would crawl. So it starts
-# again while the gradient is this large for each row.
+# again while the gradient, or what the last descent gained, is this large for each row.
 _FAR, _MOST_DESCENTS = 1000, 20
 _MOST_PULL = 10  # sds from the posterior: a weight that only rests in its prior's tail has less
 _POWERS = np.array([1, 2, 2])[:, None, None]
@@ -92,7 +92,8 @@ class ChainGroups(OneRound[Group]):
         self.size = population.group_size(target, num_chains)
         self.num_replicates, self.thinning = num_chains // self.size, thinning
         self.lengths, self.num_warmup = np.array([*warmup, *sampling], int), len(warmup)
-        self.work = np.cumsum([0, *(self.lengths + 1)])
+        self.num_gradients = self.lengths + 1 + sum(n + 1 for n in self.hyperparameter_steps)
+        self.work = np.cumsum([0, *self.num_gradients])
         self.per_call = min(gradients_per_call(target, len(target.x)) // self.size, 1024)
 
     @abc.abstractmethod
@@ -134,7 +135,8 @@ class ChainGroups(OneRound[Group]):
             moved = self._optimise(position, self.num_optimizer_steps)
             position = population.select(np.isfinite(moved.energy_error), moved.end, position)
             slope = np.abs(moved.gradient[:, ~self.is_hyperparameter]).max()
-            if not slope > _FAR * len(self.target.x) / self.target.dynamics_temperature:
+            far = _FAR * len(self.target.x) / self.target.dynamics_temperature
+            if not (slope > far or np.max(-moved.energy_error) > far):
                 break
         zeros = np.zeros_like(position)
         return Group(
@@ -195,13 +197,12 @@ class ChainGroups(OneRound[Group]):
 
     def figures(self, states: Sequence[Group], readings: Reading) -> dict[str, Any]:
         """The diagnostics that any such run has."""
-        extra = 1 + sum(steps + 1 for steps in self.hyperparameter_steps)
         return {
             "num_divergences": int(readings.is_divergent.sum()),
             "num_nans": int(readings.met_nan.sum()),
             "step_size": np.concatenate([state.step_size for state in states]),
             "num_gradients": len(readings.figure)
-            * int(np.sum(self.lengths[self.num_warmup :] + extra)),
+            * int(self.num_gradients[self.num_warmup :].sum()),
         }
 
     def _still(self, position: np.ndarray) -> Moves:

@@ -180,15 +180,17 @@ def unevenness(weights: np.ndarray) -> float:
 
 def _crossed(points: Points, old: Stage, new: Stage) -> tuple[Points, np.ndarray]:
     """The points under the new stage's target, and the log of its density over the old one's."""
-    before = np.array(points[1:], float)
-    after = before
-    if new.target is not old.target:
-        whitener = new.tuning.whitener if new.tuning else np.ones_like(points.position[0])
-        points, _ = isokinetic.stand(new.target, points.position, whitener)
-        after = np.array(points[1:], float)
+    log_likelihood, log_ratios = points.log_likelihood.astype(float), np.zeros(len(points.position))
     with np.errstate(invalid="ignore"):
-        prior_change, likelihood_change = after - before
-        log_ratios = prior_change + new.beta * likelihood_change + (new.beta - old.beta) * before[1]
+        # Only terms that change are taken, since one that does not may have rounded to infinity.
+        if new.beta != old.beta:
+            log_ratios += (new.beta - old.beta) * log_likelihood
+        if new.target is not old.target:
+            whitener = new.tuning.whitener if new.tuning else np.ones_like(points.position[0])
+            log_prior = points.log_prior.astype(float)
+            points, _ = isokinetic.stand(new.target, points.position, whitener)
+            log_ratios += points.log_prior - log_prior
+            log_ratios += new.beta * (points.log_likelihood - log_likelihood)
     return points, np.where(np.isfinite(log_ratios), log_ratios, -np.inf)
 
 

@@ -162,7 +162,8 @@ class Pilot(Round[_State]):
         num_held_out = self.islands[1] if self.is_dense else 0
         learned = take(moved, slice(num_held_out, None))
         metric = state.metric.updated(learned.gradient[learned.accepted])
-        metric = metric.within_spread(learned.points.position)
+        if metric is not state.metric:  # or else the points may be copies that have not moved
+            metric = metric.within_spread(learned.points.position)
         judges = moved.accepted[: num_held_out or None]
         period = math.ceil(dimension / _DIMENSIONS_PER_STAGE)
         if self.is_dense and last and state.num_moves % period:

@@ -167,7 +167,9 @@ def crossed(
     bridge: Bridge, plan: Plan, count: int
 ) -> Rounds[tuple[list[Replicate], list[Replicate]]]:
     """So many replicates forward, by a fixed plan and so with no bias, and half as many back."""
-    forward = yield forward_replicates(bridge, plan, [_SIZE] * count, 1, _drawn)
+    replicates = forward_replicates(bridge, plan, [_SIZE] * count, 1, _drawn)
+    replicates.span = 0.2  # other basins may follow
+    forward = yield replicates
     if not any(state.kept for state in forward):
         return forward, []
     return forward, (yield reverse_replicates(bridge, plan, [_SIZE] * (count // 2), 1, forward))

@@ -131,8 +131,9 @@ def _learned(live: Live, dying: np.ndarray, rise: float) -> Metric:
     slopes = take(live.slopes, dying)
     with np.errstate(all="ignore"):
         metric = live.metric.updated(slopes.prior, math.log(2) / rise * slopes.likelihood)
-    is_diagonal = isinstance(metric, Diagonal)  # too few points may die to narrow a dense one by
-    return metric.within_spread(live.points.position[dying]) if is_diagonal else metric
+    # A dense metric is narrowed to within 10% of the spread, which few points cannot measure.
+    is_narrowed = isinstance(metric, Diagonal) and metric is not live.metric
+    return metric.within_spread(live.points.position[dying]) if is_narrowed else metric
 
 
 def _move(
