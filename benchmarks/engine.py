@@ -4,12 +4,10 @@ docs/benchmarks.md has the method and the current figures. Rows are kept as they
 to resume.
 """
 
-import argparse
 import time
 import warnings
 from collections.abc import Callable
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from studies.records import Row, collect
+from studies.records import Row, run_studies
 
 import bnnz
 from bnnz._backends.base import make_sampler
@@ -135,16 +133,5 @@ def _measure(study: str, **job: Any) -> list[Row]:
     return globals()[study](**job)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
-    parser.add_argument("--records", type=Path, default=Path("build/benchmarks/engine.jsonl"))
-    arguments = parser.parse_args()
-    for study in arguments.studies:
-        jobs = [{"study": study} | job for job in STUDIES[study]]
-        table = collect(arguments.records, _measure, jobs, cores=1).drop(columns="study")
-        print(f"\n{study}\n{table.to_string(float_format='{:.3g}'.format)}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_studies(__doc__, STUDIES, _measure, "engine.jsonl")

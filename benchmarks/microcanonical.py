@@ -4,10 +4,8 @@ docs/benchmarks.md has the method and the current figures. Rows are kept as they
 to resume.
 """
 
-import argparse
 import resource
 import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +13,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from sklearn.datasets import make_friedman1
-from studies.records import Row, collect, timed
+from studies.records import Row, run_studies, timed
 
 import bnnz
 from bnnz._studies import auto
@@ -92,16 +90,5 @@ def _measure(study: str, **job: Any) -> list[Row]:
     return globals()[study](**job)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
-    parser.add_argument("--records", type=Path, default=Path("build/benchmarks/chains.jsonl"))
-    arguments = parser.parse_args()
-    for study in arguments.studies:
-        jobs = [{"study": study} | job for job in STUDIES[study]]
-        table = collect(arguments.records, _measure, jobs, cores=1).drop(columns="study")
-        print(f"\n{study}\n{table.to_string(float_format='{:.4g}'.format)}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_studies(__doc__, STUDIES, _measure, "microcanonical.jsonl")

@@ -1,5 +1,6 @@
 """Run a study's jobs in worker processes, and keep each row, so that a study can be resumed."""
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 Row = dict[str, Any]
+Measure = Callable[..., list[Row]]
 
 
 def collect(
@@ -60,3 +62,17 @@ def _pinned(free: Any, measure: Callable[..., list[Row]], job: Row) -> list[Row]
         return measure(**job)
     finally:
         free.put(share)
+
+
+def run_studies(
+    description: str | None, studies: dict[str, list[Row]], measure: Measure, records: str
+) -> None:
+    """Print a table for each study that the command line names. `measure` takes `study=` too."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--studies", nargs="+", choices=studies, default=list(studies))
+    parser.add_argument("--records", type=Path, default=Path("build/benchmarks") / records)
+    arguments = parser.parse_args()
+    for study in arguments.studies:
+        jobs = [{"study": study} | job for job in studies[study]]
+        table = collect(arguments.records, measure, jobs, cores=1).drop(columns="study")
+        print(f"\n{study}\n{table.to_string(float_format='{:.3g}'.format)}", flush=True)
