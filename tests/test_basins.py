@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import bnnz
 from bnnz._backends.base import Outcome
-from bnnz._backends.evidence.basins import account, bridge
+from bnnz._backends.evidence.basins import account, bridge, cells
 from bnnz._backends.evidence.basins.cells import Space
 from bnnz._backends.evidence.basins.census import Weighed
 from bnnz._backends.evidence.basins.ledger import Ledger
@@ -130,7 +130,7 @@ def ledger_of(scouted, weighed, draws, run_error=0.6):
         basins=[SimpleNamespace(rough_log_mass=mass) for mass in scouted],
         centres=[[None]] * (len(scouted) + 1),
         cells=lambda draws: draws,
-        widen=lambda *_: None,
+        fit_cell=lambda *_: None,
         log_others=-np.inf,
         space=SimpleNamespace(mirrors=True),
     )
@@ -247,8 +247,10 @@ def test_a_linear_model_has_no_mirror_images(monkeypatch):
     assert_evidence(result, stats.multivariate_normal(cov=covariance).logpdf(problem.y), most=0.1)
 
 
-def test_a_users_model_gets_the_mass_but_no_pass():
+@pytest.mark.parametrize("reach", [cells._REACH, 1e6], ids=["outlined", "outlined too widely"])
+def test_a_users_model_gets_the_mass_but_no_pass(reach, monkeypatch):
     """A spike on a slab, with 91% of the mass. Its mirror images, were there any, are unknown."""
+    monkeypatch.setattr(cells, "_REACH", reach)
 
     def spike_and_slab(theta, x):
         spike, slab = (dist.Normal(0, sd).log_prob(theta).sum() for sd in x)

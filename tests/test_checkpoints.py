@@ -33,15 +33,15 @@ def interrupted(after=None, each_step=lambda: None):
     steps, run_round = [], driver._run_round
 
     def watch(replicates, *rest):
-        advance = replicates.advance
+        advance = replicates.advance_group
 
-        def counted(state):
+        def counted(states):
             if len(steps) == after:
                 raise KeyboardInterrupt
             steps.append(each_step())
-            return advance(state)
+            return advance(states)
 
-        replicates.advance = counted
+        replicates.advance_group = counted
         return run_round(replicates, *rest)
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(KeyboardInterrupt):

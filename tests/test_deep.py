@@ -181,15 +181,15 @@ def test_a_resnet_is_saved_and_resumed_whole(dirty, tmp_path, monkeypatch):
 
     sampler = type(make_sampler(BRIEF, result._target))
     options = {"backend": BRIEF, "temperature": 0.1, "checkpoint": tmp_path / "run"}
-    advance, steps = sampler.advance, []
+    advance, steps = sampler.advance_group, []
 
-    def interrupted(self, state):
-        steps.append(state.step)
-        if state.step == 120 and steps.count(120) == 1:
+    def interrupted(self, states):
+        steps.append(states[0].step)
+        if steps[-1] == 120 and steps.count(120) == 1:
             raise KeyboardInterrupt
-        return advance(self, state)
+        return advance(self, states)
 
-    monkeypatch.setattr(sampler, "advance", interrupted)
+    monkeypatch.setattr(sampler, "advance_group", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit(network, *images(64), **options)
     assert_identical(fit(network, *images(64), **options), result)

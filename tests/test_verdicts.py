@@ -150,9 +150,14 @@ def test_the_first_run_outlasts_any_time_limit(kind):
 
 
 def test_replicates_that_beat_the_time_limit_count(monkeypatch):
-    """On this clock, a replicate takes one second."""
+    """On this clock, a forward replicate takes one second."""
     started, start = [], Annealing.start
-    monkeypatch.setattr(Annealing, "start", lambda *a: started.append(1) or start(*a))
+
+    def timed_start(annealing, *rest):
+        started.extend([1] * int(annealing.path[0].beta == 0))
+        return start(annealing, *rest)
+
+    monkeypatch.setattr(Annealing, "start", timed_start)
     for module in (checkpoint, driver):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: len(started)))
     with pytest.warns(bnnz.SamplingWarning, match="Raise time_limit"):

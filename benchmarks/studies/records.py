@@ -75,4 +75,4 @@ def run_studies(
     for study in arguments.studies:
         jobs = [{"study": study} | job for job in studies[study]]
         table = collect(arguments.records, measure, jobs, cores=1).drop(columns="study")
-        print(f"\n{study}\n{table.to_string(float_format='{:.3g}'.format)}", flush=True)
+        print(f"\n{study}\n{table.to_string(float_format='{:.4g}'.format)}", flush=True)

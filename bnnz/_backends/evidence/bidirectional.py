@@ -22,7 +22,7 @@ class Work(NamedTuple):
     The mean of exp(forward) estimates Z, and the mean of exp(-reverse) estimates 1 / Z.
 
     Attributes:
-        burn_in: The reverse chains' log-likelihoods, by move, until they leave the posterior.
+        burn_in: The reverse chains' log-likelihoods, at their start and after each move of it.
     """
 
     forward: np.ndarray
@@ -41,12 +41,13 @@ def annealed_both_ways(target: Target, starts: np.ndarray, target_ess: float) ->
 
     from_prior = [partial(population.draw_prior, target, count=len(block)) for block in blocks]
     forward = yield Annealing(plan.forward(target), from_prior, span=0.45, resamples=False)
-    path = plan.reverse(target, to_stage=0, num_burn_in=max(8, plan.num_stages // 5))
+    num_burn_in = max(8, plan.num_stages // 5)
+    path = plan.reverse(target, to_stage=0, num_burn_in=num_burn_in)
     reverse = yield Annealing(path, [partial(at, b) for b in blocks], span=1.0, resamples=False)
     return Work(
         _log_ratios(forward),
         -_log_ratios(reverse),
-        np.concatenate([state.settling for state in reverse], axis=1),
+        np.concatenate([state.settling[: 1 + num_burn_in] for state in reverse], axis=1),
         sum(state.num_nans for state in (*forward, *reverse)),
     )
 

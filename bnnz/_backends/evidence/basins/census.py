@@ -63,7 +63,7 @@ class Census:
         self, space: Space, basins: list[Basin], log_others: float, draws: np.ndarray
     ) -> None:
         self.space, self.basins, self.log_others = space, basins, log_others
-        points = space.described(draws)
+        self._draws = points = space.described(draws)
         outside = ~np.any([space.holds(basin.outline, points) for basin in basins], axis=0)
         self.centres: list[Layers] = [basin.outline.centre for basin in basins]
         self.centres += [take(points, row) for row in np.flatnonzero(outside)[:_NUM_OUTSIDERS]]
@@ -83,13 +83,18 @@ class Census:
             ]
         )
 
-    def widen(self, number: int, position: np.ndarray) -> None:
-        """Give a basin the cells of the run's draws that lie among these points of its own.
+    def fit_cell(self, number: int, position: np.ndarray) -> None:
+        """Make a basin's cell hold the run's draws that lie among these points, and no others.
 
-        A scout is too quick to reach the ends of its ridges.
+        The points are those of its bridge, whose estimate covers no draw beyond them all. The quick
+        run that outlined the basin may have stopped short of its ridges, or have left it.
         """
         centre, count = self.centres[number], len(self.basins)
-        reach = np.quantile(self.space.distance(self.space.described(position), centre), _WITHIN)
+        distances = self.space.distance(self.space.described(position), centre)
+        is_beyond = self.space.distance(self._draws, centre) > distances.max()
+        is_beyond &= self.space.nearest(self._draws, self.centres) == number
+        self.centres += [take(self._draws, r) for r in np.flatnonzero(is_beyond)[:_NUM_OUTSIDERS]]
+        reach = np.quantile(distances, _WITHIN)
         self.centres[count:] = [
             other
             for other in self.centres[count:]

@@ -44,7 +44,7 @@ class Ledger:
         for number in numbers:
             if weighed := (yield from self.found.weighed(number, count, slowness)):
                 self.masses[number] = weighed
-                self.found.widen(number, weighed.position)
+                self.found.fit_cell(number, weighed.position)
         self._count_draws()
 
     def may_refute(self) -> bool:
