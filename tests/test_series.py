@@ -11,6 +11,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import bnnz
+from bnnz._model import inspection
 from tests.problems import assert_evidence, fit, needs_polychord
 from tests.stored import MOVES, autoregression, hidden_markov
 
@@ -200,6 +201,13 @@ def test_an_input_that_the_model_never_reads_has_no_importance(model):
     result = fit(model, TIMES, Y, backend="map")
     for each in (result, bnnz.Ensemble([result], weights="equal")):
         assert each.importance()["importance"].item() == 0
+
+
+def test_a_second_prediction_of_one_size_does_not_inspect_the_model_again(monkeypatch):
+    result = fit(autoregression, TIMES, Y, backend="map")
+    result.predict(TIMES + len(TIMES), fresh="y")
+    monkeypatch.setattr(inspection, "_inspect", lambda *_: pytest.fail("It was inspected."))
+    assert result.predict(TIMES + 2 * len(TIMES), fresh="y").mean.shape == TIMES.shape
 
 
 def test_a_latent_with_a_short_memory_goes_on_too():

@@ -57,7 +57,7 @@ def latents_tie_rows(target: Target) -> bool:
     predicting = target.program.predicting
     if not predicting.row_latents or predicting.ties_rows or predicting.is_process:
         return bool(predicting.row_latents)
-    require_unchanged(target.program)
+    _require_unchanged_once(target, target.x)
     try:
         return bool(_latents_reach_later_rows(target, *some_points(target, 2)))
     except SIZE_ERRORS:  # no rows can follow the training rows
@@ -81,9 +81,9 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
     if program.is_built_in or not program.predicting.works or are_training_rows(target, x):
         return
     if not program.predicting.takes_any_rows:
-        require_unchanged(program)
+        _require_unchanged_once(target, x)
         try:
-            _trace(target, x, None)
+            _require_size(target, x)
         except SIZE_ERRORS as error:
             raise ValueError(
                 f"The model cannot take {len(x)} rows. It has the {len(target.x)} training rows "
@@ -103,7 +103,7 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
             "compute such things beforehand, or pass standardize=True."
         )
     if program.looks_up:
-        require_unchanged(program)
+        _require_unchanged_once(target, x)
         require_indices(target, x)
 
 
@@ -173,6 +173,18 @@ def are_same(a: Any, b: Any) -> bool:
 
 
 @jit_once()
+def _require_unchanged_once(target: Target, x: jax.Array) -> None:
+    """Once for each shape of x, as the checks that follow it trace the model only then."""
+    require_unchanged(target.program)
+
+
+@jit_once()
+def _require_size(target: Target, x: jax.Array) -> None:
+    """Raise what the model raises on so many rows. Only the first call for a shape takes time."""
+    _trace(target, x, None)
+
+
+@jit_once()
 def _latents_reach_later_rows(target: Target, point: Values, other: Values) -> jax.Array:
     """Whether a second copy of the rows, placed after the first, depends on the first's latents."""
     count, names = len(target.x), target.program.predicting.row_latents
@@ -205,7 +217,7 @@ def _run(target: Target, point: Values) -> jax.Array:
     return log_likelihood(execute(target.program.model, target.x, target.y, probing(point)))
 
 
-def _trace(target: Target, x: np.ndarray, y: np.ndarray | None) -> None:
+def _trace(target: Target, x: Any, y: np.ndarray | None) -> None:
     point = jax.eval_shape(target.values, np.zeros(target.dimension))
     if own := target.program.predicting.row_latents:
         point = {name: value for name, value in point.items() if name not in own}

@@ -21,7 +21,9 @@ _NUM_POINTS = 8  # at any one, a unit that an index feeds may be dead
 
 def with_rows(target: Target, x: Any, y: Any = None) -> Target:
     """The target on other rows. Any y serves to compare densities, so they may borrow its."""
-    y = np.resize(target.y, (len(x), *target.y.shape[1:])) if y is None else y
+    if y is None:  # outside compiled code, NumPy does it with nothing to compile
+        resize = jnp.resize if isinstance(target.y, jax.core.Tracer) else np.resize
+        y = resize(target.y, (len(x), *target.y.shape[1:]))
     return dataclasses.replace(target, x=x, y=y, padding=None)
 
 
