@@ -1,15 +1,16 @@
 """The point estimate, on Optax."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from bnnz._backends.base import Backend, OneRound, Outcome, Traits, given, host_seed
-from bnnz._backends.chains.checks import log_likelihood_at
 from bnnz._backends.chains.chunks import gradients_per_call
 from bnnz._compile.cache import jit_loop
 from bnnz._core.errors import (
@@ -97,6 +98,14 @@ class _Descent(NamedTuple):
     step: int = 0
 
 
+class _Loss(NamedTuple):
+    """The mean loss for a row, its gradient, and the log-likelihood of all the rows."""
+
+    value: Any
+    gradient: Any
+    log_likelihood: Any
+
+
 class _Optimiser(OneRound[_Descent]):
     settings: MAP
     num_replicates = 1
@@ -113,7 +122,8 @@ class _Optimiser(OneRound[_Descent]):
     def start(self, replicate: int, key: jax.Array) -> _Descent:
         position = origin.first_pieces(self.target, key, self.blocks)
         optimiser = _transformation(self.settings).init(position)
-        return _Descent(position, optimiser, host_seed(key), self._loss(position)[0])
+        state = _Descent(position, optimiser, host_seed(key), math.nan)
+        return state._replace(first_loss=float(self._loss(state).value))
 
     def advance(self, state: _Descent) -> _Descent:
         count = min(self.chunk, self.num_steps - state.step)
@@ -122,7 +132,7 @@ class _Optimiser(OneRound[_Descent]):
         )
         rng = np.random.default_rng([state.seed, state.step, 1])
         key_data = random_key_data(rng, self.chunk)
-        position, optimiser = jax.block_until_ready(
+        position, optimiser, _ = jax.block_until_ready(
             _descend(self.target, *state[:2], rows, key_data, count, self.settings)
         )
         return state._replace(position=position, optimiser=optimiser, step=state.step + count)
@@ -131,43 +141,50 @@ class _Optimiser(OneRound[_Descent]):
         return state.step / self.num_steps
 
     def finish(self, states: Sequence[_Descent]) -> Outcome:
-        position, first_loss = jax.device_get(states[0].position), states[0].first_loss
-        loss, gradient = self._loss(position)
+        state, first_loss = states[0], states[0].first_loss
+        position, found = jax.device_get(state.position), self._loss(state)
+        loss = float(found.value)
         if not loss <= first_loss + _SETTLED:
             raise SamplingError(
                 f"The loss went from {first_loss:.3g} to {loss:.3g}. Lower learning_rate from "
                 f"{self.settings.learning_rate:g}."
             )
         # The falling learning rate stills any run, so the loss's own history would prove nothing.
-        gain = self._line_search(position, loss, gradient)
+        gain = self._line_search(state._replace(position=position), loss, found.gradient)
         finding = f"A line search would lower the loss per row by {gain:.2g}."
         remedy = "Raise num_steps or learning_rate, or scale the data with standardize=True."
         point = {name: piece[None] for name, piece in position.items()}
         values = map_points(Target.values, self.target, point)
         return Outcome(
             points=with_statistics(self.target, values, self.blocks),
-            log_likelihood=np.array([log_likelihood_at(self.target, position, self.blocks)]),
+            log_likelihood=np.array([float(found.log_likelihood)]),
             diagnostics={"loss": loss},
             checks=(Check("settled", gain <= _SETTLED, gain, finding, remedy),),
         )
 
-    def _line_search(self, position: Values, loss: float, gradient: Values) -> float:
+    def _line_search(self, state: _Descent, loss: float, gradient: Values) -> float:
         """The most that a step down the gradient gains. Each try is a pass through the data."""
         slope, gain = sum(float(np.sum(np.square(part))) for part in gradient.values()), 0.0
         for length in np.logspace(-6, 6, 25).tolist():
             if length * slope < _SETTLED / 10:  # too short to matter
                 continue
-            point = {name: piece - length * gradient[name] for name, piece in position.items()}
-            gain = max(gain, latest := loss - self._loss(point)[0])
+            point = {name: part - length * gradient[name] for name, part in state.position.items()}
+            latest = loss - float(self._loss(state._replace(position=point)).value)
+            gain = max(gain, latest)
             if not latest > -_SETTLED:  # past the valley
                 break
         return gain
 
-    def _loss(self, position: Values) -> tuple[float, Any]:
-        """The loss on the full data, and its gradient."""
-        arguments = jax.device_put(position), self.settings.use_prior
-        loss, gradient = jax.device_get(mean_over(self.blocks, _loss_on, self.target, *arguments))
-        return float(loss), gradient
+    def _loss(self, state: _Descent) -> _Loss:
+        """On the full data. It is that of a step whose update is dropped, to share its code."""
+
+        def on_block(target: Target, rows: Any, key_data: Any) -> _Loss:
+            rows = None if rows is None else rows[None]
+            keys = np.tile(key_data, (self.chunk, 1))
+            return _descend(target, position, state.optimiser, rows, keys, 1, self.settings)[2]
+
+        position = jax.device_put(state.position)
+        return jax.device_get(mean_over(self.blocks, on_block, self.target))
 
 
 def _transformation(settings: MAP) -> Any:
@@ -175,19 +192,14 @@ def _transformation(settings: MAP) -> Any:
     return {"adam": optax.adam, "sgd": optax.sgd}[settings.optimizer](rate, settings.momentum_decay)
 
 
-def _mean_loss(target: Target, batch: Target, position: Values, use_prior: bool) -> jax.Array:
-    log_prior, log_likelihood = batch.value_densities(position)
-    return (
-        -target.dynamics_temperature
-        * (log_likelihood + (log_prior if use_prior else 0.0))
-        / target.num_rows
-    )
+def _loss_of(target: Target, batch: Target, position: Values, use_prior: bool) -> _Loss:
+    def mean_loss(position: Values) -> tuple[jax.Array, jax.Array]:
+        log_prior, log_likelihood = batch.value_densities(position)
+        log_density = log_likelihood + (log_prior if use_prior else 0.0)
+        return -target.dynamics_temperature * log_density / target.num_rows, log_likelihood
 
-
-@jit_loop("use_prior")
-def _loss_on(target: Target, rows: Any, key_data: Any, position: Values, use_prior: bool) -> Any:
-    batch = target.on_rows(rows, key_data)
-    return jax.value_and_grad(_mean_loss, 2)(target, batch, position, use_prior)
+    (value, log_likelihood), gradient = jax.value_and_grad(mean_loss, has_aux=True)(position)
+    return _Loss(value, gradient, log_likelihood)
 
 
 @jit_loop("settings")
@@ -199,12 +211,15 @@ def _descend(
     key_data: jax.Array,
     count: int,
     settings: MAP,
-) -> tuple[Values, Any]:
-    def update(i: jax.Array, carry: tuple[Values, Any]) -> tuple[Values, Any]:
-        position, optimiser = carry
-        batch = batches.on_batch(target, rows, i, key_data[i])
-        gradient = jax.grad(_mean_loss, 2)(target, batch, position, settings.use_prior)
-        updates, optimiser = _transformation(settings).update(gradient, optimiser)
-        return optax.apply_updates(position, updates), optimiser
+) -> tuple[Values, Any, _Loss]:
+    """Take `count` steps. The loss is that of the last batch, before its update."""
 
-    return jax.lax.fori_loop(0, count, update, (position, optimiser))
+    def update(i: jax.Array, carry: tuple[Values, Any, _Loss]) -> tuple[Values, Any, _Loss]:
+        position, optimiser, _ = carry
+        batch = batches.on_batch(target, rows, i, key_data[i])
+        loss = _loss_of(target, batch, position, settings.use_prior)
+        updates, optimiser = _transformation(settings).update(loss.gradient, optimiser)
+        return optax.apply_updates(position, updates), optimiser, loss
+
+    unknown = _Loss(jnp.zeros(()), position, jnp.zeros(()))
+    return jax.lax.fori_loop(0, count, update, (position, optimiser, unknown))
