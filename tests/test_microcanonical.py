@@ -105,6 +105,23 @@ def test_wide_hmc_stays_exact_at_steps_that_would_bias_it():
     assert squares.mean() == pytest.approx(1, abs=4 * error)
 
 
+def test_every_chain_finds_a_hierarchical_mean_that_starts_far_from_the_data():
+    def pooled(x, y=None):
+        mean = numpyro.sample("mean", dist.Normal(0, 10))
+        spread = numpyro.sample("spread", dist.HalfNormal())
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample(
+                "y", dist.Normal(numpyro.sample("a", dist.Normal(mean, spread)), x), obs=y
+            )
+
+    x, y = groups_data(1.0)
+    start = {"mean": -3.0, "spread": 0.05, "a": np.full(len(x), -3.0)}
+    result = fit(pooled, x, y, backend=bnnz.MCLMC(thinning=50, num_optimizer_steps=0), start=start)
+    # The prior is all but flat, so the posterior sd is the standard error of the mean of y.
+    means = result.draws["mean"].reshape(8, -1).mean(axis=1)
+    np.testing.assert_allclose(means, y.mean(), atol=stats.sem(y))
+
+
 def test_the_hyperparameters_are_found_from_the_trace():
     def bounded(x, y=None):
         centre = numpyro.sample("centre", dist.Normal())

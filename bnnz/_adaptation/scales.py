@@ -10,6 +10,16 @@ from bnnz._kernels.hyperparameters import Feedback
 
 _FIRST_STEP, _LONGEST_STEP = 0.01, 0.6  # in conditional standard deviations
 _ACCEPTANCE, _LEAST_GAIN = 0.75, 0.3
+_LEAST_SHARE = 0.1  # of a gradient, so that a chain which has not moved keeps a finite step
+
+
+def fluctuation(gradient: np.ndarray, previous: np.ndarray) -> np.ndarray:
+    """The part of a chain's gradient that measures curvature, from its change between two moves.
+
+    At equilibrium its mean square is the gradient's own. Far from it, the gradient is mostly a
+    steady pull, which would give the shortest steps to the chain that has farthest to go.
+    """
+    return np.hypot((gradient - previous) / 2**0.5, _LEAST_SHARE * gradient)
 
 
 class ScaleTuning(NamedTuple):

@@ -19,12 +19,13 @@ from bnnz._kernels.population import Points
 from bnnz._model.coordinates import CENTRED
 from bnnz._target.target import Target, Values
 
-# Three steps make about a quarter of an orbit, which gives a nearly independent draw.
-NUM_CENTRED_STEPS, NUM_NON_CENTRED_STEPS = 3, 2
+# Three steps make about a quarter of an orbit, which gives a nearly independent draw. Non-centred
+# hyperparameters are correlated, as a horseshoe's scales are, and so have farther to go.
+NUM_CENTRED_STEPS, NUM_NON_CENTRED_STEPS = 3, 6
 
 
 class Feedback(NamedTuple):
-    """What a move tells its tuning: the chance of acceptance, and the gradient at the start."""
+    """What a move tells its tuning: the chance of acceptance, and a typical gradient."""
 
     acceptance: Any
     gradient: Any

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bnnz._adaptation.curvature import Curvature
-from bnnz._adaptation.scales import ScaleTuning
+from bnnz._adaptation.scales import ScaleTuning, fluctuation
 from bnnz._adaptation.step_size import Goal, adapted
 from bnnz._backends.base import OneRound, host_seed
 from bnnz._backends.chains import checks
@@ -43,6 +43,7 @@ class Group(NamedTuple):
         draws: Each draw's positions, and its tensors' configurational temperatures.
         readings: For each trajectory after the warm-up, its `Reading`.
         sums: Over those, of the gradient, its square, and the prior's precision.
+        scale_gradient: The hyperparameters' gradients at the start of their last moves.
     """
 
     position: np.ndarray
@@ -57,6 +58,7 @@ class Group(NamedTuple):
     draws: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
     readings: tuple[np.ndarray, ...] = ()
     sums: Any = 0.0
+    scale_gradient: Any = 0.0
 
 
 class Reading(NamedTuple):
@@ -191,8 +193,8 @@ class ChainGroups(OneRound[Group]):
             worst <= _MOST_PULL,
             worst,
             f"The largest mean gradient, of site {site.name!r}, is {worst:.2g} times its spread.",
-            "A chain is stuck short of the posterior. Bring x and y to a scale near 1, as "
-            "standardize=True does at no cost, or give first values in start.",
+            "A chain has not reached the posterior. Raise num_warmup, or give first values in "
+            "start. If x and y are not on a scale near 1, pass standardize=True first.",
         )
 
     def figures(self, states: Sequence[Group], readings: Reading) -> dict[str, Any]:
@@ -281,12 +283,14 @@ class ChainGroups(OneRound[Group]):
             min(1.0, 4 - 3.9 * state.iteration / self.num_warmup)
         )
         curvature = state.curvature.adding(state.gradient, weight)
+        scale_gradient = every.first_gradient[:-1, :, self.is_hyperparameter]
         feedback = hyperparameters.Feedback(
             np.exp(-np.maximum(every.energy_error[:-1], 0)),
-            every.first_gradient[:-1, :, self.is_hyperparameter],
+            fluctuation(scale_gradient, state.scale_gradient),
         )
         return state._replace(
             curvature=curvature,
+            scale_gradient=scale_gradient,
             step_size=adapted(state.step_size, self.goal(reading)._replace(gain=gain)),
             tuning=state.tuning.updated(feedback, weight),
             geometry=microcanonical.geometry_at(self.target, state.position, curvature.mean),
