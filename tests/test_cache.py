@@ -38,7 +38,8 @@ def test_old_programs_and_their_code_are_let_go(two_programs):
         result.score(problem.x, problem.y)
         counts.append(live_executables())
         programs.append(result._target.program)
-    assert len(set(counts[2:])) == 1
+    # The count is of the whole process, so it may fall as the code of earlier tests is released.
+    assert max(np.diff(counts[2:])) <= 0
     assert list(cache._kept) == programs[-2:]
 
 
