@@ -31,6 +31,9 @@ def two_programs(monkeypatch):
 
 
 def test_old_programs_and_their_code_are_let_go(two_programs):
+    # The count is of the whole process, so the code of earlier tests must go first.
+    cache.clear()
+    jax.clear_caches()
     counts, programs = [], []
     for num_rows in range(2, 8):  # too few to be padded
         problem = Conjugate(num_rows=num_rows)
@@ -38,8 +41,7 @@ def test_old_programs_and_their_code_are_let_go(two_programs):
         result.score(problem.x, problem.y)
         counts.append(live_executables())
         programs.append(result._target.program)
-    # The count is of the whole process, so it may fall as the code of earlier tests is released.
-    assert max(np.diff(counts[2:])) <= 0
+    assert len(set(counts[2:])) == 1
     assert list(cache._kept) == programs[-2:]
 
 

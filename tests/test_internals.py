@@ -129,7 +129,9 @@ def test_jax_lets_go_of_a_function_that_it_has_compiled():
 @pytest.mark.parametrize("name", ["PLAIN", "CONVOLUTION", "LOOP", "CHAIN", "SMALL", "PASS", "ONCE"])
 def test_xla_knows_the_options(name):
     wanted = getattr(options, f"{name}_OPTIONS")
-    assert (usable := options.usable(wanted)).keys() >= wanted.keys() - {options.EMITTERS}
+    wanted, usable = dict(wanted), options.usable(wanted)
+    wanted.pop(options.EMITTERS, None)  # JAX 0.12 no longer has it
+    assert usable.items() >= wanted.items()
     assert jax.jit(jnp.negative, compiler_options=usable)(1.0) == -1
 
 
