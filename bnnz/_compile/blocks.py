@@ -20,12 +20,12 @@ def join(parts: Any) -> Any:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-def side_by_side(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """`function(*call)` for each call, in compiled code, with the calls on one array axis."""
-    if len(calls) == 1:  # vmap would turn its branches into selections, which run both sides
-        return [function(*calls[0])]
-    results = jax.vmap(function)(*jax.tree.map(lambda *parts: jnp.stack(parts), *calls))
-    return [take(results, number) for number in range(len(calls))]
+def side_by_side(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """`function` of each item, in compiled code, with the items on one array axis."""
+    if len(items) == 1:  # vmap would turn its branches into selections, which run both sides
+        return [function(items[0])]
+    results = jax.vmap(function)(jax.tree.map(lambda *parts: jnp.stack(parts), *items))
+    return [take(results, number) for number in range(len(items))]
 
 
 def count_rows(arrays: Any) -> int:

@@ -107,8 +107,7 @@ def simulate(
 ) -> list[Phase]:
     """The chains' stretches, on one array axis. A factor scales time, at a fixed friction."""
     return side_by_side(
-        lambda stretch: _simulate(target, stretch, decay, integrator, block_size),
-        [(stretch,) for stretch in stretches],
+        lambda stretch: _simulate(target, stretch, decay, integrator, block_size), stretches
     )
 
 

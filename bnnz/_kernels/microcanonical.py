@@ -24,13 +24,14 @@ from bnnz._kernels import dynamics, population
 from bnnz._kernels.dynamics import SPARE
 from bnnz._target.target import Target
 
-_VAGUE = (
-    100  # times a site's largest value, beyond which a prior's scale says nothing of its spread
-)
+# A prior's scale above this many times its site's largest value says nothing of the site's spread.
+_VAGUE = 100
 
 
 class Moves(NamedTuple):
-    """A sequence of trajectories. Each field has a row for each, and in it one for each chain.
+    """A sequence of trajectories. Each field has one entry for each, on its leading axis.
+
+    The first three fields also have an axis of chains.
 
     Attributes:
         step_sizes: One for each coordinate. For Adam they are learning rates.

@@ -76,9 +76,8 @@ def reflective_moves(
             target, names, before[0].position, velocity, step, _exponential(noise)
         )
         after = _differentiate(target, position)
-        return select(
-            after[0].log_likelihood > contour, after, before
-        ), feedback  # but for rounding
+        is_inside = after[0].log_likelihood > contour  # only rounding can make it false
+        return select(is_inside, after, before), feedback
 
     def move(index: jax.Array, carry: tuple) -> tuple:
         (origin, slopes), moved_by, accepted, num_inside, num_nans, feedback = carry

@@ -17,7 +17,7 @@ from bnnz._model.prior import Prior, prior_of, unwrap
 
 # NumPyro keeps its handlers on one global stack, so two threads must not trace at once.
 _TRACING = threading.RLock()
-KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)  # the makings of a key, to trace with
+KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)  # a raw PRNG key, to trace with
 POINT_KEY = "/words"  # its name among a point's values
 SUMMED = "is_summed"  # marks the message of a site that enumeration takes care of
 DRAW_KEY = "/key"  # among the given values: a key with which to draw the discrete sites not given
@@ -106,12 +106,12 @@ def for_prediction(
 
 
 def random_key_data(rng: np.random.Generator, count: int) -> np.ndarray:
-    """For each row, the makings of a JAX key."""
+    """For each row, a raw PRNG key."""
     return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
 
 
 def as_key(key_data: jax.Array) -> jax.Array:
-    """Keys from `random_words`, whichever generator the user has made JAX's default."""
+    """Keys from `random_key_data`, whichever generator the user has made JAX's default."""
     return jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from bnnz._model import quantiles
+from bnnz._model.execution import as_key
 
 NUM_SAMPLES = 32  # for each posterior draw
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(32)
@@ -25,7 +26,7 @@ def of(
         return base.mean, base.variance
     with contextlib.suppress(NotImplementedError):
         return _without_samples(base, shape)
-    key = jax.random.wrap_key_data(~key_data, impl="threefry2x32")  # not the model's own stream
+    key = as_key(~key_data)  # not the model's own stream
     draws = base.expand(shape[: len(shape) - base.event_dim]).sample(key, (NUM_SAMPLES,))
     return draws.mean(axis=0), draws.var(axis=0, ddof=1)
 

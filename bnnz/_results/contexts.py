@@ -205,7 +205,6 @@ def _change(target: Target, point: Values, rows: jax.Array) -> jax.Array:
     """The mean change in the training rows' log densities, when more rows follow them."""
     names = target.program.predicting.row_latents
     choose = beginning_with({name: point[name] for name in names if name in point}, probing(point))
-    y = jnp.resize(target.y, (len(rows), *target.y.shape[1:]))
     plain = predicted_terms(target, from_values(point), point)
-    longer = predicted_terms(with_rows(target, rows, y), choose, point)[: len(plain)]
+    longer = predicted_terms(with_rows(target, rows), choose, point)[: len(plain)]
     return jnp.where(jnp.isnan(plain), 0.0, jnp.abs(longer - plain)).mean()

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bnnz._compile.blocks import count_rows
 from bnnz._model import enumeration, observed
 from bnnz._model.component import Component
 from bnnz._model.execution import (
@@ -42,7 +43,7 @@ def log_prior(target: Target, values: Values) -> Values:
 
 def replicated(target: Target, draws: Arrays, seed: int) -> Arrays:
     """For each draw, new values of each observed site, given the data at the others."""
-    key_data = random_key_data(np.random.default_rng([seed, 3]), len(next(iter(draws.values()))))
+    key_data = random_key_data(np.random.default_rng([seed, 3]), count_rows(draws))
     return map_points(_replicas, target, draws | {POINT_KEY: key_data})
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
+from bnnz._compile.blocks import count_rows
 from bnnz._compile.cache import jit_once
 from bnnz._model import enumeration
 from bnnz._model.execution import (
@@ -26,7 +27,7 @@ def with_discrete(
     """The points, each with a draw of the discrete latents given it and the data."""
     if not target.program.discrete or target.program.undrawn:
         return points
-    key_data = random_key_data(np.random.default_rng([seed, 2]), len(next(iter(points.values()))))
+    key_data = random_key_data(np.random.default_rng([seed, 2]), count_rows(points))
     return points | map_points(_draw, target, points | {POINT_KEY: key_data})
 
 

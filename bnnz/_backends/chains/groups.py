@@ -24,7 +24,6 @@ from bnnz._kernels.microcanonical import Geometry, Moved, Moves
 from bnnz._target import origin
 from bnnz._target.target import Target
 
-_JITTER = 0.3  # of the log step of hyperparameters, whose non-centred curvature changes with them
 _FIRST_STEP = 1e-3
 _LEAST_WEIGHT = 0.02  # of the latest gradient in the running means, which so span 50 trajectories
 _LEARNING_RATE = 0.01  # Adam's
@@ -39,7 +38,7 @@ class Group(NamedTuple):
     """Arrays have the group's chains on their leading axis.
 
     Attributes:
-        geometry: That when the warm-up ended, for the metric and the thermometer.
+        geometry: What the warm-up learned, for the metric and the thermometer.
         draws: Each draw's positions, and its tensors' configurational temperatures.
         readings: For each trajectory after the warm-up, its `Reading`.
         sums: Over those, of the gradient, its square, and the prior's precision.
@@ -239,7 +238,9 @@ class ChainGroups(OneRound[Group]):
         moves.num_steps[:] = *self.hyperparameter_steps, length
         moves.is_non_centred[1:-1] = moves.is_in_metric[-1] = True
 
-        jitter = np.exp(_JITTER * rng.standard_normal((*state.tuning.step_size.shape, 1)))
+        # A hyperparameter's non-centred curvature changes with it, so its step varies at random.
+        noise = rng.standard_normal((*state.tuning.step_size.shape, 1))
+        jitter = np.exp(population.JITTER * noise)
         moves.step_sizes[:-1, :, self.is_hyperparameter] = state.tuning.steps * jitter
         moves.velocity[:-1] = random_velocity(moves.velocity[:-1].shape, state.position.dtype, rng)
         moves.threshold[:-1] = rng.standard_exponential(state.tuning.step_size.shape)

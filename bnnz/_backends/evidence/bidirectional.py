@@ -22,7 +22,7 @@ class Work(NamedTuple):
     The mean of exp(forward) estimates Z, and the mean of exp(-reverse) estimates 1 / Z.
 
     Attributes:
-        burn_in: The reverse chains' log-likelihoods, at their start and after each move of it.
+        burn_in: The reverse chains' log-likelihoods, at the start and after each burn-in move.
     """
 
     forward: np.ndarray

@@ -198,8 +198,7 @@ def _walk(
     target: Target, walkers: list[_Walker], plan: _Plan, acceptance: float, num_leapfrog: int | None
 ) -> list[tuple[_Walker, _Draws]]:
     return side_by_side(
-        lambda walker: _chunk(target, walker, plan, acceptance, num_leapfrog),
-        [(walker,) for walker in walkers],
+        lambda walker: _chunk(target, walker, plan, acceptance, num_leapfrog), walkers
     )
 
 
