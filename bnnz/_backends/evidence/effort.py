@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from bnnz._backends.base import Answer, Outcome, Round, Rounds, Sampler
 from bnnz._core.errors import require_positive
@@ -12,6 +12,24 @@ _MOST_GROWTH = 16  # in one round
 _MOST_MIXING = 64  # in all, after which a failing check is taken to be one that effort cannot fix
 _MOST_REPLICATES = 100  # times the first number, since all their points are kept
 _FEWEST = 4  # replicates that can replace an earlier answer
+
+
+class Aim(NamedTuple):
+    """The error that a run aims for, and the most effort that it may spend, over its first's."""
+
+    error: float
+    most_effort: float
+
+
+# A run whose effort was left to bnnz aims for an error at which models can still be ranked.
+_DEFAULT_AIM, _FIXED_EFFORT = Aim(0.5, 3), Aim(math.inf, 1)
+
+
+def aim_of(settings: Any) -> Aim:
+    """That of a backend's settings, as the user gave them."""
+    if settings.target_error is not None:
+        return Aim(settings.target_error, math.inf)
+    return _DEFAULT_AIM if settings == type(settings)() else _FIXED_EFFORT
 
 
 def require_precision(target_error: float | None, time_limit: float | None) -> None:
@@ -25,13 +43,16 @@ def require_precision(target_error: float | None, time_limit: float | None) -> N
 class Replicated(Sampler):
     """A sampler whose answer pools any number of independent replicates.
 
-    Its settings have `num_replicates`, `target_error` and `time_limit`.
+    While the answer falls short of the `aim`, the run either adds replicates, which lowers their
+    scatter, or replaces them with ones that make more moves, which lowers their bias. Its settings
+    have `num_replicates`, `target_error` and `time_limit`.
 
     Attributes:
         mixing_checks: The checks that replicates with more moves can pass.
     """
 
     settings: Any
+    aim: Aim
     mixing_checks: tuple[str, ...]
 
     def rounds(self) -> Rounds[Outcome]:
@@ -42,20 +63,21 @@ class Replicated(Sampler):
         current.span = current.span if goal is None else 0.3
         states, spent = yield from self._timed(_run(current))
         outcome, judging = yield from self._timed(self.judge(plan, states, 1.0))
-        if goal is None:
-            return outcome
 
         # Effort counts replicates at the settings' mixing, and `each` is the seconds of one.
         mixing, each, effort = 1.0, spent / count, float(count)
+        most = self.aim.most_effort * count
         while growth := self._growth(outcome, mixing):
             spare = (deadline - self.clock()) / (1 + judging / (effort * each)) - judging
-            slower = min(max(growth, 4.0), _MOST_MIXING / mixing, spare / (count * each * mixing))
+            affordable = min(spare / (count * each * mixing), most / effort)
+            slower = min(max(growth, 4.0), _MOST_MIXING / mixing, affordable)
             if self.needs_mixing(outcome) and slower >= 2:
                 mixing, states, more = mixing * slower, [], max(count, len(states))
             else:
                 wanted = 2 * math.ceil(len(states) * (growth - 1) / 2)
-                more = min(wanted, _MOST_REPLICATES * count - len(states))
-            if not more or spare < each * mixing:
+                allowed = int(min(_MOST_REPLICATES * count, most / mixing))
+                more = min(wanted, allowed - len(states))
+            if more <= 0 or spare < each * mixing:
                 break
             current = self.replicates(plan, len(states), more, mixing)
             current.span, current.deadline = 0.7, self.clock() + spare
@@ -67,7 +89,7 @@ class Replicated(Sampler):
                 break
             effort, each = len(states) * mixing, spent / (len(fresh) * mixing)
             outcome, judging = yield from self._timed(self.judge(plan, states, mixing))
-        return outcome.adding([_check_target(outcome, goal)])
+        return outcome if goal is None else outcome.adding([_check_target(outcome, goal)])
 
     def plan(self) -> Rounds[Any]:
         """Whatever all the replicates share."""
@@ -98,7 +120,7 @@ class Replicated(Sampler):
 
     def _growth(self, outcome: Outcome, mixing: float) -> float:
         """The factor by which to raise the effort, or 0 if the run is over."""
-        shortfall = ((outcome.log_evidence_error or 0.0) / self.settings.target_error) ** 2
+        shortfall = ((outcome.log_evidence_error or 0.0) / self.aim.error) ** 2
         if shortfall <= 1 and not (self._fails_to_mix(outcome) and 2 * mixing <= _MOST_MIXING):
             return 0.0
         return min(max(1.2 * shortfall, 1.5), _MOST_GROWTH)

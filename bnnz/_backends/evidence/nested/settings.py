@@ -10,7 +10,7 @@ from bnnz._backends import requirements
 from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
 from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
-from bnnz._backends.evidence.effort import Replicated, require_precision
+from bnnz._backends.evidence.effort import Aim, Replicated, aim_of, require_precision
 from bnnz._backends.evidence.nested.replicates import Replicates, merge
 from bnnz._backends.evidence.nested.step import Moves, batch_size, first_live
 from bnnz._compile.options import on_accelerator
@@ -21,7 +21,6 @@ from bnnz._kernels import hyperparameters, population
 from bnnz._target.target import Target
 
 _MIN_LIVE = 4  # in one replicate
-_USEFUL_ERROR = 0.5  # nats
 # Above this dimension hyperparameters are the slowest to move. They then get moves of their own,
 # and the trajectories rescale the weights further along with them.
 _MANY_WEIGHTS, _CENTRING = 64, 0.75
@@ -131,8 +130,7 @@ class Nested(Backend):
             num_moves=given(self.num_moves, num_moves),
             num_steps=given(self.num_steps, num_steps),
         )
-        may_double = (self.num_live, self.num_replicates, self.target_error) == (None,) * 3
-        return _NestedSampler(settings, target, names if moves == "gradient" else (), may_double)
+        return _NestedSampler(settings, target, names if moves == "gradient" else (), aim_of(self))
 
 
 def _gradients_serve(target: Target, count: int, names: tuple[str, ...]) -> bool:
@@ -144,28 +142,11 @@ def _gradients_serve(target: Target, count: int, names: tuple[str, ...]) -> bool
     return bool(len(slopes) and np.mean(np.isfinite(slopes).all(1) & slopes.any(1)) > 0.9)
 
 
-def _wants_more_replicates(outcome: Outcome) -> bool:
-    """Whether only the scatter of sound replicates keeps the error from being useful.
-
-    The scatter of four exceeds 1.5 times its true value in one run of twelve, by chance alone.
-    """
-    assert outcome.contours is not None and outcome.log_evidence_error is not None
-    is_sound = all(check.ok for check in outcome.checks)
-    return is_sound and outcome.contours.error() <= _USEFUL_ERROR < outcome.log_evidence_error
-
-
 class _NestedSampler(Replicated):
     mixing_checks = ("replicates", "drift", "travel", "insertion")
 
-    def __init__(
-        self, settings: Nested, target: Target, names: tuple[str, ...], may_double: bool
-    ) -> None:
-        self.settings, self.target, self.names, self.may_double = (
-            settings,
-            target,
-            names,
-            may_double,
-        )
+    def __init__(self, settings: Nested, target: Target, names: tuple[str, ...], aim: Aim) -> None:
+        self.settings, self.target, self.names, self.aim = settings, target, names, aim
 
     def needs_mixing(self, outcome: Outcome) -> bool:
         """More replicates narrow their scatter, but not the merger's shortfall."""
@@ -189,9 +170,6 @@ class _NestedSampler(Replicated):
 
     def judge(self, plan: None, states: list[Any], mixing: float) -> Rounds[Outcome]:
         outcome, position = merge(self.target, states)
-        if self.may_double and _wants_more_replicates(outcome):
-            states = states + (yield self.replicates(plan, len(states), len(states), mixing))
-            outcome, position = merge(self.target, states)
         tuned = {
             "num_live": sum(len(state.levels) for state in states),
             "num_replicates": len(states),

@@ -9,7 +9,7 @@ import numpy as np
 from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
 from bnnz._backends.evidence.annealing import Annealing, Replicate
 from bnnz._backends.evidence.basins.account import Basins, Effort
-from bnnz._backends.evidence.effort import Replicated, require_precision
+from bnnz._backends.evidence.effort import Aim, Replicated, aim_of, require_precision
 from bnnz._backends.evidence.pilot import for_tempering, piloted
 from bnnz._backends.evidence.plan import Knot, Plan
 from bnnz._backends.evidence.smc.budget import (
@@ -33,9 +33,6 @@ from bnnz._kernels import population
 from bnnz._target.target import Target
 
 _MOST_DIMENSIONS = 10_000  # the most that has been checked against a known answer
-# A default run that fails to mix, or whose error is above this, is made again with so many times
-# the stages.
-_ROUGH, _SLOWER = 0.5, 3.0
 _PILOT_BLOCK = 64  # points, for which the pilot has compiled its moves
 
 
@@ -106,14 +103,14 @@ class SMC(Backend):
         if self.num_particles:
             usual = min(usual, max(2, self.num_particles // 32 * 2))
         settings = dataclasses.replace(self, num_replicates=given(self.num_replicates, usual))
-        return _SMCSampler(settings, for_tempering(target), may_repeat=self == SMC())
+        return _SMCSampler(settings, for_tempering(target), aim_of(self))
 
 
 class _SMCSampler(Replicated):
     mixing_checks = MIXING_CHECKS
 
-    def __init__(self, settings: SMC, target: Target, may_repeat: bool) -> None:
-        self.settings, self.target, self.may_repeat = settings, target, may_repeat
+    def __init__(self, settings: SMC, target: Target, aim: Aim) -> None:
+        self.settings, self.target, self.aim = settings, target, aim
         self._reverse: dict[float, list[Replicate]] = {}  # by the factor on the stages
         self._basins = Basins(target)
 
@@ -154,23 +151,12 @@ class _SMCSampler(Replicated):
         total, parts = self.settings.num_particles, self.settings.num_replicates
         return population.group_size(self.target, math.gcd(parts, parts // 2), total // parts)
 
-    def judge(self, plan: Any, states: list[Any], mixing: float) -> Rounds[Outcome]:
-        outcome = yield from self._with_reverse(plan, states, mixing)
-        is_rough = (outcome.log_evidence_error or 0.0) > _ROUGH and self.needs_mixing(outcome)
-        missed_basins = "annealed_log_evidence" in outcome.diagnostics  # as a slower run would
-        if self.may_repeat and not missed_basins and (is_rough or self._fails_to_mix(outcome)):
-            states = yield self.replicates(plan, 0, len(states), _SLOWER)
-            outcome = yield from self._with_reverse(plan, states, _SLOWER)
-        return outcome
-
-    def _with_reverse(self, knots: Any, states: list[Replicate], mixing: float) -> Rounds[Outcome]:
+    def judge(self, plan: Any, states: list[Replicate], mixing: float) -> Rounds[Outcome]:
         counts = [len(state.weights) for state in states]
         if not any(state.kept for state in states):
             raise population.nothing_found(sum(counts), sum(state.num_nans for state in states))
-        plan, reverse = (
-            Plan(knots, _slowed(self.settings.target_ess, mixing)),
-            self._reverse.setdefault(mixing, []),
-        )
+        plan = Plan(knots := plan, _slowed(self.settings.target_ess, mixing))
+        reverse = self._reverse.setdefault(mixing, [])
         # Each that goes back is one block of the moves, whose code is compiled already.
         size = even_size(counts[0], population.block_size(self.target))
         if more := max(2, len(states) // 2, sum(counts) // 4 // size) - len(reverse):
