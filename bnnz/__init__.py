@@ -14,6 +14,7 @@ from bnnz._core.errors import SamplingError, SamplingWarning
 from bnnz._core.temperature import Temperature
 from bnnz._networks.deep import CNNLSTM, ResNet
 from bnnz._networks.likelihoods import Classification, Counts, Likelihood, Regression
+from bnnz._networks.mixture_density import MixtureDensity
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior, LaplacePrior, NormalPrior, StudentTPrior
 from bnnz._results.ensemble import Ensemble
@@ -46,6 +47,7 @@ __all__ = [
     "InferredTemperature",
     "LaplacePrior",
     "Likelihood",
+    "MixtureDensity",
     "Nested",
     "NormalPrior",
     "PolyChord",

@@ -36,6 +36,7 @@ def for_tables(model: Model, encoding: Encoding, y: Any) -> Model:
     readers = [getattr(part, "reader", None) for part in (encoding.x, encoding.y)]
     bundles = [reader if isinstance(reader, Absent | Bundle) else None for reader in readers]
     model = _Unpacking(model, *bundles) if any(bundles) else model
+    model = _OnFeatures(model, encoding.x.row_shape[0]) if encoding.x.features else model
     model = _Imputing(model, encoding.imputation) if encoding.imputation else model
     return _MaskingMissing(model) if np.isnan(y).any() else model
 
@@ -71,6 +72,16 @@ class _Unpacking(Adapter):
         ]
         places = arguments_of(self.model, *(not isinstance(own, Absent) for own, _ in pairs))
         self.model(*(data[place] for place in places))
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnFeatures(Adapter):
+    """The model on the derived inputs, which follow this many numbers in each row."""
+
+    count: int
+
+    def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
+        self.model(x[:, self.count :], y)
 
 
 @dataclasses.dataclass(frozen=True)

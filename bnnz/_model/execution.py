@@ -137,10 +137,11 @@ def likelihood_sites(sites: Sites, prior_factors: tuple[str, ...] = ()) -> Sites
 def log_likelihood(
     sites: Sites, prior_factors: tuple[str, ...] = (), counted: Any = None
 ) -> jax.Array:
-    """Their summed log density. `counted` is a mask of the rows, on each site's leading axis."""
+    """Their summed log density. `counted` masks or weights the rows, on the leading axis."""
     terms = [log_density_of(site) for site in likelihood_sites(sites, prior_factors).values()]
     if counted is not None:
-        terms = [jnp.where(counted, part.reshape(len(counted), -1).T, 0.0) for part in terms]
+        rows = (part.reshape(len(counted), -1).T for part in terms)
+        terms = [jnp.where(counted, counted * part, 0.0) for part in rows]
     return sum(map(jnp.sum, terms), start=jnp.zeros(()))
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from bnnz._networks.likelihoods import Likelihood
+from bnnz._tables.encoding import Encoding, Numbers
 from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Targets
 
@@ -28,6 +29,8 @@ class Conventions:
         codes_categories: Whether a categorical column of x becomes dummies.
         needs_targets: Whether the network's size depends on the values in y.
         rescales_targets: Whether standardising divides y by its geometric mean.
+        target_encoding: As `Likelihood._target_encoding`.
+        robust, ramps: As for `MLP`.
         advice: As `Likelihood._advice`.
         dims: Names for the axes of sites. "input" and "output" go with the columns of x and y.
     """
@@ -39,6 +42,9 @@ class Conventions:
     codes_categories: bool = False
     needs_targets: bool = False
     rescales_targets: bool = False
+    target_encoding: Callable[[Numbers, np.ndarray], Numbers | None] = lambda plain, y: None
+    robust: bool = False
+    ramps: int = 0
     advice: Callable[[Mapping[str, np.ndarray], float], str | None] | None = None
     dims: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
@@ -57,6 +63,10 @@ class BuiltIn(abc.ABC):
     @abc.abstractmethod
     def _adapted(self, y: Targets) -> tuple[Model, Labels | None]:
         """See `adapted`."""
+
+    @abc.abstractmethod
+    def _sized(self, encoding: Encoding, y: np.ndarray) -> Model:
+        """See `sized`."""
 
     @abc.abstractmethod
     def _unadapted(self) -> Model:
@@ -79,6 +89,7 @@ class Network(BuiltIn):
             takes_bundles=False,
             needs_targets=self.likelihood._needs_targets,
             rescales_targets=self.likelihood._rescales_targets,
+            target_encoding=self.likelihood._target_encoding,
             advice=self.likelihood._advice,
             dims={"y": ("row", "output"), **self.likelihood._dims},
         )
@@ -86,6 +97,9 @@ class Network(BuiltIn):
     def _adapted(self, y: Targets) -> tuple[Model, Labels | None]:
         likelihood, labels = self.likelihood._adapted(y)
         return _with_likelihood(self, likelihood), labels
+
+    def _sized(self, encoding: Encoding, y: np.ndarray) -> Model:
+        return _with_likelihood(self, self.likelihood._sized(y))
 
     def _unadapted(self) -> Model:
         return _with_likelihood(self, self.likelihood._unadapted())
@@ -112,8 +126,13 @@ def adapted(model: Any, y: Targets) -> tuple[Model, Labels | None]:
     return model._adapted(y) if isinstance(model, BuiltIn) else (model, None)
 
 
+def sized(model: Any, encoding: Encoding, y: np.ndarray) -> Model:
+    """The model with what it takes from the encoding, and from the encoded y, filled in."""
+    return model._sized(encoding, y) if isinstance(model, BuiltIn) else model
+
+
 def unadapted(model: Any) -> Model:
-    """The model without what `adapted` would fill in."""
+    """The model without what `adapted` and `sized` would fill in."""
     return model._unadapted() if isinstance(model, BuiltIn) else model
 
 

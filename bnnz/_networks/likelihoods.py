@@ -15,6 +15,7 @@ import numpyro.distributions as dist
 from bnnz._core.errors import require_count, require_flag, require_positive
 from bnnz._core.records import stored_as
 from bnnz._networks.priors import gamma_scale
+from bnnz._tables.encoding import Numbers
 from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Targets
 
@@ -84,8 +85,20 @@ class Likelihood(abc.ABC):
             )
         return self, None
 
+    def _target_encoding(self, plain: Numbers, y: np.ndarray) -> Numbers | None:
+        """The shift and scale of y, if this likelihood needs its own."""
+        return None
+
+    def _sized(self, y: np.ndarray) -> "Likelihood":
+        """This likelihood with what it takes from the encoded y filled in."""
+        return self
+
+    def _num_locations(self, num_outputs: int) -> int:
+        """How many of the first outputs say where y lies, rather than how it spreads."""
+        return num_outputs
+
     def _unadapted(self) -> "Likelihood":
-        """This likelihood without what `_adapted` fills in."""
+        """This likelihood without what `_adapted` and `_sized` fill in."""
         return self
 
     def _advice(self, means: Mapping[str, np.ndarray], num_rows: float) -> str | None:
@@ -148,7 +161,7 @@ class Regression(Likelihood):
 
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
         """A normal, Student-t or log-normal distribution."""
-        location, *others = map(_columns, jnp.split(outputs, 1 + self.heteroscedastic, axis=1))
+        location, *others = map(as_columns, jnp.split(outputs, 1 + self.heteroscedastic, axis=1))
         scale: Any = self.noise_scale and float(self.noise_scale)
         if scale is None:
             size = location.shape[1:]
@@ -163,6 +176,9 @@ class Regression(Likelihood):
     @property
     def _rescales_targets(self) -> bool:
         return self.positive
+
+    def _num_locations(self, num_outputs: int) -> int:
+        return num_outputs // (1 + self.heteroscedastic)
 
     def _adapted(self, y: Targets) -> tuple[Likelihood, Labels | None]:
         found = super()._adapted(y)
@@ -215,7 +231,7 @@ class Counts(Likelihood):
 
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
         """A negative binomial or Poisson distribution."""
-        mean = jnp.exp(jnp.clip(_columns(outputs), -_MOST_LOG_MEAN, _MOST_LOG_MEAN))
+        mean = jnp.exp(jnp.clip(as_columns(outputs), -_MOST_LOG_MEAN, _MOST_LOG_MEAN))
         columns = mean.shape[1:]
         if not self.overdispersed:
             return dist.Poisson(mean).to_event(len(columns))
@@ -267,7 +283,7 @@ class Classification(Likelihood):
         return dataclasses.replace(self, num_classes=None)
 
 
-def _columns(outputs: jax.Array) -> jax.Array:
+def as_columns(outputs: jax.Array) -> jax.Array:
     """In the shape of y, which is a vector if it has one column."""
     return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,11 @@ from bnnz._core.dense import Dense
 from bnnz._core.errors import require_choice, require_count, require_flag
 from bnnz._core.mirrors import Mirrored, Mirrors
 from bnnz._core.records import stored_as
-from bnnz._networks.base import Conventions, Network
+from bnnz._networks.base import Conventions, Model, Network
 from bnnz._networks.likelihoods import Likelihood, Regression
 from bnnz._networks.ordered import OrderedNormal
 from bnnz._networks.priors import HierarchicalPrior, NormalPrior, Prior
+from bnnz._tables.encoding import Encoding
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
@@ -40,9 +42,17 @@ class MLP(Network, Mirrored, Dense):
         activation: "tanh", "relu", or "smooth_relu", which is a (1 + a / sqrt(1 + a^2)) / 2.
             Gradient samplers take longer steps without a kink.
         prior: A `HierarchicalPrior`, `NormalPrior`, `LaplacePrior` or `StudentTPrior`.
-        likelihood: A `Regression`, `Counts`, `Classification`, or your own `Likelihood`.
+        likelihood: A `Regression`, `MixtureDensity`, `Counts`, `Classification`, or your own
+            `Likelihood`.
         ordered_biases: Keep each hidden layer's biases in ascending order. That labels the
             units, and leaves the evidence and the predictions unchanged. It needs normal biases.
+        skip: Add a linear function of the inputs to the outputs that locate y. Its site is
+            `skip_weight`, whose prior has the form of the first layer's.
+        robust: Have `fit` make each numeric column less skewed, standardise it, and clip it softly
+            at five standard deviations, so that a few wild values cannot dominate.
+        ramps: Have `fit` add up to this many inputs for each numeric column, each of which rises
+            from 0 to 1 between two of its quantiles. They make sharp changes easier to learn
+            (Gorishniy, Rubachev and Babenko 2022).
 
     Examples:
         >>> import bnnz
@@ -56,6 +66,9 @@ class MLP(Network, Mirrored, Dense):
     prior: Prior = _LAYER_PRIOR
     likelihood: Likelihood = _LEARNED_NOISE
     ordered_biases: bool = False
+    skip: bool = False
+    robust: bool = False
+    ramps: int = 0
 
     def __post_init__(self) -> None:
         if isinstance(self.hidden, str) or not isinstance(self.hidden, Iterable):
@@ -67,13 +80,18 @@ class MLP(Network, Mirrored, Dense):
             require_count("Each width in hidden", width)
         object.__setattr__(self, "hidden", tuple(map(int, hidden)))
         require_choice("activation", self.activation, _ACTIVATIONS)
-        require_flag("ordered_biases", self.ordered_biases)
+        for name in ("ordered_biases", "skip", "robust"):
+            require_flag(name, getattr(self, name))
+        require_count("ramps", self.ramps, 0)
+        if self.skip and not hidden:
+            raise ValueError("A network with no hidden layer is linear already. Leave out skip.")
         self._require_parts(Prior)
         if self.ordered_biases and not isinstance(self.prior, NormalPrior | HierarchicalPrior):
             raise ValueError("ordered_biases needs a NormalPrior or a HierarchicalPrior.")
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
-        self.likelihood._observe(self.outputs(x, self.likelihood.num_outputs(y)), y)
+        *_, last = self._layers(x, self.likelihood.num_outputs(y), self.likelihood._num_locations)
+        self.likelihood._observe(last.T, y)
 
     def outputs(self, x: jax.Array, num_outputs: int = 1) -> jax.Array:
         """Sample the weights and give the last layer, of shape (rows, outputs), in your own model.
@@ -81,16 +99,27 @@ class MLP(Network, Mirrored, Dense):
         The likelihood plays no part. For two networks in one model, use `numpyro.handlers.scope`.
         """
         require_count("num_outputs", num_outputs)
+        if self.robust or self.ramps:
+            raise ValueError(
+                "robust and ramps are learned from the table by bnnz.fit, so they work only if the "
+                "network is the whole model. Leave them out, and transform x yourself."
+            )
         *_, last = self._layers(x, num_outputs)
         return last.T
 
-    def _layers(self, x: jax.Array, num_outputs: int) -> Iterator[jax.Array]:
-        """Each layer's values before the activation."""
+    def _layers(
+        self, x: jax.Array, num_outputs: int, num_skipped: Callable[[int], int] = int
+    ) -> Iterator[jax.Array]:
+        """Each layer's values before the activation.
+
+        From the number of outputs, `num_skipped` gives how many a skip connection reaches.
+        """
         # Rows go on the last axis, where they fill the processor's vector registers.
-        units = jnp.asarray(x).reshape(len(x), -1).T
+        units = inputs = jnp.asarray(x).reshape(len(x), -1).T
         fan_ins = (len(units), *self.hidden)
         fan_outs = (*self.hidden, num_outputs)
-        layers = zip(fan_ins, fan_outs, self.prior._scales(fan_ins), strict=True)
+        every_scale = self.prior._scales(fan_ins, self.skip)
+        layers = zip(fan_ins, fan_outs, every_scale, strict=False)
         for layer, (fan_in, fan_out, scales) in enumerate(layers, start=1):
             is_hidden = layer <= len(self.hidden)
             weight_prior = self.prior._family(scales.weight).expand((fan_out, fan_in)).to_event(2)
@@ -101,6 +130,11 @@ class MLP(Network, Mirrored, Dense):
             weight = numpyro.sample(f"weight_{layer}", weight_prior)
             bias = numpyro.sample(f"bias_{layer}", bias_prior)
             units = weight @ units + bias[:, None]
+            if self.skip and not is_hidden:
+                shape = num_skipped(len(units)), len(inputs)
+                prior = self.prior._family(every_scale[-1].weight).expand(shape).to_event(2)
+                linear = numpyro.sample("skip_weight", prior) @ inputs
+                units += jnp.pad(linear, ((0, len(units) - len(linear)), (0, 0)))
             yield units
             if is_hidden:
                 units = _ACTIVATIONS[self.activation](units)
@@ -125,7 +159,34 @@ class MLP(Network, Mirrored, Dense):
         for layer, (inputs, outputs) in enumerate(pairwise(units), start=1):
             dims[f"weight_{layer}"] = (outputs, inputs)
             dims[f"bias_{layer}"], dims[f"weight_precision_{layer}"] = (outputs,), (inputs,)
-        return dataclasses.replace(conventions, whitens=True, codes_categories=True, dims=dims)
+        dims["skip_weight"], dims["skip_precision"] = ("location", "input"), ("input",)
+        if self._has_groups:
+            dims["weight_precision_1"] = dims["skip_precision"] = ("group",)
+        return dataclasses.replace(
+            conventions,
+            whitens=True,
+            codes_categories=True,
+            robust=self.robust,
+            ramps=self.ramps,
+            dims=dims,
+        )
+
+    @property
+    def _has_groups(self) -> bool:
+        return isinstance(self.prior, HierarchicalPrior) and self.prior.granularity == "column"
+
+    def _sized(self, encoding: Encoding, y: np.ndarray) -> Model:
+        network: Any = super()._sized(encoding, y)
+        if not self._has_groups or network.prior.groups is not None:
+            return network
+        prior = dataclasses.replace(network.prior, groups=tuple(encoding.x.groups()[0]))
+        return dataclasses.replace(network, prior=prior)
+
+    def _unadapted(self) -> Model:
+        network: Any = super()._unadapted()
+        if not self._has_groups:
+            return network
+        return dataclasses.replace(network, prior=dataclasses.replace(network.prior, groups=None))
 
     def _row_shape(self, x: np.ndarray) -> tuple[int, ...]:
         if x.ndim > 2:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from bnnz._core.errors import require_choice, require_flag, require_positive
+from bnnz._core.errors import require_choice, require_count, require_flag, require_positive
 from bnnz._core.records import stored_as
 
 
@@ -40,10 +41,11 @@ class _FixedScales:
         require_positive("bias_scale", self.bias_scale)
         require_flag("fan_in", self.fan_in)
 
-    def _scales(self, fan_ins: Sequence[int]) -> list[Scales]:
+    def _scales(self, fan_ins: Sequence[int], has_skip: bool = False) -> list[Scales]:
+        """Those of each layer, and then those of any skip connection from the inputs."""
         return [
             Scales(self.weight_scale / math.sqrt(n if self.fan_in else 1), float(self.bias_scale))
-            for n in fan_ins
+            for n in (*fan_ins, *fan_ins[:has_skip])
         ]
 
 
@@ -105,10 +107,15 @@ class HierarchicalPrior:
         granularity: Who shares a precision. "single": every weight and bias. "layer": the
             weights of a layer, and apart from them its biases. "input": as "layer", with one
             weight precision for each input of each layer. "pooled": as "layer", but each of the
-            network's inputs has its own precision, whose mean is the first layer's.
+            network's inputs has its own precision, whose mean is the first layer's. "column": as
+            "pooled", but the inputs that come from one column of a table, such as a category's
+            dummies, share a precision, and the first layer's output does not grow with the number
+            of columns.
         shape: The shape of every precision's prior.
         rate: Its rate. Except under "single", the weights after the first layer have
             rate / fan-in, so that a layer's output does not grow with its width.
+        groups: Under "column", the number of each input's group, counted from 0. By default `fit`
+            finds them from the table. A column's ramps make a group of their own.
 
     Reference:
         Javid, Handley, Hobson and Lasenby (2020), arXiv:2004.12211, appendix A.5. The second
@@ -119,26 +126,40 @@ class HierarchicalPrior:
     _: dataclasses.KW_ONLY
     shape: float = 1.0
     rate: float = 1.0
+    groups: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        require_choice("granularity", self.granularity, ("single", "layer", "input", "pooled"))
+        choices = ("single", "layer", "input", "pooled", "column")
+        require_choice("granularity", self.granularity, choices)
+        if self.groups is not None:
+            if self.granularity != "column":
+                raise ValueError('groups needs HierarchicalPrior("column").')
+            for group in self.groups:
+                require_count("Each entry of groups", group, 0)
+            object.__setattr__(self, "groups", tuple(map(int, self.groups)))
         require_positive("shape", self.shape)
         require_positive("rate", self.rate)
 
     def _family(self, scale: jax.Array | float) -> dist.Distribution:
         return dist.Normal(0.0, scale)
 
-    def _scales(self, fan_ins: Sequence[int]) -> list[Scales]:
+    def _scales(self, fan_ins: Sequence[int], has_skip: bool = False) -> list[Scales]:
+        """Those of each layer, and then those of any skip connection from the inputs."""
         if self.granularity == "single":
             scale = gamma_scale("precision", self.shape, self.rate)
-            return [Scales(scale, scale)] * len(fan_ins)
-        return [
+            return [Scales(scale, scale)] * (len(fan_ins) + has_skip)
+        layers = [
             Scales(
-                self._weight_scale(layer, fan_in),
+                self._input_scale("weight_precision_1", "input", fan_in)
+                if layer == 1
+                else self._hidden_scale(f"weight_precision_{layer}", fan_in),
                 gamma_scale(f"bias_precision_{layer}", self.shape, self.rate),
             )
             for layer, fan_in in enumerate(fan_ins, start=1)
         ]
+        if has_skip:
+            layers.append(Scales(self._input_scale("skip_precision", "skip_input", fan_ins[0]), 0))
+        return layers
 
     def _tensor_scales(self) -> Callable[[str, int], jax.Array]:
         """For a network of named tensors: a tensor's scale, from its name and its fan-in."""
@@ -147,13 +168,31 @@ class HierarchicalPrior:
             return lambda name, fan_in: scale
         return lambda name, fan_in: gamma_scale(f"{name}_precision", self.shape, self.rate / fan_in)
 
-    def _weight_scale(self, layer: int, fan_in: int) -> jax.Array:
-        rate: Any = self.rate if layer == 1 else self.rate / fan_in
-        is_pooled = self.granularity == "pooled" and layer == 1
-        if is_pooled:
-            rate = self.shape * gamma_scale("input_precision", self.shape, rate) ** 2
-        size = (fan_in,) if is_pooled or self.granularity == "input" else ()
-        return gamma_scale(f"weight_precision_{layer}", self.shape, rate, size)
+    def _hidden_scale(self, name: str, fan_in: int) -> jax.Array:
+        size = (fan_in,) if self.granularity == "input" else ()
+        return gamma_scale(name, self.shape, self.rate / fan_in, size)
+
+    def _input_scale(self, name: str, pool: str, fan_in: int) -> jax.Array:
+        """That of weights on the network's inputs. `pool` names the site that they share."""
+        if self.granularity == "column":
+            return self._column_scale(name, pool, fan_in)
+        rate: Any = self.rate
+        if self.granularity == "pooled":
+            rate = self.shape * gamma_scale(f"{pool}_precision", self.shape, rate) ** 2
+        return gamma_scale(name, self.shape, rate, () if self.granularity == "layer" else (fan_in,))
+
+    def _column_scale(self, name: str, pool: str, fan_in: int) -> jax.Array:
+        """The shared scale is half-normal, so it can fall to nothing if no column matters."""
+        groups = np.arange(fan_in) if self.groups is None else np.array(self.groups)
+        if len(groups) != fan_in:
+            raise ValueError(
+                f"groups has {len(groups)} entries, but the network has {fan_in} inputs, dummies "
+                "and ramps included. Leave it out, to group them by column."
+            )
+        count = int(groups.max()) + 1
+        shared = numpyro.sample(f"{pool}_scale", dist.HalfNormal(), infer={"tempered": False})
+        scales = gamma_scale(name, self.shape, self.shape * shared**2, (count,))
+        return math.sqrt(self.rate / count) * scales[groups]
 
 
 FixedPrior = NormalPrior | LaplacePrior | StudentTPrior

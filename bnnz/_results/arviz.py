@@ -115,12 +115,18 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
         mixture = make_mixture(target, draws, np.full(count, 1 / count), x)
         found = {require_response(program).name: mixture.pointwise(y, weights)}
     if response:
-        values, gains = found[response.name].astype(np.float64), encoding.y.log_jacobians(weights)
+        values = found[response.name].astype(np.float64)
+        gains = encoding.y.log_jacobians(weights * encoding.y.is_continuous(np.asarray(target.y)))
         if values.shape[1:2] == (num_rows,):
             values = values.reshape(len(values), num_rows, -1).sum(axis=2)
         found[response.name] = values + (
             gains if values.shape[1:] == gains.shape else gains.sum() / values[0].size
         )
+    if target.row_weights is not None:
+        found = {
+            name: (part.swapaxes(1, -1) * np.asarray(target.row_weights)).swapaxes(1, -1)
+            for name, part in found.items()
+        }
     return found
 
 
@@ -202,7 +208,7 @@ def _labels(encoding: Encoding) -> dict[str, list[str]]:
     """The names of a network's inputs and outputs, as text, which netCDF can hold."""
     y = encoding.y
     named = {
-        "input": encoding.x.columns,
+        "input": encoding.x.columns and encoding.x.input_names,
         "output": y.classes if isinstance(y, Labels) else y.columns,
     }
     return {dim: list(map(str, names)) for dim, names in named.items() if names is not None}

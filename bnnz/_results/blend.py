@@ -43,7 +43,7 @@ class Blend:
             _Member(mixture, (shift - shifts[0]) / scales[0], scale / scales[0])
             for mixture, shift, scale in zip(mixtures, shifts, scales, strict=True)
         ]
-        self._weights = weights / weights.sum()
+        self._weights, self._encoding = weights / weights.sum(), encodings[0]
 
     def moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Disagreement between the members adds to the variance of the mean."""
@@ -56,9 +56,9 @@ class Blend:
         return mean, between + apart, within
 
     def log_prob(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
-        terms = []
+        terms, counted = [], self._encoding.is_continuous(y) * (1.0 if seen is None else seen)
         for weight, member in zip(self._weights, self._members, strict=True):
-            gains = -np.log(member.scale) * (np.ones(y.shape) if seen is None else seen)
+            gains = -np.log(member.scale) * counted
             own = member.mixture.log_prob(member.own(y), seen)
             terms.append(np.log(weight) + own + gains.reshape(len(y), -1).sum(axis=1))
         return np.logaddexp.reduce(terms, axis=0)

@@ -53,6 +53,9 @@ def _doubt(a: Fit, b: Fit) -> str | None:
 def _difference(a: Fit, b: Fit) -> str | None:
     if a.target.temperature != b.target.temperature:
         return f"have different temperatures, {a.target.temperature} and {b.target.temperature}"
+    own, other = (1.0 if f.target.row_weights is None else f.target.row_weights for f in (a, b))
+    if len(a.target.x) == len(b.target.x) and not np.allclose(own, other):
+        return "were fitted with different sample_weight"
     if (first_kind := _kind_of_y(a)) != (second_kind := _kind_of_y(b)):
         return f"treat y differently: as {first_kind}, and as {second_kind}"
     for name in ("x", "y"):
@@ -74,6 +77,9 @@ def _kind_of_y(fit: Fit) -> str:
     if isinstance(encoding, Labels):
         return f"the classes {encoding.classes.tolist()}"
     kind = "counts" if response and response.discrete else "real numbers"
+    if encoding.point_masses is not None:
+        masses = np.where(encoding.point_masses, encoding.decode(np.zeros(())), np.nan)
+        kind += f" with a point mass at {masses.tolist()}"
     return f"{kind} in rows of shape {encoding.row_shape}"
 
 

@@ -55,5 +55,5 @@ class Parts(NamedTuple):
         if self.target.program.x64 != jax.enable_x64.value:
             raise ValueError("jax_enable_x64 has changed since the fit. Restore it.")
         require_unchanged(self.target.program)
-        x, y = jax.device_put((self.target.x, self.target.y))
-        return dataclasses.replace(self.target, x=x, y=y)
+        x, y, weights = jax.device_put((self.target.x, self.target.y, self.target.row_weights))
+        return dataclasses.replace(self.target, x=x, y=y, row_weights=weights)

@@ -18,6 +18,7 @@ from bnnz._tables.encoding import Numbers
 from bnnz._tables.labels import Labels
 
 _FALLBACK_DRAWS = 4000
+_TINY = 1e-30  # a distance from a point mass that float32 holds, and that holds no probability
 
 
 class Rows(NamedTuple):
@@ -112,8 +113,17 @@ class Prediction:
         return self._rows.given(y) if self._rows.given else self
 
     def _log_prob(self, y: Any, seen: np.ndarray | None) -> np.ndarray:
-        gains = self._encoding.log_jacobians(1.0 if seen is None else seen)
-        return self._mixture.log_prob(self._encoding.encode(self._rows.pick(y)), seen) + gains
+        targets = self._encoding.encode(self._rows.pick(y))
+        counted = self._encoding.is_continuous(targets) * (1.0 if seen is None else seen)
+        return self._mixture.log_prob(targets, seen) + self._encoding.log_jacobians(counted)
+
+    def _cdf_below(self, targets: np.ndarray) -> np.ndarray:
+        """The probability below encoded values of a real y, without any point mass at them."""
+        return self._mixture.cdf(np.where(self._encoding.is_continuous(targets), targets, -_TINY))
+
+    @property
+    def _has_point_mass(self) -> bool:
+        return isinstance(self._encoding, Numbers) and self._encoding.point_masses is not None
 
     def _seen(self, y: Any) -> np.ndarray | None:
         """Check y, and find the entries that no model's mask hides. None means all."""
@@ -169,11 +179,16 @@ class Prediction:
             tolerances = {"xatol": 0.01 if self.classes is None else 1e-4, "fatol": 0.0}
         else:
             tolerances = {"fatol": 2e-4 * min(level, 1 - level)}
-        bracket = tuple(centre + reach for reach in reaches)
-        found = elementwise.find_root(
+        quantile = np.zeros(self._moments[0].shape)
+        if self._has_point_mass:  # the entries whose quantile is the point mass need no search
+            is_in_jump = (self._cdf_below(quantile) < level) & (
+                level <= self._mixture.cdf(quantile)
+            )
+            entries = entries[~is_in_jump.ravel()]
+        bracket = tuple((centre + reach)[entries] for reach in reaches)
+        quantile.flat[entries] = elementwise.find_root(
             excess, bracket, args=(entries,), tolerances={"xrtol": 1e-7, **tolerances}, maxiter=200
-        )
-        quantile = found.x.reshape(self._moments[0].shape)
+        ).x
         if self.classes is not None:
             return np.clip(quantile, 0.0, 1.0)
         return np.round(quantile) + 0.0 if self._mixture.discrete else quantile

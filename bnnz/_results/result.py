@@ -316,7 +316,8 @@ def advice_on(result: Result) -> str | None:
         return None
     small = {name: values for name, values in outcome.points.items() if values.ndim <= 2}
     means = {name: np.average(values, 0, outcome.weights) for name, values in small.items()}
-    return advice(means, len(target.x) / target.temperature.likelihood)
+    num_rows = len(target.x) if target.row_weights is None else np.sum(target.row_weights)
+    return advice(means, num_rows / target.temperature.likelihood)
 
 
 def warn_if_failed(result: Result) -> Result:

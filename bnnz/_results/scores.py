@@ -80,8 +80,9 @@ def covered(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
 def _inside(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
     if not prediction._mixture.discrete:  # one cdf serves, where each quantile takes ten
         with contextlib.suppress(NotImplementedError):
-            levels = prediction._mixture.cdf(prediction._encoding.encode(y))
-            return np.array([abs(2 * levels - 1) <= prob for prob in probs])
+            up_to = prediction._mixture.cdf(encoded := prediction._encoding.encode(y))
+            below = prediction._cdf_below(encoded) if prediction._has_point_mass else up_to
+            return np.array([np.maximum(1 - 2 * up_to, 2 * below - 1) <= prob for prob in probs])
     return np.array([(low <= y) & (y <= high) for low, high in map(prediction.interval, probs)])
 
 

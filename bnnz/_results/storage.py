@@ -19,7 +19,7 @@ from bnnz._core import archive
 from bnnz._core.records import flatten, rebuild, typed
 from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model, require_model, require_unchanged
-from bnnz._networks.base import BuiltIn, adapted, conventions_of, unadapted
+from bnnz._networks.base import BuiltIn, adapted, conventions_of, sized, unadapted
 from bnnz._results import shared_data
 from bnnz._results.calibrated import Calibration
 from bnnz._results.parts import Parts
@@ -96,6 +96,7 @@ def _content(parts: Parts) -> dict[str, Any]:
         "identity": None if built_in else flatten(identify(target, _probed_points(outcome))),
         "x": np.asarray(target.x),
         "y": np.asarray(target.y),
+        "row_weights": jax.device_get(target.row_weights),
         "temperature": dataclasses.astuple(target.temperature),
         "encoding": flatten(encoding),
         "backend": flatten(backend),
@@ -157,6 +158,7 @@ def _parts(path: Path, content: Any, model: Any) -> Parts:
         network, outcome, encoding, backend, x, y, (of_likelihood, of_prior), name, seed = (
             typed(key, rebuild(content[key]), kind) for key, kind in _TYPES.items()
         )
+        row_weights = typed("row_weights", content.get("row_weights"), np.ndarray | None)
         identity = _identity(content, outcome) if network is None else None
     except archive.DAMAGE as error:
         raise archive.damaged(path, KIND, error) from error
@@ -171,6 +173,7 @@ def _parts(path: Path, content: Any, model: Any) -> Parts:
         )
     elif conventions_of(model).needs_targets and isinstance(encoding.y, Labels):
         model = adapted(model, Targets(encoding.y.classes))[0]
+    model = model if network else sized(model, encoding, y)
     readers = (getattr(part, "reader", None) for part in (encoding.x, encoding.y))
     require_model(model, *(not isinstance(reader, Absent) for reader in readers))
     try:
@@ -178,7 +181,7 @@ def _parts(path: Path, content: Any, model: Any) -> Parts:
     except TypeError as error:
         raise ValueError(f"This model cannot run on the data in {path}: {error}") from error
     # The data keep their stored precision, so that saving again loses nothing.
-    target = Target(program, x, y, of_likelihood, of_prior)
+    target = Target(program, x, y, of_likelihood, of_prior, row_weights=row_weights)
     if identity and (fault := identity.difference(target)):
         raise ValueError(f"This is not the model {name!r} that {path} was fitted with: {fault}.")
     return Parts(

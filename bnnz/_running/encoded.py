@@ -13,9 +13,10 @@ from bnnz._core.errors import warn
 from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model
 from bnnz._model.program import Response
-from bnnz._networks.base import Conventions, adapted, conventions_of
+from bnnz._networks.base import Conventions, adapted, conventions_of, sized
 from bnnz._tables import scale_checks
 from bnnz._tables.encoding import Encoding, Numbers
+from bnnz._tables.features import Features
 from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Table, Targets
 from bnnz._target import series
@@ -31,44 +32,64 @@ from bnnz._target.target import Target
 
 
 def encoded(
-    model: Callable[..., Any], x: Table, y: Table | Targets, whiten: bool
+    model: Callable[..., Any],
+    x: Table,
+    y: Table | Targets,
+    whiten: bool,
+    row_weights: np.ndarray | None = None,
 ) -> tuple[Target, Encoding]:
     """The model on the encoded tables, and their encoding."""
     model, labels = adapted(model, y) if isinstance(y, Targets) else (model, None)
     conventions = conventions_of(model)
-    forms = itertools.product(_input_forms(x, conventions, whiten), _target_forms(y, labels))
+    forms = itertools.product(
+        _input_forms(x, conventions, whiten, row_weights), _target_forms(y, labels, conventions)
+    )
     target, encoding = _in_accepted_form(model, x, y, [Encoding(*form) for form in forms])
-    weights = None
+    weights, is_own_scale = None, getattr(encoding.y, "scale", None) is not None
     if isinstance(y, Targets) and labels is None:
-        if (response := target.program.response) and response.is_weighted:
+        response = target.program.response
+        if response and response.is_weighted:
             weights = weights_in(target, some_points(target, 1)[0])
-        target, encoding = _fitted_to_response(model, target, encoding, x, y, weights, whiten)
+        if row_weights is not None:
+            weights = ((np.ones(target.y.shape) if weights is None else weights).T * row_weights).T
+        if not is_own_scale:
+            target, encoding = _fitted_to_response(model, target, encoding, x, y, weights, whiten)
+        encoding = _with_counts(encoding, np.asarray(target.y), weights)
     if whiten and target.program.censored:
         _require_same_censoring(target, encoding.x, x)
     if imputation := series.imputation_for(target):
         encoding = dataclasses.replace(encoding, imputation=imputation)
         target = _target(model, encoding, target.x, np.asarray(target.y))
     scale_checks.warn_if_rounded(encoding.x, x.numbers, np.asarray(target.x))
-    scale_checks.warn_if_squeezed(encoding.x, x.numbers, weights)
+    if not conventions.robust:
+        scale_checks.warn_if_squeezed(encoding.x, x.numbers, weights)
     if isinstance(encoding.y, Numbers):
         scale_checks.warn_if_rounded(encoding.y, y.numbers, np.asarray(target.y))
         if not conventions.rescales_targets:
             scale_checks.warn_if_squeezed(encoding.y, y.numbers, weights)
-    return target, encoding
+    return dataclasses.replace(target, row_weights=jax.device_put(row_weights)), encoding
 
 
-def _input_forms(x: Table, conventions: Conventions, whiten: bool) -> list[Numbers]:
+def _input_forms(
+    x: Table, conventions: Conventions, whiten: bool, row_weights: np.ndarray | None
+) -> list[Numbers]:
     """Integers go in as floats, whose arithmetic cannot overflow, unless they serve as indices."""
     shape, takes_integers = conventions.row_shape(x.numbers), conventions.takes_integers
     form = Numbers("x", x.columns, shape, takes_integers, reader=x.reader, allow_nan=x.allow_nan)
+    if conventions.robust or conventions.ramps:
+        is_amount = ~x.reader.unscaled if x.reader else np.ones(shape, bool)
+        features = Features.learn(x.numbers, is_amount, conventions.robust, conventions.ramps)
+        form = dataclasses.replace(form, features=features)
     if whiten and not takes_integers:
-        return [form.whitening(x.numbers)]
+        return [form.whitening(x.numbers, row_weights)]
     if takes_integers or x.numbers.dtype.kind == "f":
         return [form]
     return [form, dataclasses.replace(form, keeps_integers=True)]
 
 
-def _target_forms(y: Table | Targets, labels: Labels | None) -> list[Numbers | Labels]:
+def _target_forms(
+    y: Table | Targets, labels: Labels | None, conventions: Conventions
+) -> list[Numbers | Labels]:
     """A y of one column goes in as a vector, unless the model takes only the column."""
     if labels is not None:
         return [labels]
@@ -76,10 +97,12 @@ def _target_forms(y: Table | Targets, labels: Labels | None) -> list[Numbers | L
         allow_nan = y.allow_nan or y.numbers.shape[1] > 1
         return [Numbers("y", None, y.numbers.shape[1:], reader=y.reader, allow_nan=allow_nan)]
     if y.shape[1:] == (1,):
-        return [Numbers("y", None, shape, True, allow_nan=y.allow_nan) for shape in ((), (1,))]
-    return [
-        Numbers("y", y.columns if y.shape[1:] else None, y.shape[1:], True, allow_nan=y.allow_nan)
-    ]
+        forms = [Numbers("y", None, shape, True, allow_nan=y.allow_nan) for shape in ((), (1,))]
+    else:
+        columns = y.columns if y.shape[1:] else None
+        forms = [Numbers("y", columns, y.shape[1:], True, allow_nan=y.allow_nan)]
+    own = None if y.holds_text else conventions.target_encoding(forms[0], y.numbers)
+    return [own] if own else [*forms]
 
 
 def _in_accepted_form(
@@ -92,7 +115,8 @@ def _in_accepted_form(
     """
 
     def traced(form: Encoding) -> tuple[Target, Encoding]:
-        targets = y if isinstance(y, Table) or isinstance(form.y, Labels) else _stand_in(y)
+        is_final = isinstance(form.y, Labels) or form.y.scale is not None
+        targets = y if isinstance(y, Table) or is_final else _stand_in(y)
         return _target(model, form, form.x.encode(x), form.y.encode(targets)), form
 
     for form in forms[:-1]:
@@ -112,7 +136,8 @@ def _stand_in(y: Targets) -> Table:
 def _target(model: Callable[..., Any], encoding: Encoding, x: Any, y: np.ndarray) -> Target:
     if np.isnan(y).all(axis=0).any():
         raise ValueError("A column of y has no value in any row. Drop it.")
-    return Target(inspect_model(for_tables(model, encoding, y), x, y), *jax.device_put((x, y)))
+    model = for_tables(sized(model, encoding, y), encoding, y)
+    return Target(inspect_model(model, x, y), *jax.device_put((x, y)))
 
 
 def _fitted_to_response(
@@ -137,7 +162,7 @@ def _fitted_to_response(
     if whiten and isinstance(y_encoding, Numbers) and conventions_of(model).rescales_targets:
         y_encoding = y_encoding.rescaling(y.numbers)
     encoding = Encoding(plain.x, y_encoding)
-    if weights is not None and whiten:
+    if weights is not None and whiten and program.response and program.response.is_weighted:
         encoding = _whitened_by_weights(trial, encoding, x, y, weights)
         inputs = jax.device_put(encoding.x.encode(x))
     targets = encoding.y.encode(y)
@@ -170,7 +195,7 @@ def _encode_targets(
 def _whitened_by_weights(
     trial: Target, encoding: Encoding, x: Table, y: Targets, weights: np.ndarray
 ) -> Encoding:
-    """Standardise x as if each row came as often as its weight, and count y's for the Jacobian."""
+    """Standardise x as if each row came as often as its weight."""
     points, targets = some_points(trial, 2), encoding.y.encode(y)
 
     def weights_under(x_encoding: Numbers, y: Any = targets, point: int = 0) -> np.ndarray:
@@ -190,11 +215,17 @@ def _whitened_by_weights(
             "The model's mask or scale depends on a latent, so no one Jacobian takes its evidence "
             "to your units. Pass standardize=False."
         )
-    if isinstance(encoding.y, Labels):
-        return Encoding(x_encoding, encoding.y)
-    return Encoding(
-        x_encoding, dataclasses.replace(encoding.y, counts=np.asarray(final.sum(axis=0)))
-    )
+    return Encoding(x_encoding, encoding.y)
+
+
+def _with_counts(encoding: Encoding, y: np.ndarray, weights: np.ndarray | None) -> Encoding:
+    """The encoding with the number of times that each column's Jacobian enters the evidence."""
+    if isinstance(own := encoding.y, Labels) or own.scale is None:
+        return encoding
+    if weights is None and own.point_masses is None:
+        return encoding
+    counts = np.sum(own.is_continuous(y) * (1 if weights is None else weights), 0, float)
+    return dataclasses.replace(encoding, y=dataclasses.replace(own, counts=np.asarray(counts)))
 
 
 def _require_same_censoring(target: Target, encoding: Numbers, x: Table) -> None:

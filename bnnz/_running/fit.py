@@ -31,6 +31,7 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
     allow_nan: bool = False,
+    sample_weight: Any = None,
 ) -> Result:
     """Sample a model's posterior, and compute its evidence where the backend can.
 
@@ -51,6 +52,8 @@ def fit(
             to resume it.
         progress: Show a progress bar.
         allow_nan: Let NaN in x reach your own model, and let NaN in any y count as unobserved.
+        sample_weight: A number for each row, none negative. A row of weight 2 counts as two rows,
+            in the posterior and in the evidence, so scale survey weights to a mean of 1 or less.
 
     Raises:
         ValueError, TypeError: For bad input, before anything is compiled. Also if the checkpoint
@@ -79,6 +82,7 @@ def fit(
         start=start,
         checkpoint=checkpoint,
         allow_nan=allow_nan,
+        sample_weight=sample_weight,
     )
     result = run(job, progress)
     if advice := advice_on(result):

@@ -23,7 +23,8 @@ from bnnz._target.target import Target
 
 CODE_DIFFERS = "the model's code or captured values differ"
 _LIBRARIES = ("blackjax", "flax", "jax", "jaxlib", "numpy", "numpyro", "optax")
-_DIGESTS = {"x": "x differs", "y": "y differs", "code": CODE_DIFFERS, "start": "start differs"}
+_DIGESTS = {name: f"{name} differs" for name in ("x", "y", "start", "sample_weight")}
+_DIGESTS["code"] = CODE_DIFFERS
 
 
 class Job(NamedTuple):
@@ -52,12 +53,13 @@ def make_job(
     start: Any = None,
     checkpoint: Any = None,
     allow_nan: bool = False,
+    sample_weight: Any = None,
 ) -> Job:
     """Check the arguments of `fit`."""
     settings, temperature = as_backend(backend), as_temperature(temperature)
     require_seed(seed)
     path = None if checkpoint is None else archive.as_path(checkpoint, "checkpoint").absolute()
-    target, encoding = prepare(model, x, y, standardize, allow_nan)
+    target, encoding = prepare(model, x, y, standardize, allow_nan, sample_weight)
     target = with_start(target.at(temperature), start, traits_of(settings).num_chains)
     settings = warm_started(settings) if isinstance(start, Result) else settings
     return Job(target, encoding, settings, int(seed), path)
@@ -67,7 +69,7 @@ def stream_of(job: Job) -> int:
     """The sampler's seed. A run that goes on from another must not replay that one's noise."""
     if not job.target.start:
         return job.seed
-    entropy = job.seed, int(_start_digest(job.target.start), 16)
+    entropy = job.seed, int(_arrays_digest(job.target.start), 16)
     return int(np.random.default_rng(entropy).integers(2**31))
 
 
@@ -85,7 +87,7 @@ def describe(job: Job) -> dict[str, Any]:
     Only "code", the digest of a user's model, depends on the `environment`.
     """
     target, model = job.target, job.target.program.source
-    built_in = target.program.is_built_in
+    built_in, weights = target.program.is_built_in, target.row_weights
     return {
         "x": _digest(target.x, job.encoding.x),
         "y": _digest(target.y, job.encoding.y),
@@ -97,7 +99,8 @@ def describe(job: Job) -> dict[str, Any]:
         "the likelihood temperature": target.temperature.likelihood,
         "the prior temperature": target.temperature.prior,
         "seed": job.seed,
-        **({"start": _start_digest(target.start)} if target.start else {}),
+        **({"start": _arrays_digest(target.start)} if target.start else {}),
+        **({} if weights is None else {"sample_weight": _arrays_digest({"": weights})}),
     }
 
 
@@ -154,8 +157,8 @@ def _digest(array: Any, encoding: Numbers | Labels) -> str:
     return digest.hexdigest()
 
 
-def _start_digest(start: dict[str, Any]) -> str:
-    parts = (name.encode() + np.asarray(start[name]).tobytes() for name in sorted(start))
+def _arrays_digest(arrays: dict[str, Any]) -> str:
+    parts = (name.encode() + np.asarray(arrays[name]).tobytes() for name in sorted(arrays))
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
 

@@ -18,12 +18,17 @@ from bnnz._tables.encoding import Encoding
 from bnnz._tables.reading import Table, Targets
 from bnnz._target.data_checks import require_indices, require_missing_observed
 from bnnz._target.discrete import require_true_sum
-from bnnz._target.padding import padded
+from bnnz._target.padding import padded, require_independent_rows
 from bnnz._target.target import Target
 
 
 def prepare(
-    model: Callable[..., Any], x: Any, y: Any, standardize: bool | None, allow_nan: bool = False
+    model: Callable[..., Any],
+    x: Any,
+    y: Any,
+    standardize: bool | None,
+    allow_nan: bool = False,
+    sample_weight: Any = None,
 ) -> tuple[Target, Encoding]:
     """Check the data and the model, and encode the one for the other."""
     if standardize is not None:
@@ -44,7 +49,10 @@ def prepare(
     num_targets = len(targets.numbers) if isinstance(targets, Table) else targets.shape[0]
     pairing.require_equal_rows(len(inputs.numbers), num_targets)
     whiten = conventions.whitens if standardize is None else standardize
-    target, encoding = encoded(model, inputs, targets, whiten)
+    weights = reading.read_weights(sample_weight, num_targets, x, y)
+    target, encoding = encoded(model, inputs, targets, whiten, weights)
+    if weights is not None:
+        require_independent_rows(target)
     if np.isnan(target.y).any() and not (target.program.is_built_in or encoding.imputation):
         require_missing_observed(target)
     if target.program.discrete:

@@ -82,12 +82,13 @@ def compare(
     progress: bool = True,
     time_limit: float | None = None,
     allow_nan: bool = False,
+    sample_weight: Any = None,
 ) -> Comparison:
     """Fit several models to the same data, and rank them by evidence.
 
     Args:
         models: Networks, or your own models, by name.
-        x, y, seed, standardize, allow_nan: As for `fit`.
+        x, y, seed, standardize, allow_nan, sample_weight: As for `fit`.
         backend: One that gives the evidence: "nested", "smc", "polychord", or their settings.
         test: A held-out `(x, y)`, to score each model on. It plays no part in the ranking.
         directory, executor, progress: As for `fit_many`.
@@ -145,6 +146,7 @@ def compare(
                 seed=seed,
                 standardize=standardize,
                 allow_nan=allow_nan,
+                sample_weight=sample_weight,
             )
             jobs[name] = sharing_inputs(job, seen)
             if test is not None:

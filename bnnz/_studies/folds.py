@@ -100,13 +100,8 @@ def _named(job: Job, labels: Any, *paired: Any) -> np.ndarray:
             f"folds must give each of the {len(job.target.x)} rows one of two or more labels, but "
             f"has {len(numbers)} entries, with {len(names)} distinct."
         )
-    if (own := pairing.index_of(labels)) is not None:
-        for index in map(pairing.index_of, paired):
-            if index is not None and not index.equals(own) and set(index) == set(own):
-                raise ValueError(
-                    "folds has the index of x and y in another order. Pass folds.loc[x.index] to "
-                    "pair them by index, or folds.to_numpy() to pair them by position."
-                )
+    for table in paired:
+        pairing.require_same_index("folds", labels, table)
     return numbers
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
@@ -16,7 +17,8 @@ from bnnz._core.records import stored_as
 from bnnz._model import observed, reparameterised, tempering
 from bnnz._model.execution import IN_LOOP
 from bnnz._model.inspection import require_model
-from bnnz._networks.base import BuiltIn, Conventions, adapted, conventions_of, unadapted
+from bnnz._networks.base import BuiltIn, Conventions, adapted, conventions_of, sized, unadapted
+from bnnz._tables.encoding import Encoding
 from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Targets
 
@@ -102,6 +104,10 @@ class InferredTemperature(BuiltIn):
     def _adapted(self, y: Targets) -> tuple["InferredTemperature", Labels | None]:
         model, labels = adapted(self.model, y)
         return self if model is self.model else dataclasses.replace(self, model=model), labels
+
+    def _sized(self, encoding: Encoding, y: np.ndarray) -> "InferredTemperature":
+        model = sized(self.model, encoding, y)
+        return self if model is self.model else dataclasses.replace(self, model=model)
 
     def _unadapted(self) -> "InferredTemperature":
         return dataclasses.replace(self, model=unadapted(self.model))

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from bnnz._core.records import stored_as
 from bnnz._tables import arrays, frames, pairing
 from bnnz._tables.columns import Columns
+from bnnz._tables.features import Features
 from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Reader, Table, Targets
 
@@ -25,6 +27,8 @@ class Numbers:
     `counts` has each column's summed weights in the likelihood, where handlers mask or scale it.
     A `reader` first makes numbers of what is no such table. The inputs that were `constant` in
     training have no scale, and nothing was learned of their effect, so they keep that value.
+    With `features`, each encoded row goes on with the inputs that the network takes in its place.
+    In the columns of y that have `point_masses`, the value that is encoded as zero has one.
     """
 
     name: str
@@ -37,6 +41,8 @@ class Numbers:
     reader: Reader | None = None
     allow_nan: bool = False
     constant: np.ndarray | None = None
+    features: Features | None = None
+    point_masses: np.ndarray | None = None
 
     def whitening(self, array: np.ndarray, weights: np.ndarray | None = None) -> "Numbers":
         """This encoding with the mean and sd of `array`. A constant column is only shifted.
@@ -103,8 +109,9 @@ class Numbers:
             array = array.astype(np.float64)
         if self.constant is not None and self.shift is not None:
             array = np.where(self.changed_constants(array, 100 * _CONSTANT), self.shift, array)
-        if self.scale is not None:
-            array = (array - self.shift) / self.scale
+        numbers, array = array, array if self.scale is None else (array - self.shift) / self.scale
+        if self.features is not None:
+            array = np.hstack([array, self.features.of(numbers, array)])
         dtype = jax.dtypes.canonicalize_dtype(float if array.dtype.kind == "f" else array.dtype)
         if dtype.kind == "f" and np.abs(ends(array.ravel())).max() > np.finfo(dtype).max:
             raise ValueError(f"{self.name} holds values too large for {dtype}. Rescale it.")
@@ -117,7 +124,16 @@ class Numbers:
 
     def decode(self, array: np.ndarray) -> np.ndarray:
         """Values in the user's units."""
+        array = self.without_features(array)
         return array if self.scale is None else array * self.scale + self.shift
+
+    def without_features(self, encoded: np.ndarray) -> np.ndarray:
+        """The part of encoded rows that holds the table's own numbers."""
+        return encoded if self.features is None else encoded[:, : self.row_shape[0]]
+
+    def is_continuous(self, encoded: np.ndarray) -> np.ndarray:
+        """Which entries have a density, and so a Jacobian, rather than a point mass."""
+        return ~((encoded == 0) & (False if self.point_masses is None else self.point_masses))
 
     def decode_spread(self, array: np.ndarray) -> np.ndarray:
         """Standard deviations in the user's units."""
@@ -128,6 +144,26 @@ class Numbers:
         """For each entry of a row, the name or number of the user's column that it comes from."""
         names = self.reader.sources if self.reader else self.columns
         return names or range(math.prod(self.row_shape))
+
+    def groups(self) -> tuple[np.ndarray, list[Any]]:
+        """The group of each of the network's inputs, and the groups' names.
+
+        A group is one of the user's columns, or the ramps of one.
+        """
+        places, names = pd.factorize(pd.Index(list(self.sources), tupleize_cols=False))
+        ramps, ramped = pd.factorize(places[self.features.ramped] if self.features else places[:0])
+        return np.append(places, len(names) + ramps), [
+            *names,
+            *(f"{names[place]} (ramps)" for place in ramped),
+        ]
+
+    @property
+    def input_names(self) -> list[Any]:
+        """A name for each of the network's inputs."""
+        names = list(self.columns or (f"x[{i}]" for i in range(math.prod(self.row_shape))))
+        ramped = pd.Series(self.features.ramped if self.features else (), dtype=int)
+        numbers = ramped.groupby(ramped).cumcount() + 1
+        return names + [f"{names[p]} (ramp {n})" for p, n in zip(ramped, numbers, strict=True)]
 
     def log_jacobians(self, weights: Any = 1.0) -> np.ndarray:
         """What rows' log densities gain on going to the user's units, at these entries' weights."""

@@ -30,6 +30,10 @@ class Labels:
         """The labels at these positions."""
         return codes if self.has_fillers else self.classes[codes.astype(int)]
 
+    def is_continuous(self, encoded: np.ndarray) -> np.ndarray:
+        """Which entries have a density: none."""
+        return np.zeros(encoded.shape, bool)
+
     def log_jacobians(self, weights: Any = 1.0) -> np.ndarray:
         return np.zeros(())
 

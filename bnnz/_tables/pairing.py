@@ -44,3 +44,13 @@ def check_pairing(index: pd.Index | None, y: Any, *, refuses: bool) -> None:
             f"The indexes of x and y disagree: in row {row} they hold {index[row]} and "
             f"{other[row]}. {advice}"
         )
+
+
+def require_same_index(name: str, labels: Any, table: Any) -> None:
+    """Raise if an entry for each row has the table's pandas index, but in another order."""
+    own, index = index_of(labels), index_of(table)
+    if own is not None and index is not None and not index.equals(own) and set(index) == set(own):
+        raise ValueError(
+            f"{name} has the index of x and y in another order. Pass {name}.loc[x.index] to pair "
+            f"them by index, or {name}.to_numpy() to pair them by position."
+        )

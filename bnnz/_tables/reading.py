@@ -91,3 +91,22 @@ def read_bundle(name: str, data: Mapping[Any, Any] | None, other: Any, allow_nan
     else:
         reader, numbers = Bundle.learn(name, data, allow_nan)
     return Table(numbers, None, reader, allow_nan, pairing.index_of(data))
+
+
+def read_weights(weights: Any, num_rows: int, *paired: Any) -> np.ndarray | None:
+    """The rows' weights, if there are any. They must be in the order of the `paired` tables."""
+    if weights is None:
+        return None
+    for table in paired:
+        pairing.require_same_index("sample_weight", weights, table)
+    values = arrays.as_numbers("sample_weight", frames.as_pandas(weights)).astype(float)
+    if (values := arrays.drop_unit_column(values)).shape != (num_rows,):
+        raise ValueError(
+            f"sample_weight must have one number for each of the {num_rows:,} rows, but has shape "
+            f"{values.shape}."
+        )
+    if values.min() < 0:
+        raise ValueError(f"sample_weight is negative in row {values.argmin()}.")
+    if not values.any():
+        raise ValueError("sample_weight is zero in every row. Give some rows a positive weight.")
+    return values

@@ -22,7 +22,7 @@ def warn_if_rounded(encoding: Numbers, numbers: np.ndarray, encoded: np.ndarray)
         return
     rows = slice(None, None, -(-len(encoded) // _ROWS_CHECKED))
     exact = numbers[rows].astype(np.float64)
-    errors = exact - encoded[rows].reshape(exact.shape)
+    errors = exact - encoding.without_features(encoded[rows]).reshape(exact.shape)
     lost = errors.std(axis=0) > 0.01 * exact.std(axis=0) + 1e-14 * abs(exact).max(axis=0)
     if lost.any():
         warn(
@@ -56,7 +56,8 @@ def warn_if_far(encoding: Numbers, encoded: np.ndarray, training: Any) -> None:
     """Other units, or a pipeline's step left out, would give plausible and wrong answers."""
     if encoding.scale is None:
         return
-    (least, most), (low, high) = ends(np.asarray(training)), ends(encoded)
+    tables = (encoding.without_features(np.asarray(table)) for table in (training, encoded))
+    (least, most), (low, high) = map(ends, tables)
     beyond = np.maximum(least - low, high - most)
     if (far := beyond > _FAR * np.maximum(most - least, 1)).any():
         warn(

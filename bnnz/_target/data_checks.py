@@ -24,7 +24,7 @@ def with_rows(target: Target, x: Any, y: Any = None) -> Target:
     if y is None:  # outside compiled code, NumPy does it with nothing to compile
         resize = jnp.resize if isinstance(target.y, jax.core.Tracer) else np.resize
         y = resize(target.y, (len(x), *target.y.shape[1:]))
-    return dataclasses.replace(target, x=x, y=y, padding=None)
+    return dataclasses.replace(target, x=x, y=y, padding=None, row_weights=None)
 
 
 def some_points(target: Target, count: int) -> list[Values]:

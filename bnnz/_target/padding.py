@@ -4,6 +4,7 @@ The added rows are copies of real ones, so the model meets no value that it woul
 a mask keeps them out of the likelihood. That is exact only if the model's rows are independent.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -51,15 +52,28 @@ def padded(target: Target) -> Target:
     x, y, is_real = jax.device_put(
         (*map(padded_rows, (target.x, target.y)), np.arange(size) < count)
     )
+    weights = target.row_weights
+    weights = None if weights is None else jax.device_put(np.pad(weights, (0, size - count)))
     try:
         larger = _on_more_rows(program, size)
         found = dataclasses.replace(
-            target, program=larger, x=x, y=y, padding=Padding(is_real, count)
+            target, program=larger, x=x, y=y, padding=Padding(is_real, count), row_weights=weights
         )
         is_exact = larger.latents == program.latents and _has_independent_rows(found)
     except SIZE_ERRORS:  # the model has the number of its rows written into it
         return target
     return found if is_exact else target
+
+
+def require_independent_rows(target: Target) -> None:
+    """Raise ValueError unless each row has a likelihood of its own, which a weight can scale."""
+    with contextlib.suppress(*SIZE_ERRORS):
+        if _has_independent_rows(target):
+            return
+    raise ValueError(
+        "sample_weight needs a model whose rows are independent given its latents, and that takes "
+        "any number of rows. Put the weights in x, and use numpyro.handlers.scale in the model."
+    )
 
 
 @functools.lru_cache(MOST_PROGRAMS)

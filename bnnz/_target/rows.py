@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._compile.blocks import Blocks
+from bnnz._compile.blocks import Blocks, take
 from bnnz._compile.cache import jit, jit_once
 from bnnz._model.component import Component
 from bnnz._model.execution import (
@@ -116,7 +116,8 @@ def head(target: Target, size: int | None = None) -> Target:
     """The target on its first rows alone: by default, no more than fit in memory at once."""
     if (size := size or target.program.block_size) >= len(target.x):
         return target
-    return dataclasses.replace(target, x=target.x[:size], y=target.y[:size])
+    x, y, weights = take((target.x, target.y, target.row_weights), slice(size))
+    return dataclasses.replace(target, x=x, y=y, row_weights=weights)
 
 
 def each(points: dict[str, np.ndarray]) -> Iterator[Values]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._compile.blocks import in_blocks
+from bnnz._compile.blocks import in_blocks, take
 from bnnz._compile.cache import jit, jit_inner, jit_pass
 from bnnz._compile.singularities import guarded
 from bnnz._core.temperature import Temperature
@@ -53,6 +53,7 @@ class Target:
             accept step needs.
         is_non_centred: A traced flag that overrides `centring`, so that one compiled gradient
             serves both centred and non-centred coordinates.
+        row_weights: The power to which each row's likelihood is raised.
     """
 
     program: Program = dataclasses.field(metadata={"static": True})
@@ -66,6 +67,7 @@ class Target:
     is_precise: bool = dataclasses.field(default=True, metadata={"static": True})
     padding: Padding | None = None
     is_non_centred: jax.Array | None = None
+    row_weights: Any = None
 
     @property
     def power(self) -> coordinates.Power:
@@ -149,6 +151,7 @@ class Target:
             y=self.y[rows],
             likelihood_temperature=self.likelihood_temperature * len(rows) / self.num_rows,
             padding=self.padding and Padding(self.padding.is_real[rows], len(rows)),
+            row_weights=take(self.row_weights, rows),
         )
 
     @jit_inner()
@@ -240,7 +243,8 @@ class Target:
     def log_likelihood_of(self, sites: Sites) -> jax.Array:
         """The tempered log-likelihood of the real rows, from a run of the model on all of them."""
         is_real = self.padding and self.padding.is_real
-        total = log_likelihood(sites, self.program.prior_factors, is_real)
+        counted = is_real if self.row_weights is None else self.row_weights
+        total = log_likelihood(sites, self.program.prior_factors, counted)
         return total / self.likelihood_temperature
 
     def _terms(self, position: Position) -> tuple[jax.Array, jax.Array, jax.Array]:

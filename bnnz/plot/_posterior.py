@@ -74,13 +74,19 @@ def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
     """
     require_result(result)
     prior = getattr(parts_of(result).target.program.source, "prior", None)
-    if not isinstance(prior, HierarchicalPrior) or prior.granularity not in ("input", "pooled"):
+    if not isinstance(prior, HierarchicalPrior) or prior.granularity in ("single", "layer"):
         raise ValueError(
-            'Relevance needs an MLP with prior=HierarchicalPrior("input") or "pooled". '
+            'Relevance needs an MLP with prior=HierarchicalPrior("input"), "pooled" or "column". '
             "Result.importance gives a table under any prior."
         )
     scales = result.draws["weight_precision_1"].astype(float) ** -0.5
-    names = parts_of(result).encoding.x.columns or [f"x[{i}]" for i in range(scales.shape[1])]
+    encoding = parts_of(result).encoding.x
+    names = encoding.input_names
+    if prior.groups is not None:
+        scales *= (prior.rate / scales.shape[1]) ** 0.5
+        groups, names = encoding.groups()
+        if tuple(groups) != prior.groups:
+            names = [f"group {number}" for number in range(scales.shape[1])]
     order, places = np.argsort(-np.median(scales, axis=0)), np.arange(len(names))
     quantiles = np.quantile(scales[:, order], [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)
     ax = given_or_new(ax, rows=len(names))

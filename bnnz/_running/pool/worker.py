@@ -62,6 +62,7 @@ class _Task(NamedTuple):
     data: tuple[Any, Any]
     temperature: Temperature
     start: dict[str, Any] | None
+    row_weights: Any
     encoding: Encoding
     backend: Backend
     seed: int
@@ -81,6 +82,7 @@ def as_task(job: Job, witness: Path | None) -> bytes:
         jax.device_get((target.x, target.y)),
         target.temperature,
         jax.device_get(target.start),
+        jax.device_get(target.row_weights),
         *job[1:],
         witness,
         None if target.program.is_built_in else code_digest(target),
@@ -131,7 +133,8 @@ def _rebuild(pickled: bytes) -> tuple[Job, dict[str, Any]]:
     with jax_settings.applied(task.settings):
         program = inspect_model(task.model, *task.data)
         target = Target(program, *jax.device_put(task.data), *dataclasses.astuple(task.temperature))
-        target = dataclasses.replace(target, start=jax.device_put(task.start))
+        start, row_weights = jax.device_put((task.start, task.row_weights))
+        target = dataclasses.replace(target, start=start, row_weights=row_weights)
         # A function from a module travels by name, without any changes made since its import.
         if task.code and task.environment == environment() and task.code != code_digest(target):
             raise ValueError("there it computes something else")

@@ -1,0 +1,171 @@
+"""The likelihood for targets that are skewed, heavy-tailed, multimodal or often one value."""
+
+import dataclasses
+import math
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from bnnz._core.errors import require_count, require_flag
+from bnnz._core.records import stored_as
+from bnnz._networks.likelihoods import Likelihood, as_columns
+from bnnz._networks.normal_mixture import LogScale, NormalMixture
+from bnnz._tables.encoding import Numbers
+
+_LEAST_SCALE = 1e-4  # of a component, in standard deviations of y. Less is lost in float32
+_CONSTANT_SCALE = 1e-12  # the unit of a y that never varies, relative to its size
+_LOWEST = 0.02  # the quantile of the positive values, below which the log scale turns linear
+
+
+@stored_as("MixtureDensity")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixtureDensity(Likelihood):
+    """Noise that is a mixture of normals, whose location and scale depend on x.
+
+    It can be skewed, heavy-tailed or multimodal, so its mean is that of y, whatever y's shape.
+    y is always standardised. If it has several columns, they are independent given x, and `log` and
+    `point_mass` may be tuples with an entry for each.
+
+    Args:
+        components: The number of normals.
+        varying_shape: Let the components' weights, offsets and relative scales depend on x too,
+            which needs more rows. Otherwise they are the site `noise_shape`, with a standard normal
+            prior.
+        log: Model the logarithm of y, or of y less the point mass. Beyond the range of the training
+            values the logarithm is continued by straight lines, so the mean stays finite.
+        point_mass: A value, such as 0, that y takes with a probability that depends on x. The
+            mixture describes the other rows, which makes this a hurdle model. The density of a row
+            at the point mass is that probability.
+        log_scales: The ends and the unit of each column's logarithm. `fit` fills this in.
+
+    Reference:
+        Bishop (1994), Mixture density networks. Cragg (1971), for the hurdle.
+    """
+
+    components: int = 3
+    varying_shape: bool = True
+    log: bool | tuple[bool, ...] = False
+    point_mass: float | tuple[float | None, ...] | None = None
+    log_scales: tuple[tuple[float, ...], ...] | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        require_count("components", self.components)
+        require_flag("varying_shape", self.varying_shape)
+        for flag in _entries(self.log):
+            require_flag("log", flag)
+        for value in _entries(self.point_mass):
+            if value is not None and (isinstance(value, bool) or not isinstance(value, Real)):
+                raise TypeError(f"point_mass must be a number, such as 0, or None, not {value!r}.")
+
+    def num_outputs(self, y: jax.Array | None) -> int:
+        """For each column of y: a location, any log odds of the point mass, a scale, any shape."""
+        return super().num_outputs(y) * self._outputs_per_column
+
+    def distribution(self, outputs: jax.Array) -> dist.Distribution:
+        """With outputs m and a, component k has the mean m + s(a) b_k sqrt(1 + b_k^2).
+
+        Its standard deviation is s(a + c_k), where s is the softplus, and its logit is d_k. The
+        first component has b = c = d = 0, and those of the others make up the shape.
+        """
+        if self.log_scales is None and (self._has_mass or any(_entries(self.log))):
+            raise ValueError(
+                "With log or point_mass, MixtureDensity works only as the likelihood of a built-in "
+                "network that is passed to bnnz.fit, which scales y to suit it."
+            )
+        location, *rest = map(as_columns, jnp.split(outputs, self._outputs_per_column, axis=1))
+        zero_logit = rest.pop(0) if self._has_mass else None
+        spread, *shape = rest
+        columns, zeros = location.shape[1:], jnp.zeros_like(location)
+        if self.components > 1 and not self.varying_shape:
+            size = (3 * (self.components - 1), *columns)
+            prior = dist.Normal().expand(size).to_event(len(size))
+            shape = list(numpyro.sample("noise_shape", prior, infer={"tempered": False}))
+        offsets, stretches, logits = (
+            jnp.stack([zeros, *(zeros + part for part in shape[i::3])]) for i in range(3)
+        )
+        scales = jax.nn.softplus(spread + stretches) + _LEAST_SCALE
+        locs = location + scales[0] * offsets * jnp.sqrt(1 + offsets**2)
+        is_log, masses = self._by_column(columns)
+        log_scale = None
+        if is_log.any():
+            log_scale = LogScale(is_log, *np.reshape(np.array(self.log_scales).T, (3, *columns)))
+        fn = NormalMixture(logits, locs, scales, zero_logit, ~np.isnan(masses), log_scale)
+        return fn.to_event(len(columns))
+
+    @property
+    def _has_mass(self) -> bool:
+        return any(value is not None for value in _entries(self.point_mass))
+
+    @property
+    def _outputs_per_column(self) -> int:
+        return 2 + self._has_mass + 3 * (self.components - 1) * self.varying_shape
+
+    def _num_locations(self, num_outputs: int) -> int:
+        return num_outputs // self._outputs_per_column * (1 + self._has_mass)
+
+    def _by_column(self, columns: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each column is on a log scale, and its point mass, or NaN."""
+        count, found = math.prod(columns), []
+        for name, dtype in (("log", bool), ("point_mass", float)):
+            value = getattr(self, name)
+            if isinstance(value, tuple) and len(value) != count:
+                raise ValueError(f"{name} has {len(value)} entries, but y has {count} columns.")
+            found.append(np.resize(np.array(value, dtype), count).reshape(columns))
+        return found[0], found[1]
+
+    def _target_encoding(self, plain: Numbers, y: np.ndarray) -> Numbers:
+        """A point mass goes to zero, and a y on a log scale is divided by its geometric mean."""
+        is_log, masses = self._by_column(plain.row_shape)
+        table = y.reshape(len(y), -1).astype(float)
+        found = map(_shift_and_scale, table.T, is_log.flat, masses.flat)
+        shift, scale = np.reshape(np.transpose(list(found)), (2, *plain.row_shape))
+        return dataclasses.replace(
+            plain,
+            keeps_integers=False,
+            shift=np.asarray(shift),
+            scale=np.asarray(scale),
+            point_masses=np.asarray(~np.isnan(masses)) if self._has_mass else None,
+        )
+
+    def _sized(self, y: np.ndarray) -> Likelihood:
+        scales = tuple(map(_log_scale, y.reshape(len(y), -1).T))
+        is_log = self._by_column(y.shape[1:])[0].flat
+        used = (own if flag else (0.0, 1.0, 1.0) for own, flag in zip(scales, is_log, strict=True))
+        return dataclasses.replace(self, log_scales=tuple(used))
+
+    def _unadapted(self) -> Likelihood:
+        return dataclasses.replace(self, log_scales=None)
+
+
+def _entries(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _shift_and_scale(column: np.ndarray, is_log: bool, mass: float) -> tuple[float, float]:
+    column = column[~np.isnan(column)]
+    if not len(column):
+        raise ValueError("A column of y has no value in any row. Drop it.")
+    shift = mass if not math.isnan(mass) else 0.0 if is_log else column.mean()
+    offsets = column[column != mass] - shift
+    if is_log and (offsets < 0).any():
+        raise ValueError(
+            f"y is {column.min():g} in some row, but log=True needs values of {shift:g} or more."
+        )
+    size = np.abs(offsets).max(initial=0)
+    if size <= _CONSTANT_SCALE * abs(shift):
+        return shift, _CONSTANT_SCALE * (abs(shift) or 1.0)
+    if is_log:
+        return shift, np.exp(np.log(offsets[offsets > 0]).mean())
+    return shift, size * np.sqrt(np.mean((offsets / size) ** 2))
+
+
+def _log_scale(column: np.ndarray) -> tuple[float, float, float]:
+    """The ends and the unit are rounded, so that similar tables share compiled code."""
+    logs = np.log(column[column > 0].astype(float)) if (column > 0).any() else np.zeros(1)
+    low, high = math.floor(np.quantile(logs, _LOWEST)) - 1, math.ceil(logs.max())
+    return float(low), float(high), 2.0 ** round(math.log2(logs.std() or 1))
