@@ -10,14 +10,13 @@ import numpy as np
 import pandas as pd
 
 from bnnz._backends.base import Backend
-from bnnz._core.errors import each_warning_once, needing_extra
+from bnnz._core.errors import each_warning_once, needing_extra, require_flag
 from bnnz._core.temperature import Temperature
 from bnnz._networks.likelihoods import Classification, Regression
 from bnnz._networks.mlp import MLP
 from bnnz._networks.priors import HierarchicalPrior, Prior
 from bnnz._results.prediction import Prediction
 from bnnz._running.fit import fit
-from bnnz._studies import auto
 from bnnz._tables import arrays, frames, pairing
 from bnnz._tables.reading import Targets
 
@@ -26,6 +25,8 @@ with needing_extra("sklearn", "bnnz.sklearn"):
     from sklearn.utils import check_consistent_length, check_random_state
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
+
+    from bnnz._studies.automatic.fitting import fit_table
 
 
 __all__ = ["AutoBNNClassifier", "AutoBNNRegressor", "BNNClassifier", "BNNRegressor"]
@@ -51,19 +52,24 @@ class _Estimator(BaseEstimator):
 
         If it raises an error, the estimator stays as it was.
         """
+        return self._fit_a_copy(X, y, None)
+
+    def _fit_a_copy(self, X: Any, y: Any, weights: Any) -> Self:
         state: Any = self.random_state
         seed = state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
         fitted = copy.copy(self)
         with each_warning_once():
             pairing.require_same_order(X, y)
-            fitted._fit(X, frames.as_pandas(y), int(seed))
+            for table in (X, y):
+                pairing.require_same_index("sample_weight", weights, table)
+            fitted._fit(X, frames.as_pandas(y), weights, int(seed))
         self.__dict__ = fitted.__dict__
         return self
 
-    def _fit(self, x: Any, y: Any, seed: int) -> None:
+    def _fit(self, x: Any, y: Any, weights: Any, seed: int) -> None:
         raise NotImplementedError
 
-    def _sample(self, x: Any, y: Any, are_labels: bool, seed: int) -> Any:
+    def _sample(self, x: Any, y: Any, weights: Any, are_labels: bool, seed: int) -> Any:
         raise NotImplementedError
 
     def _prediction(self, x: Any) -> Prediction:
@@ -115,7 +121,7 @@ class _Chosen(_Estimator):
         self.random_state = random_state
         self.progress = progress
 
-    def _sample(self, x: Any, y: Any, are_labels: bool, seed: int) -> Any:
+    def _sample(self, x: Any, y: Any, weights: Any, are_labels: bool, seed: int) -> Any:
         prior = HierarchicalPrior("layer") if self.prior is None else self.prior
         likelihood = Classification() if are_labels else Regression()
         return fit(
@@ -134,25 +140,49 @@ class _Automatic(_Estimator):
         self,
         *,
         effort: float = 1.0,
+        warm_start: bool = False,
         random_state: int | np.random.RandomState | None = 0,
         progress: bool = False,
     ) -> None:
         self.effort = effort
+        self.warm_start = warm_start
         self.random_state = random_state
         self.progress = progress
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Sample the posterior. If the predictions fail a check, there is a `SamplingWarning`.
+
+        If it raises an error, the estimator stays as it was.
+
+        Args:
+            X, y: The table and its targets. Rows that are exact copies of others are used once.
+            sample_weight: The rows' relative importance. They are scaled to sum to the effective
+                number of rows, unless they are the counts of a frequency table.
+        """
+        return self._fit_a_copy(X, y, sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
 
-    def _sample(self, x: Any, y: Any, are_labels: bool, seed: int) -> Any:
-        likelihood = Classification() if are_labels else auto.NOISE
-        return auto.fit_table(x, y, likelihood, self.effort, seed, self.progress)
+    def _sample(self, x: Any, y: Any, weights: Any, are_labels: bool, seed: int) -> Any:
+        require_flag("warm_start", self.warm_start)
+        self._fitted = fit_table(
+            x,
+            y,
+            weights,
+            are_labels,
+            effort=self.effort,
+            seed=seed,
+            progress=self.progress,
+            earlier=getattr(self, "_fitted", None) if self.warm_start else None,
+        )
+        return self._fitted.ensemble
 
 
 class _Regressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
-    def _fit(self, x: Any, y: Any, seed: int) -> None:
+    def _fit(self, x: Any, y: Any, weights: Any, seed: int) -> None:
         if isinstance(y, pd.Series) and len(y) and Targets(y).holds_text:
             other = "Auto" * isinstance(self, _Automatic) + "BNNClassifier"
             raise ValueError(f"y holds text, such as {y.iloc[0]!r}. For class labels, use {other}.")
@@ -161,7 +191,7 @@ class _Regressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
         else:
             y = arrays.as_numbers("y", y) if isinstance(y, pd.Series) else y
             x, y = self._checked(x, y, y_numeric=True, multi_output=True)
-        self.result_ = self._sample(x, y, False, seed)
+        self.result_ = self._sample(x, y, weights, False, seed)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and with `return_std` also the sd of y, noise included."""
@@ -170,12 +200,13 @@ class _Regressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
 
 
 class _Classifier(_Paired, ClassifierMixin, _Estimator):
-    def _fit(self, x: Any, y: Any, seed: int) -> None:
+    def _fit(self, x: Any, y: Any, weights: Any, seed: int) -> None:
         if isinstance(y, pd.Series):
             arrays.as_labels("y", y)
         x, y = self._checked(x, y)
         check_classification_targets(y)
-        self.result_, self.classes_ = self._sample(x, y, True, seed), np.unique(y)
+        self.result_ = self._sample(x, y, weights, True, seed)
+        self.classes_ = np.unique(y if weights is None else y[np.ravel(weights) != 0])
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest labels."""
@@ -215,14 +246,16 @@ class BNNClassifier(_Classifier, _Chosen):
 class AutoBNNRegressor(_Regressor, _Automatic):
     """Bayesian networks for a table, with nothing to choose. It whitens X and y itself.
 
-    X may hold numbers, categories, text, dates and missing values. It samples two networks, each
-    with Student-t noise that depends on X. Training rows, left out in turn, give their weights, and
-    widen the intervals if they cover too few. A y with many ties gets constant, normal noise. The
-    table's size fixes the sampler and its effort. Save it with `pickle`, or for any later release
-    with `result_.save`.
+    X may hold numbers, categories, text, dates and missing values. The estimator tries a network
+    and a linear model, each with noise that can be skewed and can depend on X. Chains that each
+    leave out an eighth of the rows give the two their weights, and check the predictions. Then the
+    chains go on with all the rows. Save the estimator with `pickle`, or for any later release with
+    `result_.save`.
 
     Args:
-        effort: A factor on the sampling, and so on its time.
+        effort: A factor on the length of the chains, and so on the time.
+        warm_start: On the same table, let `fit` continue the chains of the last fit by `effort`,
+            and keep the new draws. On any other table it starts afresh.
         random_state: The seed; or a `RandomState`, or None, to draw one from.
         progress: Show progress bars.
 
@@ -232,7 +265,7 @@ class AutoBNNRegressor(_Regressor, _Automatic):
 
 
 class AutoBNNClassifier(_Classifier, _Automatic):
-    """As `AutoBNNRegressor`, with a softmax, and with a linear model as a third member.
+    """As `AutoBNNRegressor`, with a softmax.
 
     Attributes:
         result_: The `Ensemble`.

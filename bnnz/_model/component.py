@@ -12,6 +12,7 @@ from bnnz._model import censoring, moments, observed, special_cdfs
 
 # The joint distributions whose marginals and conditionals are known.
 PROCESSES = (dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.MultivariateStudentT)
+_CATEGORICALS = (dist.CategoricalLogits, dist.CategoricalProbs)
 
 
 def joins_rows(fn: dist.Distribution, shape: tuple[int, ...]) -> bool:
@@ -40,6 +41,10 @@ class Component:
         if self.num_classes is None:
             mean, variance = moments.of(self._uncensored, self._base_shape, self.key_data)
             return self._as_rows(self._widened(mean)), self._as_rows(self._widened(variance))
+        if isinstance(base := observed.base_of(self.fn), _CATEGORICALS) and self._is_whole:
+            every = jnp.broadcast_to(base.probs, (*self.fn.shape(), self.num_classes))
+            probabilities = every.reshape(self.shape[0], -1)
+            return probabilities, probabilities * (1 - probabilities)
         seen = jnp.ones(self.shape, bool) if observed.is_masked(self.fn) else None
         labels = [(jnp.full(self.shape, label), seen) for label in range(self.num_classes)]
         probabilities = jnp.exp(jnp.stack([self.log_prob(label) for label in labels], axis=1))

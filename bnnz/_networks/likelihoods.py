@@ -97,6 +97,10 @@ class Likelihood(abc.ABC):
         """How many of the first outputs say where y lies, rather than how it spreads."""
         return num_outputs
 
+    def _weight_scales(self, usual: Any, shape: tuple[int, int]) -> Any:
+        """The prior scales of a dense last layer's weights, given those of the network's prior."""
+        return usual
+
     def _unadapted(self) -> "Likelihood":
         """This likelihood without what `_adapted` and `_sized` fill in."""
         return self

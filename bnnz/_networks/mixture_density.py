@@ -17,25 +17,28 @@ from bnnz._networks.likelihoods import Likelihood, as_columns
 from bnnz._networks.normal_mixture import LogScale, NormalMixture
 from bnnz._tables.encoding import Numbers
 
-_LEAST_SCALE = 1e-4  # of a component, in standard deviations of y. Less is lost in float32
+# A component's scale, in standard deviations of y. Less is lost in float32. With more, the rare
+# draws that are wild at an unusual row would dominate that row's mean.
+_LEAST_SCALE, _MOST_SCALE = 1e-4, 4.0
 _CONSTANT_SCALE = 1e-12  # the unit of a y that never varies, relative to its size
+_OFFSET_UNIT = 2.0
 _LOWEST = 0.02  # the quantile of the positive values, below which the log scale turns linear
 
 
 @stored_as("MixtureDensity")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MixtureDensity(Likelihood):
-    """Noise that is a mixture of normals, whose location and scale depend on x.
+    """Noise that is a mixture of normals, whose means, scales and weights all depend on x.
 
-    It can be skewed, heavy-tailed or multimodal, so its mean is that of y, whatever y's shape.
+    It can be skewed, heavy-tailed or multimodal, so its mean is that of y, whatever y's shape. In
+    an `MLP`, the last layer's weights for the noise have prior scales of their own, the site
+    `noise_weight_scale`, which can shrink until the noise is the same everywhere.
+
     y is always standardised. If it has several columns, they are independent given x, and `log` and
     `point_mass` may be tuples with an entry for each.
 
     Args:
         components: The number of normals.
-        varying_shape: Let the components' weights, offsets and relative scales depend on x too,
-            which needs more rows. Otherwise they are the site `noise_shape`, with a standard normal
-            prior.
         log: Model the logarithm of y, or of y less the point mass. Beyond the range of the training
             values the logarithm is continued by straight lines, so the mean stays finite.
         point_mass: A value, such as 0, that y takes with a probability that depends on x. The
@@ -48,14 +51,12 @@ class MixtureDensity(Likelihood):
     """
 
     components: int = 3
-    varying_shape: bool = True
     log: bool | tuple[bool, ...] = False
     point_mass: float | tuple[float | None, ...] | None = None
     log_scales: tuple[tuple[float, ...], ...] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require_count("components", self.components)
-        require_flag("varying_shape", self.varying_shape)
         for flag in _entries(self.log):
             require_flag("log", flag)
         for value in _entries(self.point_mass):
@@ -67,10 +68,11 @@ class MixtureDensity(Likelihood):
         return super().num_outputs(y) * self._outputs_per_column
 
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
-        """With outputs m and a, component k has the mean m + s(a) b_k sqrt(1 + b_k^2).
+        """With outputs m and a, component k has the mean m + 2 b_k s(a, 1).
 
-        Its standard deviation is s(a + c_k), where s is the softplus, and its logit is d_k. The
-        first component has b = c = d = 0, and those of the others make up the shape.
+        Its standard deviation is s(a + c_k, 4), and its logit is d_k. Here s(a, top) is exp(a) while
+        that is small, and never exceeds top. The first component has b = c = d = 0, and those of
+        the others are further outputs.
         """
         if self.log_scales is None and (self._has_mass or any(_entries(self.log))):
             raise ValueError(
@@ -81,15 +83,11 @@ class MixtureDensity(Likelihood):
         zero_logit = rest.pop(0) if self._has_mass else None
         spread, *shape = rest
         columns, zeros = location.shape[1:], jnp.zeros_like(location)
-        if self.components > 1 and not self.varying_shape:
-            size = (3 * (self.components - 1), *columns)
-            prior = dist.Normal().expand(size).to_event(len(size))
-            shape = list(numpyro.sample("noise_shape", prior, infer={"tempered": False}))
         offsets, stretches, logits = (
             jnp.stack([zeros, *(zeros + part for part in shape[i::3])]) for i in range(3)
         )
-        scales = jax.nn.softplus(spread + stretches) + _LEAST_SCALE
-        locs = location + scales[0] * offsets * jnp.sqrt(1 + offsets**2)
+        scales = _bounded_exp(spread + stretches, _MOST_SCALE) + _LEAST_SCALE
+        locs = location + _OFFSET_UNIT * _bounded_exp(spread, 1.0) * offsets
         is_log, masses = self._by_column(columns)
         log_scale = None
         if is_log.any():
@@ -103,10 +101,23 @@ class MixtureDensity(Likelihood):
 
     @property
     def _outputs_per_column(self) -> int:
-        return 2 + self._has_mass + 3 * (self.components - 1) * self.varying_shape
+        return 2 + self._has_mass + 3 * (self.components - 1)
 
     def _num_locations(self, num_outputs: int) -> int:
         return num_outputs // self._outputs_per_column * (1 + self._has_mass)
+
+    def _weight_scales(self, usual: Any, shape: tuple[int, int]) -> Any:
+        """One scale for each of a, b, c and d in `distribution`."""
+        (num_outputs, fan_in), kinds = shape, [0, *[1, 2, 3] * (self.components - 1)]
+        prior = dist.HalfNormal(fan_in**-0.5).expand((max(kinds) + 1,)).to_event(1)
+        scales = numpyro.sample("noise_weight_scale", prior, infer={"tempered": False})
+        of_noise = scales[np.repeat(kinds, num_outputs // self._outputs_per_column), None]
+        parts = (usual, self._num_locations(num_outputs)), (of_noise, len(of_noise))
+        return jnp.vstack([jnp.broadcast_to(part, (count, fan_in)) for part, count in parts])
+
+    @property
+    def _rescales_targets(self) -> bool:
+        return any(_entries(self.log))
 
     def _by_column(self, columns: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Whether each column is on a log scale, and its point mass, or NaN."""
@@ -140,6 +151,10 @@ class MixtureDensity(Likelihood):
 
     def _unadapted(self) -> Likelihood:
         return dataclasses.replace(self, log_scales=None)
+
+
+def _bounded_exp(value: jax.Array, most: float) -> jax.Array:
+    return most * jax.nn.sigmoid(value - math.log(most))
 
 
 def _entries(value: Any) -> tuple[Any, ...]:

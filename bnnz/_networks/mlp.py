@@ -90,7 +90,7 @@ class MLP(Network, Mirrored, Dense):
             raise ValueError("ordered_biases needs a NormalPrior or a HierarchicalPrior.")
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
-        *_, last = self._layers(x, self.likelihood.num_outputs(y), self.likelihood._num_locations)
+        *_, last = self._layers(x, self.likelihood.num_outputs(y), self.likelihood)
         self.likelihood._observe(last.T, y)
 
     def outputs(self, x: jax.Array, num_outputs: int = 1) -> jax.Array:
@@ -108,12 +108,9 @@ class MLP(Network, Mirrored, Dense):
         return last.T
 
     def _layers(
-        self, x: jax.Array, num_outputs: int, num_skipped: Callable[[int], int] = int
+        self, x: jax.Array, num_outputs: int, likelihood: Likelihood = _LEARNED_NOISE
     ) -> Iterator[jax.Array]:
-        """Each layer's values before the activation.
-
-        From the number of outputs, `num_skipped` gives how many a skip connection reaches.
-        """
+        """Each layer's values before the activation. The likelihood says what the outputs are."""
         # Rows go on the last axis, where they fill the processor's vector registers.
         units = inputs = jnp.asarray(x).reshape(len(x), -1).T
         fan_ins = (len(units), *self.hidden)
@@ -122,7 +119,9 @@ class MLP(Network, Mirrored, Dense):
         layers = zip(fan_ins, fan_outs, every_scale, strict=False)
         for layer, (fan_in, fan_out, scales) in enumerate(layers, start=1):
             is_hidden = layer <= len(self.hidden)
-            weight_prior = self.prior._family(scales.weight).expand((fan_out, fan_in)).to_event(2)
+            shape = fan_out, fan_in
+            scale = scales.weight if is_hidden else likelihood._weight_scales(scales.weight, shape)
+            weight_prior = self.prior._family(scale).expand(shape).to_event(2)
             if is_hidden and self.ordered_biases and fan_out > 1:
                 bias_prior = OrderedNormal(scales.bias, fan_out)
             else:
@@ -131,7 +130,7 @@ class MLP(Network, Mirrored, Dense):
             bias = numpyro.sample(f"bias_{layer}", bias_prior)
             units = weight @ units + bias[:, None]
             if self.skip and not is_hidden:
-                shape = num_skipped(len(units)), len(inputs)
+                shape = likelihood._num_locations(len(units)), len(inputs)
                 prior = self.prior._family(every_scale[-1].weight).expand(shape).to_event(2)
                 linear = numpyro.sample("skip_weight", prior) @ inputs
                 units += jnp.pad(linear, ((0, len(units) - len(linear)), (0, 0)))
@@ -144,7 +143,8 @@ class MLP(Network, Mirrored, Dense):
 
         def units(values: dict[str, jax.Array], x: jax.Array) -> list[jax.Array]:
             with numpyro.handlers.substitute(data=values):
-                hidden = islice(self._layers(x, 1), len(self.hidden))
+                inputs = x.reshape(len(x), -1)[:, -values["weight_1"].shape[1] :]  # any features
+                hidden = islice(self._layers(inputs, 1), len(self.hidden))
                 # After the activation, dead ReLUs would be alike.
                 return [jnp.tanh(layer) if has_signs else layer for layer in hidden]
 

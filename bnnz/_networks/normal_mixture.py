@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
 from numpyro.distributions import constraints
+
+_NARROW = 0.05  # the standard deviation of a log, below which its slope gives y's to 0.2%
 
 
 class LogScale(NamedTuple):
@@ -39,27 +41,22 @@ class LogScale(NamedTuple):
     def moments(self, loc: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The mean and variance of y, if its transformed value is normal."""
         centre, sd = loc * self.unit, scale * self.unit
-        first, second = (self._between(power, centre, sd) for power in (1, 2))
-        for end, side in ((self.low, -1), (self.high, 1)):
-            # Beyond an end, y is exp(end) (offset + sd Z) for a standard normal Z.
-            edge, offset = (end - centre) / sd, 1 + centre - end
-            mass, pull = ndtr(-side * edge), side * sd * norm.pdf(edge)
-            first += jnp.exp(end) * (offset * mass + pull)
-            second += jnp.exp(2 * end) * ((offset**2 + sd**2) * mass + (1 + offset) * pull)
+        # The leading axis is of the two ends, and the next of the powers 0, 1 and 2.
+        ends = jnp.stack([jnp.broadcast_to(end, centre.shape) for end in (self.low, self.high)])
+        edges, powers = (ends - centre) / sd, np.arange(3.0).reshape(-1, *[1] * centre.ndim)
+        below = ndtr(edges[:, None] - powers * sd)
+        log_mass = jnp.log(jnp.maximum(below[1] - below[0], 0))
+        _, first, second = jnp.exp(powers * centre + (powers * sd) ** 2 / 2 + log_mass)
+        # Beyond an end, y is exp(end) (offset + sd Z) for a standard normal Z.
+        mass, offset = jnp.stack([below[0, 0], 1 - below[1, 0]]), 1 + centre - ends
+        pull = jnp.stack([-sd, sd]) * norm.pdf(edges)
+        first += jnp.sum(jnp.exp(ends) * (offset * mass + pull), axis=0)
+        squares = (offset**2 + sd**2) * mass + (1 + offset) * pull
+        second += jnp.sum(jnp.exp(2 * ends) * squares, axis=0)
         # The difference of moments cancels for a narrow normal, for which the slope serves instead.
         slope = jnp.exp(jnp.clip(centre, self.low, self.high))
         variance = jnp.where(sd < _NARROW, (slope * sd) ** 2, second - first**2)
         return jnp.where(self.is_used, first, loc), jnp.where(self.is_used, variance, scale**2)
-
-    def _between(self, power: int, centre: jax.Array, sd: jax.Array) -> jax.Array:
-        """The part of the mean of y^power that lies between the ends."""
-        start, stop = ((end - centre) / sd - power * sd for end in (self.low, self.high))
-        log_mass = log_ndtr(stop) + jnp.log(-jnp.expm1(log_ndtr(start) - log_ndtr(stop)))
-        log_part = power * centre + (power * sd) ** 2 / 2 + log_mass
-        return jnp.exp(jnp.minimum(jnp.nan_to_num(log_part, nan=-jnp.inf), power * self.high))
-
-
-_NARROW = 0.05  # the standard deviation of a log, below which the slope is right to 0.4%
 
 
 class NormalMixture(dist.Distribution):

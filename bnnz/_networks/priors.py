@@ -107,10 +107,12 @@ class HierarchicalPrior:
         granularity: Who shares a precision. "single": every weight and bias. "layer": the
             weights of a layer, and apart from them its biases. "input": as "layer", with one
             weight precision for each input of each layer. "pooled": as "layer", but each of the
-            network's inputs has its own precision, whose mean is the first layer's. "column": as
-            "pooled", but the inputs that come from one column of a table, such as a category's
-            dummies, share a precision, and the first layer's output does not grow with the number
-            of columns.
+            network's inputs has its own precision, whose mean is the first layer's. "column":
+            made for tables. The inputs that come from one column, such as a category's dummies,
+            share a precision, whose prior is Gamma(shape, shape s^2). The site `input_scale`, s,
+            is half-normal with the scale sqrt(rate / columns). Each later layer's standard
+            deviation, in `layer_scale`, is exponential with the mean sqrt(rate / fan-in). The
+            biases have the fixed variance `rate`.
         shape: The shape of every precision's prior.
         rate: Its rate. Except under "single", the weights after the first layer have
             rate / fan-in, so that a layer's output does not grow with its width.
@@ -148,6 +150,8 @@ class HierarchicalPrior:
         if self.granularity == "single":
             scale = gamma_scale("precision", self.shape, self.rate)
             return [Scales(scale, scale)] * (len(fan_ins) + has_skip)
+        if self.granularity == "column":
+            return self._by_column(fan_ins, has_skip)
         layers = [
             Scales(
                 self._input_scale("weight_precision_1", "input", fan_in)
@@ -168,14 +172,22 @@ class HierarchicalPrior:
             return lambda name, fan_in: scale
         return lambda name, fan_in: gamma_scale(f"{name}_precision", self.shape, self.rate / fan_in)
 
+    def _by_column(self, fan_ins: Sequence[int], has_skip: bool) -> list[Scales]:
+        """Light tails on the scales keep an unadjusted chain from inflating them without limit."""
+        first = self._column_scale("weight_precision_1", "input", fan_ins[0])
+        later = []
+        if len(fan_ins) > 1:
+            prior = dist.Exponential(np.sqrt(np.array(fan_ins[1:]) / self.rate)).to_event(1)
+            later = list(numpyro.sample("layer_scale", prior, infer={"tempered": False}))
+        skip = [self._column_scale("skip_precision", "skip_input", fan_ins[0])] if has_skip else []
+        return [Scales(scale, math.sqrt(self.rate)) for scale in (first, *later, *skip)]
+
     def _hidden_scale(self, name: str, fan_in: int) -> jax.Array:
         size = (fan_in,) if self.granularity == "input" else ()
         return gamma_scale(name, self.shape, self.rate / fan_in, size)
 
     def _input_scale(self, name: str, pool: str, fan_in: int) -> jax.Array:
         """That of weights on the network's inputs. `pool` names the site that they share."""
-        if self.granularity == "column":
-            return self._column_scale(name, pool, fan_in)
         rate: Any = self.rate
         if self.granularity == "pooled":
             rate = self.shape * gamma_scale(f"{pool}_precision", self.shape, rate) ** 2
@@ -190,9 +202,9 @@ class HierarchicalPrior:
                 "and ramps included. Leave it out, to group them by column."
             )
         count = int(groups.max()) + 1
-        shared = numpyro.sample(f"{pool}_scale", dist.HalfNormal(), infer={"tempered": False})
-        scales = gamma_scale(name, self.shape, self.shape * shared**2, (count,))
-        return math.sqrt(self.rate / count) * scales[groups]
+        prior = dist.HalfNormal(math.sqrt(self.rate / count))
+        shared = numpyro.sample(f"{pool}_scale", prior, infer={"tempered": False})
+        return gamma_scale(name, self.shape, self.shape * shared**2, (count,))[groups]
 
 
 FixedPrior = NormalPrior | LaplacePrior | StudentTPrior

@@ -7,13 +7,14 @@ time, and on all the rows, since a user's model may mix them. blockwise.py serve
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import logsumexp
 
-from bnnz._compile.blocks import Blocks, take
+from bnnz._compile.blocks import Blocks, join, take
 from bnnz._compile.cache import jit
 from bnnz._model import moments, special_cdfs, tempering
 from bnnz._model.component import Component
@@ -34,9 +35,23 @@ from bnnz._target.target import Target
 _BLOCK_ELEMENTS, _MOST_POINTS = 2**21, 256  # in one compiled call
 _NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
 _RANDOM_DRAWS = 8000  # effective ones, of what a model draws anew to predict: an sd to 0.8%
+JUST_BELOW = 1e-30  # a step down from a point mass at zero, which passes no other probability
 PRIOR_TEMPERATURE = "/temperature"  # in a point: that at which to draw the latents that it lacks
 
 Statistic = Callable[[Component, Any], Any]
+
+
+class Summary(NamedTuple):
+    """How rows were predicted: their log densities, and each entry's mean.
+
+    For a real y there are also the probabilities below each entry, and up to it, which differ at a
+    point mass.
+    """
+
+    log_prob: Any
+    mean: Any
+    below: Any = None
+    up_to: Any = None
 
 
 def require_response(program: Program) -> Response:
@@ -176,6 +191,14 @@ class Mixture:
             start=np.zeros(()),
         )
 
+    def summary(self, y: np.ndarray) -> Summary:
+        """That of a y with NaN where it is missing, in one pass over the points."""
+        blocks = [values for _, values in self._weighted(_summary, y)]
+        found, weights = join(blocks), self._weights
+        log_prob = logsumexp(found.log_prob + np.log(weights)[:, None], axis=0)
+        averages = jax.tree.map(lambda part: np.tensordot(weights, part, 1), found[1:])
+        return Summary(log_prob, *averages)
+
     def bounds(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """The least and the greatest true value of each entry of y, if the site is censored."""
         if require_response(self.program).name not in self.program.censored:
@@ -229,6 +252,14 @@ class Mixture:
 
         for places, values in Blocks.padded(len(chosen), self._block).map(evaluate):
             yield chosen[places], values
+
+
+def _summary(own: Component, y: jax.Array) -> Summary:
+    found = Summary(own.log_prob((y, ~jnp.isnan(y))), own.moments(None)[0])
+    if own.num_classes:
+        return found
+    below, up_to = jax.vmap(own.cdf)(jnp.stack([y - JUST_BELOW, y]))
+    return found._replace(below=below, up_to=up_to)
 
 
 @jit("statistic", "shape", "per_draw")

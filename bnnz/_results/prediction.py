@@ -12,13 +12,12 @@ from bnnz._core.errors import require_count, require_flag, require_fraction, req
 from bnnz._core.memory import require_memory
 from bnnz._results.blend import Blend
 from bnnz._results.calibrated import Sharpened, Stretched
-from bnnz._results.mixture import Mixture
+from bnnz._results.mixture import JUST_BELOW, Mixture
 from bnnz._tables import pairing
 from bnnz._tables.encoding import Numbers
 from bnnz._tables.labels import Labels
 
 _FALLBACK_DRAWS = 4000
-_TINY = 1e-30  # a distance from a point mass that float32 holds, and that holds no probability
 
 
 class Rows(NamedTuple):
@@ -119,7 +118,7 @@ class Prediction:
 
     def _cdf_below(self, targets: np.ndarray) -> np.ndarray:
         """The probability below encoded values of a real y, without any point mass at them."""
-        return self._mixture.cdf(np.where(self._encoding.is_continuous(targets), targets, -_TINY))
+        return self._mixture.cdf(targets - JUST_BELOW)
 
     @property
     def _has_point_mass(self) -> bool:

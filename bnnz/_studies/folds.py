@@ -15,7 +15,7 @@ from bnnz._results.new_rows import latents_tie_rows, seen_entries
 from bnnz._results.sites import find_site
 from bnnz._running.job import Job
 from bnnz._studies.held_out import require_test
-from bnnz._tables import arrays, frames, pairing
+from bnnz._tables import arrays, copies, frames, pairing
 from bnnz._tables.labels import Labels
 from bnnz._target.rows import SIZE_ERRORS
 
@@ -50,7 +50,7 @@ def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
     sizes = np.bincount(numbers)
     for number in range(numbers.max() + 1):
         kept, held = np.flatnonzero(numbers != number), np.flatnonzero(numbers == number)
-        if isinstance(folds, Integral) and len(held) < sizes.max():
+        if isinstance(folds, Integral) and len(held) == sizes.max() - 1:
             kept = _less_one(job, kept, number)  # a row is not worth a second compilation
         data: dict[str, Any] = {"x": target.x[kept], "y": target.y[kept]}
         try:
@@ -66,15 +66,27 @@ def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
     return made
 
 
+def dealt(originals: np.ndarray, count: int, classes: np.ndarray | None) -> np.ndarray:
+    """Each row's fold: at random, but always alike, and each class evenly.
+
+    `originals` gives the row of which each is a copy, whose fold it then shares.
+    """
+    order = np.random.RandomState(0).permutation(np.unique(originals))
+    if classes is not None:
+        order = order[np.argsort(np.ravel(classes)[order], kind="stable")]
+    folds = np.zeros(len(originals), int)
+    folds[order] = np.arange(len(order)) % count
+    return folds[originals]
+
+
 def _dealt(job: Job, count: Any) -> np.ndarray:
-    """At random, but always alike, and each class evenly."""
     require_count("folds", count, 2)
-    if count > (num_rows := len(job.target.x)):
-        raise ValueError(f"folds is {count}, but the data have only {num_rows} rows.")
-    order = np.random.RandomState(0).permutation(num_rows)
-    if isinstance(job.encoding.y, Labels):
-        order = order[np.argsort(np.ravel(job.target.y)[order], kind="stable")]
-    return np.argsort(order) % count
+    x, y = np.asarray(job.target.x), np.asarray(job.target.y)
+    originals = copies.original_rows(x, y)
+    if count > (num_rows := len(np.unique(originals))):
+        kind = "distinct rows" if num_rows < len(x) else "rows"
+        raise ValueError(f"folds is {count}, but the data have only {num_rows} {kind}.")
+    return dealt(originals, count, y if isinstance(job.encoding.y, Labels) else None)
 
 
 def _less_one(job: Job, rows: np.ndarray, number: int) -> np.ndarray:

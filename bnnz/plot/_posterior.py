@@ -83,7 +83,6 @@ def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
     encoding = parts_of(result).encoding.x
     names = encoding.input_names
     if prior.groups is not None:
-        scales *= (prior.rate / scales.shape[1]) ** 0.5
         groups, names = encoding.groups()
         if tuple(groups) != prior.groups:
             names = [f"group {number}" for number in range(scales.shape[1])]

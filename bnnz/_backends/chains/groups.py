@@ -1,6 +1,7 @@
 """The course of microcanonical chains, which move in vectorised groups."""
 
 import abc
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -86,7 +87,8 @@ class ChainGroups(OneRound[Group]):
         thinning: int,
         num_optimizer_steps: int,
     ) -> None:
-        self.target, self.num_optimizer_steps = target.centred(), num_optimizer_steps
+        self.with_start, self.num_optimizer_steps = target.centred(), num_optimizer_steps
+        self.target = dataclasses.replace(self.with_start, start=None)  # which would compile anew
         self.is_hyperparameter = hyperparameters.mask(target, hyperparameters.find(target))
         steps = hyperparameters.NUM_CENTRED_STEPS, hyperparameters.NUM_NON_CENTRED_STEPS
         self.hyperparameter_steps = steps if self.is_hyperparameter.any() else ()
@@ -125,7 +127,7 @@ class ChainGroups(OneRound[Group]):
         position = np.array(
             [
                 origin.first_position(
-                    self.target.for_chain(replicate * self.size + number),
+                    self.with_start.for_chain(replicate * self.size + number),
                     jax.random.fold_in(key, number),
                     self._is_usable,
                 )

@@ -22,7 +22,8 @@ from bnnz._target.target import Target
 _NUM_DRAWS, _THINNING, _NUM_OPTIMIZER_STEPS = 100, 200, 600
 # One stiff direction can take all of this, and the usual 5e-4 then widens it by a fifth.
 _ENERGY_VARIANCE = 1e-5
-_TRAJECTORY = 100  # steps between the moves of the hyperparameters, which then cost little
+# The steps between the moves of the hyperparameters follow the thinning, within these limits.
+_TRAJECTORY = (50, 100)
 _FIRST_TRAJECTORIES = 60  # these grow from a few steps, while the step size is being found
 _RETUNING = 5000  # the steps of warm-up that a chain needs if it starts in the posterior
 # The steps in which the velocity is forgotten. A network has long, flat valleys to follow, but
@@ -80,7 +81,7 @@ class MCLMC(Backend):
         steps = draws * given(self.thinning, _THINNING) + given(self.num_warmup, 0)
         return {
             f"num_draws, num_chains or {MODEL_SIZE}": draw_bytes(target, draws),
-            "thinning or num_warmup": 100 * steps / _TRAJECTORY,  # the trajectories' readings
+            "thinning or num_warmup": 100 * steps / max(_TRAJECTORY),  # the trajectories' readings
         }
 
     def _device_memory(self, target: Target) -> dict[str, float]:
@@ -110,10 +111,11 @@ class _Langevin(ChainGroups):
 
     def __init__(self, settings: Any, target: Target) -> None:
         self.settings, self.wanted = settings, settings.energy_variance * target.dimension
-        first = np.linspace(2, _TRAJECTORY, _FIRST_TRAJECTORIES) ** 2 // _TRAJECTORY + 2
+        longest = int(np.clip(settings.thinning, *_TRAJECTORY))
+        first = np.linspace(2, longest, _FIRST_TRAJECTORIES) ** 2 // longest + 2
         first = first[np.cumsum(first) < settings.num_warmup]
-        warmup = [*first, *_trajectories(settings.num_warmup - int(first.sum()))]
-        draw = _trajectories(settings.thinning)
+        warmup = [*first, *_trajectories(settings.num_warmup - int(first.sum()), longest)]
+        draw = _trajectories(settings.thinning, longest)
         sampling, num_steps = _uneven(draw * settings.num_draws), settings.num_optimizer_steps
         super().__init__(target, settings.num_chains, warmup, sampling, len(draw), num_steps)
 
@@ -157,8 +159,8 @@ class _Langevin(ChainGroups):
         return checks.chain_outcome(self.target, self.settings, positions, table, figures, own)
 
 
-def _trajectories(num_steps: int) -> list[int]:
-    count = math.ceil(num_steps / _TRAJECTORY)
+def _trajectories(num_steps: int, longest: int) -> list[int]:
+    count = math.ceil(num_steps / longest)
     return [num_steps // count + (number < num_steps % count) for number in range(count)]
 
 

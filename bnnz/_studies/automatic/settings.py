@@ -1,0 +1,94 @@
+"""The network that is fitted to a table, where its chains start, and how long they run."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnz._backends.chains.mclmc import MCLMC
+from bnnz._networks.likelihoods import Likelihood
+from bnnz._networks.mlp import MLP
+from bnnz._networks.priors import HierarchicalPrior
+from bnnz._tables.reading import Table
+
+NUM_CHAINS, NUM_FOLDS = 8, 4
+_HIDDEN = (16, 16, 16)
+_RAMPS, _MOST_RAMPS = 8, 512  # for each column, and in all
+# One chain's steps: of Adam, of warm-up and of sampling. The final run goes on from the pilot,
+# and its steps of Adam take in the rows that were held out.
+_PILOT_STEPS, _FINAL_STEPS = (600, 1200, 400), (400, 800, 2800)
+# Up to this many rows times weights, chains have their full length. Beyond it, the time grows as
+# the square root of that product.
+_FULL_WORK = 1.2e7
+_FEWEST_PILOT_ROWS = 8000  # below which the pilot takes fewer steps, rather than fewer rows
+_THINNING, _FEWEST_DRAWS, _MOST_DRAWS = 50, 4, 100  # of each chain
+# Less gives shorter steps, with which chains explore too little. Far more biases them.
+_ENERGY_VARIANCE = 0.002
+
+
+class Effort(NamedTuple):
+    """The settings of the two runs."""
+
+    pilot: MCLMC
+    final: MCLMC
+
+
+def num_ramps(x: Table) -> int:
+    """Each ramp costs as much time as a column, so a very wide table gets fewer."""
+    assert x.reader is not None
+    return min(_RAMPS, _MOST_RAMPS // max(1, int(np.sum(~x.reader.unscaled))))
+
+
+def network(x: Table, likelihood: Likelihood) -> MLP:
+    """Its prior can shrink it to an additive or a linear model, with noise of a constant shape."""
+    return MLP(
+        _HIDDEN,
+        activation="smooth_relu",
+        prior=HierarchicalPrior("column"),
+        likelihood=likelihood,
+        skip=True,
+        robust=True,
+        ramps=num_ramps(x),
+    )
+
+
+def starts(num_groups: int) -> dict[str, dict[str, np.ndarray]]:
+    """The first prior scales of each member, for a table with this many groups of inputs.
+
+    A chain remembers its start for a long time. From wide priors it finds fine structure, and from
+    narrow ones it cannot fit the noise of a short, wide table. Both sample the same posterior.
+    """
+
+    def narrow(scale: str, precision: str) -> dict[str, np.ndarray]:
+        return {scale: np.array(num_groups**-0.5), precision: np.full(num_groups, num_groups)}
+
+    wide = narrow("skip_input_scale", "skip_precision")
+    hidden = {"layer_scale": np.array(_HIDDEN) ** -0.5}
+    return {"wide": wide, "narrow": wide | hidden | narrow("input_scale", "weight_precision_1")}
+
+
+def num_pilot_rows(num_rows: int) -> int:
+    """The pilot's rows grow as the square root of a long table's."""
+    return min(num_rows, round(math.sqrt(_FEWEST_PILOT_ROWS * num_rows)))
+
+
+def effort_for(num_rows: int, dimension: int, effort: float) -> Effort:
+    """The user's `effort` is a factor on every number of steps."""
+    share = min(1.0, math.sqrt(_FULL_WORK / (num_rows * dimension)))
+    pilot_share = min(1.0, share * num_rows / num_pilot_rows(num_rows))
+    return Effort(
+        _settings(_PILOT_STEPS, effort * pilot_share), _settings(_FINAL_STEPS, effort * share)
+    )
+
+
+def _settings(steps: tuple[int, int, int], factor: float) -> MCLMC:
+    optimizer, warmup, sampling = (math.ceil(count * factor) for count in steps)
+    num_draws = int(np.clip(sampling // _THINNING, _FEWEST_DRAWS, _MOST_DRAWS))
+    return MCLMC(
+        num_chains=NUM_CHAINS,
+        num_draws=num_draws,
+        thinning=math.ceil(sampling / num_draws),
+        num_warmup=warmup,
+        num_optimizer_steps=min(optimizer, steps[0]),
+        energy_variance=_ENERGY_VARIANCE,
+    )
