@@ -303,5 +303,8 @@ class _Softmax(dist.CategoricalLogits):
     """A categorical whose density needs no gather: a gather's gradient is a slow scatter."""
 
     def log_prob(self, value: jax.Array) -> jax.Array:
-        chosen = jnp.expand_dims(value, -1) == jnp.arange(self.logits.shape[-1])
-        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0.0).sum(-1)
+        # A dense network has its rows on the last axis, and this undoes their transposition.
+        shape = jnp.broadcast_shapes(jnp.shape(value), self.batch_shape)
+        logits = jnp.moveaxis(jnp.broadcast_to(self.logits, (*shape, self.logits.shape[-1])), -1, 0)
+        chosen = value == jnp.arange(len(logits)).reshape(-1, *[1] * len(shape))
+        return jnp.where(chosen, jax.nn.log_softmax(logits, axis=0), 0.0).sum(axis=0)

@@ -70,9 +70,9 @@ class MixtureDensity(Likelihood):
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
         """With outputs m and a, component k has the mean m + 2 b_k s(a, 1).
 
-        Its standard deviation is s(a + c_k, 4), and its logit is d_k. Here s(a, top) is exp(a) while
-        that is small, and never exceeds top. The first component has b = c = d = 0, and those of
-        the others are further outputs.
+        Its standard deviation is s(a + c_k, 4), and its logit is d_k. Here s(a, top) is exp(a)
+        while that is small, and never exceeds top. The first component has b = c = d = 0, and those
+        of the others are further outputs.
         """
         if self.log_scales is None and (self._has_mass or any(_entries(self.log))):
             raise ValueError(

@@ -19,7 +19,7 @@ def design(x: Table, rows: np.ndarray, num_ramps: int) -> np.ndarray:
 def squared_residuals(inputs: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Those of each entry of a table y, when its row is left out of the fit."""
     if len(y) < 2:
-        return np.full(y.shape, np.inf)
+        return y**2
     errors = RidgeCV(_PENALTIES, store_cv_results=True).fit(inputs, y).cv_results_
     errors = errors.reshape(*y.shape, len(_PENALTIES))
     return errors[..., errors.mean(axis=(0, 1)).argmin()]

@@ -1,7 +1,6 @@
 """The network that is fitted to a table, where its chains start, and how long they run."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,21 +15,17 @@ _HIDDEN = (16, 16, 16)
 _RAMPS, _MOST_RAMPS = 8, 512  # for each column, and in all
 # One chain's steps: of Adam, of warm-up and of sampling. The final run goes on from the pilot,
 # and its steps of Adam take in the rows that were held out.
-_PILOT_STEPS, _FINAL_STEPS = (600, 1200, 400), (400, 800, 2800)
+_PILOT_STEPS, _FINAL_STEPS = (600, 1000, 300), (300, 1400, 2600)
 # Up to this many rows times weights, chains have their full length. Beyond it, the time grows as
 # the square root of that product.
 _FULL_WORK = 1.2e7
 _FEWEST_PILOT_ROWS = 8000  # below which the pilot takes fewer steps, rather than fewer rows
-_THINNING, _FEWEST_DRAWS, _MOST_DRAWS = 50, 4, 100  # of each chain
-# Less gives shorter steps, with which chains explore too little. Far more biases them.
-_ENERGY_VARIANCE = 0.002
-
-
-class Effort(NamedTuple):
-    """The settings of the two runs."""
-
-    pilot: MCLMC
-    final: MCLMC
+_THINNING, _FEWEST_DRAWS, _MOST_DRAWS = 50, 2, 100  # of each chain
+# Unadjusted steps heat the directions that the data determine, and few of those can absorb little
+# heat. So the variance of a step's energy error, summed over all dimensions, is this much for each
+# nat of information in the data. It has a floor, and a ceiling for each dimension.
+_VARIANCE_PER_NAT, _LEAST_VARIANCE, _MOST_ENERGY_VARIANCE = 0.003, 0.05, 0.002
+_PILOT_NATS = 1.5  # for each row: the pilot's guess at that information
 
 
 def num_ramps(x: Table) -> int:
@@ -72,16 +67,24 @@ def num_pilot_rows(num_rows: int) -> int:
     return min(num_rows, round(math.sqrt(_FEWEST_PILOT_ROWS * num_rows)))
 
 
-def effort_for(num_rows: int, dimension: int, effort: float) -> Effort:
-    """The user's `effort` is a factor on every number of steps."""
-    share = min(1.0, math.sqrt(_FULL_WORK / (num_rows * dimension)))
-    pilot_share = min(1.0, share * num_rows / num_pilot_rows(num_rows))
-    return Effort(
-        _settings(_PILOT_STEPS, effort * pilot_share), _settings(_FINAL_STEPS, effort * share)
-    )
+def pilot_run(num_rows: int, dimension: int, effort: float) -> MCLMC:
+    """The settings of each fold's chains, for a table with this many rows in all."""
+    own_rows = num_pilot_rows(num_rows)
+    share = min(1.0, _share(num_rows, dimension) * num_rows / own_rows)
+    return _settings(_PILOT_STEPS, effort * share, _PILOT_NATS * own_rows, dimension)
 
 
-def _settings(steps: tuple[int, int, int], factor: float) -> MCLMC:
+def final_run(num_rows: int, dimension: int, effort: float, information: float) -> MCLMC:
+    """The settings of the final chains. `information` is what X tells of y, in nats in all."""
+    return _settings(_FINAL_STEPS, effort * _share(num_rows, dimension), information, dimension)
+
+
+def _share(num_rows: int, dimension: int) -> float:
+    return min(1.0, math.sqrt(_FULL_WORK / (num_rows * dimension)))
+
+
+def _settings(steps: tuple[int, int, int], factor: float, nats: float, dimension: int) -> MCLMC:
+    variance = max(_LEAST_VARIANCE, _VARIANCE_PER_NAT * nats) / dimension
     optimizer, warmup, sampling = (math.ceil(count * factor) for count in steps)
     num_draws = int(np.clip(sampling // _THINNING, _FEWEST_DRAWS, _MOST_DRAWS))
     return MCLMC(
@@ -90,5 +93,5 @@ def _settings(steps: tuple[int, int, int], factor: float) -> MCLMC:
         thinning=math.ceil(sampling / num_draws),
         num_warmup=warmup,
         num_optimizer_steps=min(optimizer, steps[0]),
-        energy_variance=_ENERGY_VARIANCE,
+        energy_variance=float(f"{min(variance, _MOST_ENERGY_VARIANCE):.2g}"),
     )

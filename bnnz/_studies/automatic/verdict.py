@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from bnnz._core.errors import SamplingWarning, warn
 from bnnz._diagnostics.report import PREDICTIONS, Check
-from bnnz._results.mixture import Summary
+from bnnz._studies.automatic import ridge
+from bnnz._studies.automatic.held_out import HeldOut
 
 _ERRORS = 3  # standard errors by which a figure must miss its limit, to fail
 # The chains of one fold are surer than all the chains together, so they get some allowance.
@@ -13,52 +15,80 @@ _MOST_ERROR_RATIO, _NEGLIGIBLE_ERROR = 1.2, 0.01
 _MOST_DRIFT = 0.3  # nats, which would change an interval's width by a third
 
 
-def settled(log_likelihoods: np.ndarray, remedy: str) -> Check:
-    """Whether the fit has stopped changing, from one value's mean log-likelihood by chain and draw.
+def checks(
+    log_likelihoods: np.ndarray, held_out: HeldOut, inputs: np.ndarray, effort: float
+) -> tuple[Check, ...]:
+    """The verdict.
 
-    Chains that keep to different fits are no fault, since the prediction averages over them.
+    Args:
+        log_likelihoods: The mean over the values of y, by chain and draw of the final run.
+        inputs: Those of the held-out rows, for ridge regression.
     """
-    first, second = (half.mean() for half in np.array_split(log_likelihoods, 2, axis=1))
-    finding = (
-        f"From the first half of the run to the second, the log-likelihood changes by "
-        f"{second - first:+.2f} a row."
+    remedy = f"Set warm_start=True and effort={max(1, 4 * effort):g}, and fit again."
+    return (
+        _settled(log_likelihoods, effort, remedy),
+        (_confidence if held_out.has_classes else _coverage)(held_out, remedy),
+        _accuracy(held_out, inputs, remedy),
     )
-    return Check(PREDICTIONS, abs(second - first) <= _MOST_DRIFT, second - first, finding, remedy)
 
 
-def coverage(held_out: Summary, y: np.ndarray, weights: np.ndarray, remedy: str) -> Check:
+def warn_if_failed(found: tuple[Check, ...]) -> None:
+    """One warning, with the remedy that all the checks share."""
+    if failed := [check for check in found if not check.ok]:
+        findings = " ".join(check.finding for check in failed)
+        warn(f"The predictions failed a check. {findings} {failed[0].remedy}", SamplingWarning)
+
+
+def _settled(log_likelihoods: np.ndarray, effort: float, remedy: str) -> Check:
+    """Whether the fit has stopped changing.
+
+    A short run changes little even if it has far to go, so its limit is lower. Chains that keep to
+    different fits are no fault, since the prediction averages over them.
+    """
+    first, second = (half.mean(axis=1) for half in np.array_split(log_likelihoods, 2, axis=1))
+    drift, error = _mean_and_error(second - first, np.ones(len(first)))
+    finding = (
+        f"From the first half of the run to the second, the log-likelihood changes by {drift:+.2f} "
+        "a row."
+    )
+    is_settled = abs(drift) - error <= _MOST_DRIFT * min(1.0, effort) ** 0.5
+    return Check(PREDICTIONS, is_settled, drift, finding, remedy)
+
+
+def _coverage(held_out: HeldOut, remedy: str) -> Check:
     """Whether the 90% intervals hold about their share of the held-out rows."""
-    inside = (held_out.up_to >= 0.05) & (held_out.below <= 0.95)
-    seen = ~np.isnan(y.reshape(len(y), -1))
-    shares = np.sum(inside.reshape(seen.shape) & seen, axis=1) / np.maximum(seen.sum(axis=1), 1)
-    share, error = _mean_and_error(shares, weights * seen.any(axis=1))
+    summary, seen = held_out.summary, ~np.isnan(held_out.truth)
+    inside = ((summary.up_to >= 0.05) & (summary.below <= 0.95)).reshape(seen.shape)
+    shares = np.sum(inside & seen, axis=1) / np.maximum(seen.sum(axis=1), 1)
+    share, error = _mean_and_error(shares, held_out.weights * seen.any(axis=1))
     finding = f"The 90% intervals cover {share:.0%} of the held-out rows."
     return Check("coverage", share + _ERRORS * error >= _LEAST_COVERAGE, share, finding, remedy)
 
 
-def confidence(held_out: Summary, y: np.ndarray, weights: np.ndarray, remedy: str) -> Check:
+def _confidence(held_out: HeldOut, remedy: str) -> Check:
     """Whether the likeliest class is right about as often as its probability says."""
-    is_right = held_out.mean.argmax(axis=1) == y
-    excess, error = _mean_and_error(held_out.mean.max(axis=1) - is_right, weights)
-    accuracy = np.average(is_right, weights=weights)
+    is_right = held_out.mean.argmax(axis=1) == held_out.y
+    excess, error = _mean_and_error(held_out.mean.max(axis=1) - is_right, held_out.weights)
+    share = np.average(is_right, weights=held_out.weights)
     finding = (
-        f"On held-out rows, the likeliest class has a mean probability of {accuracy + excess:.0%}, "
-        f"and is right in {accuracy:.0%}."
+        f"On held-out rows, the likeliest class has a mean probability of {share + excess:.0%}, "
+        f"and is right in {share:.0%}."
     )
-    return Check(
-        "confidence", excess - _ERRORS * error <= _MOST_OVERCONFIDENCE, excess, finding, remedy
-    )
+    is_honest = excess - _ERRORS * error <= _MOST_OVERCONFIDENCE
+    return Check("confidence", is_honest, excess, finding, remedy)
 
 
-def accuracy(errors: np.ndarray, reference: np.ndarray, weights: np.ndarray, remedy: str) -> Check:
-    """Whether each row's held-out squared error is, on average, not far above the reference's."""
+def _accuracy(held_out: HeldOut, inputs: np.ndarray, remedy: str) -> Check:
+    """Whether the mean's squared error is not far above that of ridge regression."""
+    seen, weights = ~np.isnan(truth := held_out.truth), held_out.weights
+    truth = np.where(seen, truth, held_out.mean)
+    errors = np.sum((truth - held_out.mean) ** 2, axis=1)
+    reference = np.sum(ridge.squared_residuals(inputs, truth), axis=1, where=seen)
     excess, error = _mean_and_error(errors - _MOST_ERROR_RATIO * reference, weights)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        ratio = (weights @ errors) / (weights @ reference)
+    floor = _NEGLIGIBLE_ERROR**2 * weights.sum()
+    ratio = (weights @ errors + floor) / (weights @ reference + floor)
     finding = f"On held-out rows, the squared error is {ratio:.2g} times ridge regression's."
-    return Check(
-        "accuracy", not excess - _ERRORS * error > _NEGLIGIBLE_ERROR, ratio, finding, remedy
-    )
+    return Check("accuracy", excess - _ERRORS * error <= _NEGLIGIBLE_ERROR, ratio, finding, remedy)
 
 
 def _mean_and_error(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

@@ -1,0 +1,43 @@
+"""Figures of how the pilot predicted the rows that it never saw."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnz._results.mixture import Summary
+
+
+class HeldOut(NamedTuple):
+    """The predictions of some rows, with their encoded y and their weights."""
+
+    summary: Summary
+    y: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def has_classes(self) -> bool:
+        return self.summary.up_to is None
+
+    @property
+    def mean(self) -> np.ndarray:
+        """A table with a column for each target, or for each class."""
+        return self.summary.mean.reshape(len(self.y), -1)
+
+    @property
+    def truth(self) -> np.ndarray:
+        """What `mean` predicts: y, with NaN where it is missing, or the classes' indicators."""
+        if self.has_classes:
+            return (self.y[:, None] == np.arange(self.mean.shape[1])).astype(float)
+        return self.y.reshape(self.mean.shape).astype(float)
+
+    def information(self) -> float:
+        """What X tells of y, in nats a row, as if the errors were normal."""
+        truth = self.truth
+        errors, spreads = (
+            self.weights @ np.nan_to_num(truth - guess) ** 2
+            for guess in (self.mean, np.nanmean(truth, axis=0))
+        )
+        if self.has_classes:
+            errors, spreads = errors.sum(keepdims=True), spreads.sum(keepdims=True)
+        is_better = (errors > 0) & (errors < spreads)
+        return float(np.log(spreads[is_better] / errors[is_better]).sum() / 2)
