@@ -14,9 +14,9 @@ import numpyro
 import numpyro.distributions as dist
 from sklearn.datasets import make_friedman1
 from studies.records import Row, run_studies, timed
+from studies.regressors import TANH_NETWORK
 
 import bnnz
-from bnnz._studies import auto
 from bnnz.sklearn import AutoBNNRegressor
 
 
@@ -52,7 +52,7 @@ def bias(dimension: int, energy_variance: float) -> list[Row]:
 def settling(table: str) -> list[Row]:
     """The verdict on runs of several lengths, and what each loses to the longest on new rows."""
     (x, y), test = bnnz.datasets.boston(split=7) if table == "boston" else _friedman(500)
-    network, rows = auto.networks(auto.NOISE)["tanh"], []
+    network, rows = TANH_NETWORK, []
     for num_steps in (50_000, 10_000, 2000, 400, 100):
         backend = bnnz.MCLMC(num_draws=25, thinning=num_steps // 50, energy_variance=3e-4)
         result = bnnz.fit(network, x, y, backend=backend, progress=False)
@@ -81,7 +81,7 @@ def _friedman(num_rows: int) -> list[Any]:
 STUDIES: dict[str, list[Row]] = {
     "bias": [{"dimension": d, "energy_variance": v} for d in (20, 200) for v in (1e-5, 5e-4, 0.03)],
     "settling": [{"table": table} for table in ("boston", "friedman")],
-    "rows": [{"num_rows": n} for n in (1000, 10_000, 100_000)],
+    "rows": [{"num_rows": n} for n in (100, 1000, 10_000, 31_000, 100_000, 1_000_000)],
 }
 
 

@@ -14,7 +14,7 @@ from studies import regressors
 from studies.records import Row, collect
 
 SMALL = ("boston", "concrete", "energy", "yacht")
-NUM_SPLITS = dict.fromkeys((*SMALL, "wine"), 5) | dict.fromkeys(("kin8nm", "power", "naval"), 1)
+NUM_SPLITS = dict.fromkeys(SMALL, 5) | {"power": 3}
 NUM_PEER_SPLITS = 5
 METHODS = {
     "bnnz": ("AutoBNNRegressor", "C0o"),

@@ -35,7 +35,12 @@ def test_estimator_checks(estimator, check):
 
 
 @pytest.mark.slow
-@parametrize_with_checks([BNNRegressor(), BNNClassifier(), AutoBNNRegressor(), AutoBNNClassifier()])
+@parametrize_with_checks(
+    [BNNRegressor(), BNNClassifier(), AutoBNNRegressor(), AutoBNNClassifier()],
+    expected_failed_checks=lambda estimator: {
+        "check_sample_weight_equivalence_on_dense_data": "Copied rows are used once."
+    },
+)
 def test_estimator_checks_at_the_defaults(estimator, check):
     check(estimator)
 

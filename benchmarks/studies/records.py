@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 Row = dict[str, Any]
 Measure = Callable[..., list[Row]]
@@ -59,7 +60,8 @@ def _pinned(free: Any, measure: Callable[..., list[Row]], job: Row) -> list[Row]
     share = free.get()
     try:
         os.sched_setaffinity(0, share)
-        return measure(**job)
+        with threadpool_limits(len(share)):  # more threads than cores would only spin
+            return measure(**job)
     finally:
         free.put(share)
 

@@ -16,17 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special, stats
 
+from bnnz import MLP, Regression
 from studies.records import Row, timed
 
+_NOISE = Regression(heteroscedastic=True, df=5, noise_rate=1e-4)
+TANH_NETWORK = MLP((16, 16, 16), likelihood=_NOISE)
 FOLDERS = {
     "boston": "bostonHousing",
     "concrete": "concrete",
     "energy": "energy",
     "yacht": "yacht",
-    "wine": "wine-quality-red",
-    "kin8nm": "kin8nm",
     "power": "power-plant",
-    "naval": "naval-propulsion-plant",
 }
 
 
@@ -77,13 +77,11 @@ def bnnz(data: Split) -> Row:
 
 
 def nuts(data: Split) -> Row:
-    """NumPyro's NUTS on the tanh network of `AutoBNNRegressor`: one chain of 250 + 250."""
+    """NumPyro's NUTS on `TANH_NETWORK`: one chain of 250 + 250."""
     import jax
     from numpyro import handlers, infer
 
-    from bnnz._studies import auto
-
-    network = auto.networks(auto.NOISE)["tanh"]
+    network = TANH_NETWORK
 
     def students(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> Any:
         def at(draw: Any) -> Any:
@@ -96,7 +94,7 @@ def nuts(data: Split) -> Row:
         chain.run(jax.random.key(0), x, y)
         return np.array(jax.vmap(at)(chain.get_samples()), float)
 
-    return _score_mixture(data, students, partial(stats.t, auto.NOISE.df))
+    return _score_mixture(data, students, partial(stats.t, _NOISE.df))
 
 
 def bde(data: Split, python: str) -> Row:
