@@ -157,7 +157,8 @@ class _Automatic(_Estimator):
         Args:
             X, y: The table and its targets. Rows that are exact copies of others are used once.
             sample_weight: The rows' relative importance. They are scaled to sum to the effective
-                number of rows, unless they are the counts of a frequency table.
+                number of rows, unless they are the counts of a frequency table, whose columns are
+                all discrete.
         """
         return self._fit_a_copy(X, y, sample_weight)
 

@@ -30,13 +30,27 @@ def test_copies_are_named_and_used_once():
     np.testing.assert_array_equal(rows.weights, 1)
 
 
+AGES = RNG.integers(20, 60, 400)
+
+
 @pytest.mark.parametrize(
-    "table",
-    [np.c_[ROWS % 5, (ROWS % 5) ** 2], np.c_[RNG.integers(20, 80, 400), NOISE > 0]],
+    ("x", "y"),
+    [(ROWS % 5, (ROWS % 5) ** 2), (np.c_[AGES, AGES**2, np.log(AGES)], NOISE + AGES / 20 > 3)],
     ids=["discrete", "by chance"],
 )
-def test_rows_that_repeat_naturally_are_no_copies(table):
-    np.testing.assert_array_equal(original_rows(table), ROWS)
+def test_rows_that_repeat_naturally_are_no_copies(x, y):
+    np.testing.assert_array_equal(original_rows(x, y), ROWS)
+
+
+@pytest.mark.parametrize("x", [X, ROWS % 4], ids=["distinct x", "replicated x"])
+def test_a_few_copies_are_found(x):
+    rows = np.r_[ROWS, 3, 7]
+    np.testing.assert_array_equal(original_rows(x[rows], NOISE[rows]), rows)
+
+
+def test_copies_of_a_rare_class_are_found():
+    rows = np.r_[ROWS, np.tile(ROWS[NOISE > 1.5], 4)]
+    np.testing.assert_array_equal(original_rows(X[rows], NOISE[rows] > 1.5), rows)
 
 
 def test_copies_share_a_fold():
@@ -51,7 +65,7 @@ def test_weights_are_relative_unless_they_are_a_frequency_table():
     np.testing.assert_allclose(small, large)
     assert small.sum() == pytest.approx(weights.sum() ** 2 / np.sum(weights**2))
     counted = read_rows([[0], [0], [1], [1], [2]], [0, 1, 0, 1, 1], [90, 10, 30, 70, 0], True)
-    assert counted.weights.tolist() == [90, 10, 30, 70]
+    assert (counted.weights.sum(), counted.y.sum()) == (200, 80)
 
 
 @pytest.mark.parametrize(
@@ -60,12 +74,22 @@ def test_weights_are_relative_unless_they_are_a_frequency_table():
         (X[:, 0] + NOISE, False, None),
         (100 + X[:, 0] + NOISE, False, None),
         (np.exp(X[:, 0] + NOISE), True, None),
+        (1e8 + np.exp(X[:, 0] + NOISE), False, None),
         (np.exp(X[:, 0] + NOISE) * (ROWS % 2), True, 0),
         (np.minimum(X[:, 0] + NOISE, 1), False, 1),
         (np.round(5 + X[:, 0]), False, None),
         (np.full(400, 3e-6), False, 3e-6),
     ],
-    ids=["normal", "positive", "log-normal", "zero-heavy", "capped", "rating", "constant"],
+    ids=[
+        "normal",
+        "positive",
+        "log-normal",
+        "far from zero",
+        "zero-heavy",
+        "capped",
+        "rating",
+        "constant",
+    ],
 )
 def test_the_likelihood_suits_the_target_and_keeps_its_mean(y, log, point_mass):
     spread, likelihood = targets.prepared(y[:, None], X, ROWS)

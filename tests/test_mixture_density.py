@@ -26,14 +26,14 @@ def mixture(seed, log_scale, has_mass):
 @pytest.mark.parametrize("has_mass", [False, True])
 def test_the_density_moments_cdf_and_draws_are_of_one_distribution(seed, log_scale, has_mass):
     fn, grid = mixture(seed, log_scale, has_mass), np.sinh(np.linspace(-8, 8, 20_000)) / 20
-    density = np.exp(np.asarray(jax.vmap(fn.log_prob)(grid[:, None]), float))[:, 0]
+    density = np.exp(np.asarray(fn.log_prob(grid[:, None]), float))[:, 0]
     mass = special.expit(-0.5) * has_mass
     total, mean, square = (integrate.trapezoid(density * grid**k, grid) for k in range(3))
     assert total + mass == pytest.approx(1, abs=1e-4)
     assert fn.mean[0] == pytest.approx(mean, abs=1e-3)
     assert fn.variance[0] == pytest.approx(square - mean**2, rel=2e-3)
     cdf = integrate.cumulative_trapezoid(density, grid, initial=0) + mass * (grid >= 0)
-    np.testing.assert_allclose(jax.vmap(fn.cdf)(grid[:, None])[:, 0], cdf, atol=1e-4)
+    np.testing.assert_allclose(fn.cdf(grid[:, None])[:, 0], cdf, atol=1e-4)
     draws = np.sort(fn.sample(jax.random.key(seed), (40_000,))[:, 0])
     # By Kolmogorov's distribution, a larger gap has a probability of 0.001.
     assert np.abs(np.searchsorted(draws, grid, "right") / len(draws) - cdf).max() < 1.95 / 200
@@ -119,3 +119,13 @@ def test_each_column_has_its_own_scale_and_point_mass():
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(bnnz.MLP((), likelihood=bnnz.MixtureDensity(**settings)), [1, 2, 3], [1, -1, 2])
+
+
+def test_a_far_upper_end_leaves_the_variance_right_in_float32():
+    def variance():
+        scale = LogScale(np.array(True), np.array(-6.0), np.array(12.0), np.array(1.0))
+        return float(scale.moments(jnp.array(-4.0), jnp.array(2.95))[1])
+
+    with jax.enable_x64(True):
+        exact = variance()
+    assert variance() == pytest.approx(exact, rel=1e-3)

@@ -35,10 +35,19 @@ def test_minibatches_keep_their_rows_weights():
     assert np.all(abs(result.draws["w"][0] - mean) < 0.3 * np.diag(covariance) ** 0.5)
 
 
-@pytest.mark.parametrize("likelihood", [bnnz.Regression(), bnnz.Classification()], ids=repr)
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        bnnz.Regression(),
+        bnnz.Regression(positive=True),
+        bnnz.MixtureDensity(),
+        bnnz.Classification(),
+    ],
+    ids=["normal", "log-normal", "mixture", "classes"],
+)
 def test_a_network_standardises_and_pads_as_for_repeated_rows(likelihood):
     def prepared(problem, weights):
-        y = problem.y > 0 if isinstance(likelihood, bnnz.Classification) else 10 * problem.y
+        y = problem.y > 0 if isinstance(likelihood, bnnz.Classification) else np.exp(problem.y)
         job = make_job(bnnz.MLP((2,), likelihood=likelihood), problem.x, y, sample_weight=weights)
         position = np.random.default_rng(0).normal(size=job.target.dimension)
         gain = job.encoding.y.total_log_jacobian(len(y))

@@ -42,7 +42,7 @@ class Conventions:
     codes_categories: bool = False
     needs_targets: bool = False
     rescales_targets: bool = False
-    target_encoding: Callable[[Numbers, np.ndarray], Numbers | None] = lambda plain, y: None
+    target_encoding: Callable[..., Numbers | None] = lambda plain, y, weights: None
     robust: bool = False
     ramps: int = 0
     advice: Callable[[Mapping[str, np.ndarray], float], str | None] | None = None

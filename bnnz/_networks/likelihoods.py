@@ -85,8 +85,10 @@ class Likelihood(abc.ABC):
             )
         return self, None
 
-    def _target_encoding(self, plain: Numbers, y: np.ndarray) -> Numbers | None:
-        """The shift and scale of y, if this likelihood needs its own."""
+    def _target_encoding(
+        self, plain: Numbers, y: np.ndarray, weights: np.ndarray
+    ) -> Numbers | None:
+        """The shift and scale of a y with these row weights, if this likelihood needs its own."""
         return None
 
     def _sized(self, y: np.ndarray) -> "Likelihood":

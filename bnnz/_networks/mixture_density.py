@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -22,6 +23,7 @@ from bnnz._tables.encoding import Numbers
 _LEAST_SCALE, _MOST_SCALE = 1e-4, 4.0
 _CONSTANT_SCALE = 1e-12  # the unit of a y that never varies, relative to its size
 _OFFSET_UNIT = 2.0
+_LEAST_LOG_SPREAD = 1e-3  # below which float32 cannot tell the values of y apart
 _LOWEST = 0.02  # the quantile of the positive values, below which the log scale turns linear
 
 
@@ -129,11 +131,12 @@ class MixtureDensity(Likelihood):
             found.append(np.resize(np.array(value, dtype), count).reshape(columns))
         return found[0], found[1]
 
-    def _target_encoding(self, plain: Numbers, y: np.ndarray) -> Numbers:
+    def _target_encoding(self, plain: Numbers, y: np.ndarray, weights: np.ndarray) -> Numbers:
         """A point mass goes to zero, and a y on a log scale is divided by its geometric mean."""
         is_log, masses = self._by_column(plain.row_shape)
         table = y.reshape(len(y), -1).astype(float)
-        found = map(_shift_and_scale, table.T, is_log.flat, masses.flat)
+        masses = masses.astype(np.result_type(y, np.float32)).astype(float)  # as y rounds them
+        found = map(partial(_shift_and_scale, weights), table.T, is_log.flat, masses.flat)
         shift, scale = np.reshape(np.transpose(list(found)), (2, *plain.row_shape))
         return dataclasses.replace(
             plain,
@@ -161,12 +164,15 @@ def _entries(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _shift_and_scale(column: np.ndarray, is_log: bool, mass: float) -> tuple[float, float]:
-    column = column[~np.isnan(column)]
-    if not len(column):
+def _shift_and_scale(
+    weights: np.ndarray, column: np.ndarray, is_log: bool, mass: float
+) -> tuple[Any, Any]:
+    if not (is_seen := ~np.isnan(column) & (weights > 0)).any():
         raise ValueError("A column of y has no value in any row. Drop it.")
-    shift = mass if not math.isnan(mass) else 0.0 if is_log else column.mean()
-    offsets = column[column != mass] - shift
+    column, weights = column[is_seen], weights[is_seen]
+    shift = 0.0 if is_log else float(np.average(column, 0, weights))
+    shift = shift if math.isnan(mass) else mass
+    offsets, weights = column[column != mass] - shift, weights[column != mass]
     if is_log and (offsets < 0).any():
         raise ValueError(
             f"y is {column.min():g} in some row, but log=True needs values of {shift:g} or more."
@@ -174,9 +180,11 @@ def _shift_and_scale(column: np.ndarray, is_log: bool, mass: float) -> tuple[flo
     size = np.abs(offsets).max(initial=0)
     if size <= _CONSTANT_SCALE * abs(shift):
         return shift, _CONSTANT_SCALE * (abs(shift) or 1.0)
-    if is_log:
-        return shift, np.exp(np.log(offsets[offsets > 0]).mean())
-    return shift, size * np.sqrt(np.mean((offsets / size) ** 2))
+    if not is_log:
+        return shift, size * np.sqrt(np.average((offsets / size) ** 2, 0, weights))
+    if 0 < (logs := np.log(offsets[offsets > 0])).std() < _LEAST_LOG_SPREAD:
+        raise ValueError("y varies by under 0.1% of its size, so its log is linear. Leave out log.")
+    return shift, np.exp(np.average(logs, 0, weights[offsets > 0]))
 
 
 def _log_scale(column: np.ndarray) -> tuple[float, float, float]:

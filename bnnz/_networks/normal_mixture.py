@@ -48,7 +48,7 @@ class LogScale(NamedTuple):
         log_mass = jnp.log(jnp.maximum(below[1] - below[0], 0))
         _, first, second = jnp.exp(powers * centre + (powers * sd) ** 2 / 2 + log_mass)
         # Beyond an end, y is exp(end) (offset + sd Z) for a standard normal Z.
-        mass, offset = jnp.stack([below[0, 0], 1 - below[1, 0]]), 1 + centre - ends
+        mass, offset = ndtr(jnp.stack([edges[0], -edges[1]])), 1 + centre - ends
         pull = jnp.stack([-sd, sd]) * norm.pdf(edges)
         first += jnp.sum(jnp.exp(ends) * (offset * mass + pull), axis=0)
         squares = (offset**2 + sd**2) * mass + (1 + offset) * pull
@@ -89,6 +89,8 @@ class NormalMixture(dist.Distribution):
         super().__init__(batch_shape=locs.shape[1:])
 
     def log_prob(self, value: jax.Array) -> jax.Array:
+        if jnp.ndim(value) > len(self.batch_shape):  # an axis of samples
+            return jax.vmap(self.log_prob)(value)
         scores, log_slope = self._scores(value)
         terms = self.logits - jnp.log(self.scales) - scores**2 / 2
         density = _log_sum(terms) - _log_sum(self.logits) + log_slope - np.log(2 * np.pi) / 2
@@ -98,6 +100,8 @@ class NormalMixture(dist.Distribution):
         return jnp.where(self.has_mass, hurdle, density)
 
     def cdf(self, value: jax.Array) -> jax.Array:
+        if jnp.ndim(value) > len(self.batch_shape):
+            return jax.vmap(self.cdf)(value)
         rest = jnp.sum(self._weights * ndtr(self._scores(value)[0]), axis=0)
         return rest + self._zero_probability * (value >= 0)
 

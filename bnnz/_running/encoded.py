@@ -42,7 +42,8 @@ def encoded(
     model, labels = adapted(model, y) if isinstance(y, Targets) else (model, None)
     conventions = conventions_of(model)
     forms = itertools.product(
-        _input_forms(x, conventions, whiten, row_weights), _target_forms(y, labels, conventions)
+        _input_forms(x, conventions, whiten, row_weights),
+        _target_forms(y, labels, conventions, row_weights),
     )
     target, encoding = _in_accepted_form(model, x, y, [Encoding(*form) for form in forms])
     weights, is_own_scale = None, getattr(encoding.y, "scale", None) is not None
@@ -78,7 +79,8 @@ def _input_forms(
     form = Numbers("x", x.columns, shape, takes_integers, reader=x.reader, allow_nan=x.allow_nan)
     if conventions.robust or conventions.ramps:
         is_amount = ~x.reader.unscaled if x.reader else np.ones(shape, bool)
-        features = Features.learn(x.numbers, is_amount, conventions.robust, conventions.ramps)
+        counted = x.numbers if row_weights is None else x.numbers[row_weights > 0]
+        features = Features.learn(counted, is_amount, conventions.robust, conventions.ramps)
         form = dataclasses.replace(form, features=features)
     if whiten and not takes_integers:
         return [form.whitening(x.numbers, row_weights)]
@@ -88,7 +90,10 @@ def _input_forms(
 
 
 def _target_forms(
-    y: Table | Targets, labels: Labels | None, conventions: Conventions
+    y: Table | Targets,
+    labels: Labels | None,
+    conventions: Conventions,
+    row_weights: np.ndarray | None,
 ) -> list[Numbers | Labels]:
     """A y of one column goes in as a vector, unless the model takes only the column."""
     if labels is not None:
@@ -101,7 +106,8 @@ def _target_forms(
     else:
         columns = y.columns if y.shape[1:] else None
         forms = [Numbers("y", columns, y.shape[1:], True, allow_nan=y.allow_nan)]
-    own = None if y.holds_text else conventions.target_encoding(forms[0], y.numbers)
+    weights = np.ones(y.shape[0]) if row_weights is None else row_weights
+    own = None if y.holds_text else conventions.target_encoding(forms[0], y.numbers, weights)
     return [own] if own else [*forms]
 
 
@@ -160,7 +166,7 @@ def _fitted_to_response(
     whitens_y = whiten and not program.likelihood_factors  # a factor of y has no known Jacobian
     y_encoding = _encode_targets(plain.y, program.response, y, weights, whitens_y)
     if whiten and isinstance(y_encoding, Numbers) and conventions_of(model).rescales_targets:
-        y_encoding = y_encoding.rescaling(y.numbers)
+        y_encoding = y_encoding.rescaling(y.numbers, weights)
     encoding = Encoding(plain.x, y_encoding)
     if weights is not None and whiten and program.response and program.response.is_weighted:
         encoding = _whitened_by_weights(trial, encoding, x, y, weights)

@@ -82,7 +82,7 @@ def dealt(originals: np.ndarray, count: int, classes: np.ndarray | None) -> np.n
 def _dealt(job: Job, count: Any) -> np.ndarray:
     require_count("folds", count, 2)
     x, y = np.asarray(job.target.x), np.asarray(job.target.y)
-    originals = copies.original_rows(x, y)
+    originals = copies.original_rows(job.encoding.x.without_features(x), y)
     if count > (num_rows := len(np.unique(originals))):
         kind = "distinct rows" if num_rows < len(x) else "rows"
         raise ValueError(f"folds is {count}, but the data have only {num_rows} {kind}.")

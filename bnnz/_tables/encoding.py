@@ -67,10 +67,10 @@ class Numbers:
             constant=constant if self.name == "x" and constant.any() else None,
         )
 
-    def rescaling(self, array: np.ndarray) -> "Numbers":
+    def rescaling(self, array: np.ndarray, weights: np.ndarray | None) -> "Numbers":
         """This encoding with no shift, and the geometric mean of `array` as its scale."""
         logs = np.log(array.reshape(len(array), *self.row_shape).astype(np.float64))
-        scale = np.asarray(np.exp(np.nanmean(logs, axis=0)))
+        scale = np.asarray(np.exp(_moments(logs, weights)[0]))
         return dataclasses.replace(self, shift=np.zeros_like(scale), scale=scale)
 
     def read(self, table: Any) -> Table:

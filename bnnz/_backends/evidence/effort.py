@@ -15,7 +15,7 @@ _FEWEST = 4  # replicates that can replace an earlier answer
 
 
 class Aim(NamedTuple):
-    """The error that a run aims for, and the most effort that it may spend, over its first's."""
+    """The error that a run aims for, and the most effort in its answer, over that of its first."""
 
     error: float
     most_effort: float
@@ -63,6 +63,8 @@ class Replicated(Sampler):
         current.span = current.span if goal is None else 0.3
         states, spent = yield from self._timed(_run(current))
         outcome, judging = yield from self._timed(self.judge(plan, states, 1.0))
+        if self.aim.most_effort == 1:
+            return outcome
 
         # Effort counts replicates at the settings' mixing, and `each` is the seconds of one.
         mixing, each, effort = 1.0, spent / count, float(count)

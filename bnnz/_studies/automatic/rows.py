@@ -51,11 +51,13 @@ def read_rows(x: Any, y: Any, sample_weight: Any, has_classes: bool) -> Rows:
         _warn_of_copies(used[is_copy], originals[is_copy])
     kept, places, counts = np.unique(originals, return_inverse=True, return_counts=True)
     weights = np.bincount(places, weights[used]) / counts
+    if not (weights % 1).any() and copies.is_frequency_table(table.numbers[kept], values[kept]):
+        _require_at_most(int(weights.sum()), MOST_ROWS, "counted rows", "Scale the weights down")
+        kept = np.repeat(kept, weights.astype(int))  # so that each fold gets some of each count
+        weights = np.ones(len(kept))
     table, values = table._replace(numbers=table.numbers[kept], row_index=None), values[kept]
-    if (weights % 1).any() or not copies.is_frequency_table(table.numbers, values):
-        weights = _relative(weights)
     names = None if has_classes or values.shape[1] == 1 else targets.columns
-    return Rows(table, values, weights, names)
+    return Rows(table, values, _relative(weights), names)
 
 
 def _relative(weights: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from bnnz._studies.automatic import ridge
 
 # A point mass holds this share of the rows, and this many times those of any other value.
 _LEAST_SHARE, _LEAST_ROWS, _DOMINANCE = 0.05, 5, 4
+_LEAST_LOG_SPREAD = 0.05  # below which the logarithm is nearly linear, and only loses digits
 _ERRORS = 2  # standard errors, by which the logarithm must be better
 
 
@@ -60,6 +61,8 @@ def _prefers_log(
         return False
     y, inputs = excess[rows][is_positive], inputs[is_positive]
     y /= np.exp(np.log(y).mean())  # so that the logarithm's Jacobian is 1
+    if np.log(y).std() < _LEAST_LOG_SPREAD:
+        return False
     raw, log = (ridge.squared_residuals(inputs, own[:, None]) ** 0.5 for own in (y, np.log(y)))
     gains = raw - log
     return bool(gains.mean() > _ERRORS * gains.std() / len(gains) ** 0.5)
