@@ -81,7 +81,7 @@ def _friedman(num_rows: int) -> list[Any]:
 STUDIES: dict[str, list[Row]] = {
     "bias": [{"dimension": d, "energy_variance": v} for d in (20, 200) for v in (1e-5, 5e-4, 0.03)],
     "settling": [{"table": table} for table in ("boston", "friedman")],
-    "rows": [{"num_rows": n} for n in (100, 1000, 10_000, 31_000, 100_000, 1_000_000)],
+    "rows": [{"num_rows": n} for n in (100, 1000, 10_000, 100_000)],
 }
 
 

@@ -247,11 +247,12 @@ class BNNClassifier(_Classifier, _Chosen):
 class AutoBNNRegressor(_Regressor, _Automatic):
     """Bayesian networks for a table, with nothing to choose. It whitens X and y itself.
 
-    X may hold numbers, categories, text, dates and missing values. The estimator tries a network
-    and a linear model, each with noise that can be skewed and can depend on X. Chains that each
-    leave out an eighth of the rows give the two their weights, and check the predictions. Then the
-    chains go on with all the rows. Save the estimator with `pickle`, or for any later release with
-    `result_.save`.
+    X may hold numbers, categories, text, dates and missing values. The estimator samples one
+    network with `MixtureDensity` noise, with a log scale or a point mass if y calls for one. A
+    pilot that holds out each quarter of the rows in turn chooses how the chains start, and checks
+    the predictions. Then the chains go on with all the rows. Tied values of y are first spread over
+    the interval that rounds to them, and `result_` holds that y. Save the estimator with `pickle`,
+    or for any later release with `result_.save`.
 
     Args:
         effort: A factor on the length of the chains, and so on the time.

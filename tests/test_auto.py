@@ -66,7 +66,7 @@ def test_a_warm_start_continues_the_chains_of_the_same_table_alone(regressor):
     for model in (warm, cold):
         model.set_params(effort=0.002)
     with warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning):
-        assert warm.fit(x, y).score(x, y) > 0.95 > cold.fit(x, y).score(x, y)
+        assert warm.fit(x, y).score(x, y) > 0.9 > cold.fit(x, y).score(x, y)
         np.testing.assert_array_equal(warm.fit(x, -y).predict(x), cold.fit(x, -y).predict(x))
 
 

@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bnnz
+from bnnz._backends.base import Outcome
 from bnnz._results.mixture import Summary
 from bnnz._running.job import make_job
 from bnnz._studies.automatic import settings, targets, verdict
+from bnnz._studies.automatic.excursions import without_excursions
 from bnnz._studies.automatic.held_out import HeldOut
 from bnnz._studies.automatic.rows import read_rows
-from bnnz._studies.automatic.stacking import stacking_weights
+from bnnz._studies.automatic.stacking import member_weights, stacking_weights
 from bnnz._studies.folds import make_folds
 from bnnz._tables.copies import original_rows
 from bnnz.sklearn import AutoBNNClassifier, AutoBNNRegressor
@@ -165,3 +167,20 @@ def test_overconfident_classes_are_flagged(power, expected):
 def test_a_table_past_a_limit_is_refused(estimator, x, y, what):
     with pytest.raises(ValueError, match=what):
         estimator.fit(x, y)
+
+
+def test_a_few_wild_means_fail_the_check_and_lose_a_member_its_weight():
+    y, forecast = 2 * X[:, 0] + NOISE, stats.norm(2 * X[:, 0])
+    sound = Summary(forecast.logpdf(y), forecast.mean(), forecast.cdf(y), forecast.cdf(y))
+    wild = sound._replace(mean=sound.mean + 1000 * (ROWS < 2))
+    assert failures(wild, y) == ["accuracy"]
+    assert member_weights([HeldOut(own, y, np.ones(400)) for own in (wild, sound)]).tolist() == [
+        0,
+        1,
+    ]
+
+
+def test_an_excursion_is_replaced_by_draws_of_its_own_chain():
+    log_likelihood = np.r_[np.arange(10), 100 + np.arange(10)] - 500.0 * (np.arange(20) == 13)
+    outcome = without_excursions(Outcome({"w": np.arange(20)}, log_likelihood, {}, ()), 2)
+    assert outcome.points["w"].tolist() == [*range(13), 10, *range(14, 20)]

@@ -20,7 +20,9 @@ from bnnz._tables.encoding import Numbers
 
 # A component's scale, in standard deviations of y. Less is lost in float32. With more, the rare
 # draws that are wild at an unusual row would dominate that row's mean.
-_LEAST_SCALE, _MOST_SCALE = 1e-4, 4.0
+_LEAST_SCALE, _MOST_SCALE, _MOST_SCALE_OF_LOG = 1e-4, 4.0, 1.5
+_MOST_STRETCH = 1.5  # in log scale. A far narrower component would be a spike on a few rows
+_NO_LIMIT = 1e30
 _CONSTANT_SCALE = 1e-12  # the unit of a y that never varies, relative to its size
 _OFFSET_UNIT = 2.0
 _LEAST_LOG_SPREAD = 1e-3  # below which float32 cannot tell the values of y apart
@@ -74,7 +76,8 @@ class MixtureDensity(Likelihood):
 
         Its standard deviation is s(a + c_k, 4), and its logit is d_k. Here s(a, top) is exp(a)
         while that is small, and never exceeds top. The first component has b = c = d = 0, and those
-        of the others are further outputs.
+        of the others are further outputs, with c softly clipped at ±1.5. On a log scale, 1.5 takes
+        the place of 4, and the means level off above the largest training value.
         """
         if self.log_scales is None and (self._has_mass or any(_entries(self.log))):
             raise ValueError(
@@ -88,12 +91,14 @@ class MixtureDensity(Likelihood):
         offsets, stretches, logits = (
             jnp.stack([zeros, *(zeros + part for part in shape[i::3])]) for i in range(3)
         )
-        scales = _bounded_exp(spread + stretches, _MOST_SCALE) + _LEAST_SCALE
-        locs = location + _OFFSET_UNIT * _bounded_exp(spread, 1.0) * offsets
         is_log, masses = self._by_column(columns)
-        log_scale = None
+        stretches *= jax.lax.rsqrt(1 + (stretches / _MOST_STRETCH) ** 2)
+        most = np.where(is_log, _MOST_SCALE_OF_LOG, _MOST_SCALE)
+        scales = _bounded_exp(spread + stretches, most) + _LEAST_SCALE
+        locs, log_scale = location + _OFFSET_UNIT * _bounded_exp(spread, 1.0) * offsets, None
         if is_log.any():
             log_scale = LogScale(is_log, *np.reshape(np.array(self.log_scales).T, (3, *columns)))
+            locs = _softly_below(locs, np.where(is_log, log_scale.high / log_scale.unit, _NO_LIMIT))
         fn = NormalMixture(logits, locs, scales, zero_logit, ~np.isnan(masses), log_scale)
         return fn.to_event(len(columns))
 
@@ -156,8 +161,14 @@ class MixtureDensity(Likelihood):
         return dataclasses.replace(self, log_scales=None)
 
 
-def _bounded_exp(value: jax.Array, most: float) -> jax.Array:
-    return most * jax.nn.sigmoid(value - math.log(most))
+def _bounded_exp(value: jax.Array, most: Any) -> jax.Array:
+    return most * jax.nn.sigmoid(value - np.log(most))
+
+
+def _softly_below(value: jax.Array, end: Any) -> jax.Array:
+    """The value itself up to the end. Beyond it, it levels off within half a unit."""
+    excess = jnp.maximum(value - end, 0)
+    return jnp.minimum(value, end) + excess * jax.lax.rsqrt(1 + 4 * excess**2)
 
 
 def _entries(value: Any) -> tuple[Any, ...]:

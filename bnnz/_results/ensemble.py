@@ -14,7 +14,7 @@ from scipy.special import logsumexp, softmax
 from bnnz._core import archive
 from bnnz._core.errors import SamplingWarning, each_warning_once, require_choice, warn
 from bnnz._diagnostics import settling
-from bnnz._diagnostics.report import Check, Report, combined
+from bnnz._diagnostics.report import Report, combined
 from bnnz._results import importance, scores, storage
 from bnnz._results.blend import Blend
 from bnnz._results.calibrated import Calibration
@@ -45,8 +45,7 @@ class Ensemble:
         SamplingWarning: If the weights rest on the evidence of a run that failed a check.
     """
 
-    _calibration: Calibration | None = None  # only in a file of format 2
-    _checks: tuple[Check, ...] = ()  # an automatic estimator's, which replace those of the members
+    _calibration: Calibration | None = None  # only a file of format 2 has one
 
     def __init__(
         self,
@@ -145,12 +144,7 @@ class Ensemble:
         )
 
     def diagnose(self) -> Report:
-        """The checks of the members that have any weight, and for chains, one of the mixture.
-
-        An automatic estimator's ensemble has its own checks instead, which judge its predictions.
-        """
-        if self._checks:
-            return Report(self._checks, "ensemble", True)
+        """The checks of the members that have any weight, and for chains, one of the mixture."""
         used = self._shares > _NEGLIGIBLE
         members = dict(itertools.compress(self._results.items(), used))
         gaps = [g for r in members.values() if (g := settling.Gaps.among(r.diagnostics))]
@@ -162,7 +156,7 @@ class Ensemble:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the members and their weights to one file that `load` reads."""
         parts = {name: result._parts for name, result in self._results.items()}
-        members = storage.Members(parts, self._shares, self._prior, self._calibration, self._checks)
+        members = storage.Members(parts, self._shares, self._prior, self._calibration)
         storage.write_members(archive.as_path(path), members)
 
     def __repr__(self) -> str:
@@ -177,12 +171,6 @@ class Ensemble:
 def calibrated(ensemble: Ensemble, calibration: Calibration | None) -> Ensemble:
     """The ensemble, which from now on corrects its predictions."""
     ensemble._calibration = calibration
-    return ensemble
-
-
-def with_verdict(ensemble: Ensemble, checks: tuple[Check, ...]) -> Ensemble:
-    """The ensemble, which from now on is judged by these checks, if there are any."""
-    ensemble._checks = checks
     return ensemble
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from bnnz._core import archive
 from bnnz._results import storage
-from bnnz._results.ensemble import Ensemble, calibrated, with_verdict
+from bnnz._results.ensemble import Ensemble, calibrated
 from bnnz._results.result import Result
 
 Model = Callable[..., Any]
@@ -27,5 +27,6 @@ def load(path: str | os.PathLike[str], *, model: Model | Mapping[Any, Model] | N
     if not isinstance(found, storage.Members):
         return Result(*found)
     results = {name: Result(*parts) for name, parts in found.parts.items()}
-    ensemble = Ensemble(results, weights=found.weights, prior=found.prior)
-    return with_verdict(calibrated(ensemble, found.calibration), found.checks)
+    return calibrated(
+        Ensemble(results, weights=found.weights, prior=found.prior), found.calibration
+    )

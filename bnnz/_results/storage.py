@@ -17,7 +17,6 @@ from bnnz._backends.base import Backend, Outcome
 from bnnz._compile.blocks import take
 from bnnz._core import archive
 from bnnz._core.records import flatten, rebuild, typed
-from bnnz._diagnostics.report import Check
 from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model, require_model, require_unchanged
 from bnnz._networks.base import BuiltIn, adapted, conventions_of, sized, unadapted
@@ -54,7 +53,6 @@ class Members(NamedTuple):
     weights: np.ndarray
     prior: np.ndarray
     calibration: Calibration | None
-    checks: tuple[Check, ...]
 
 
 def write(path: Path, parts: Parts, job: dict[str, Any] | None = None) -> None:
@@ -83,7 +81,6 @@ def write_members(path: Path, members: Members) -> None:
         "weights": members.weights,
         "prior": members.prior,
         "calibration": flatten(members.calibration),
-        "checks": flatten(members.checks),
     }
     archive.write(path, KIND, VERSION, content)
 
@@ -147,12 +144,11 @@ def read(path: Path, model: Any) -> Parts | Members:
         is_own = {name: member["network"] is None for name, member in members.items()}
         weights, prior = (typed(key, content[key], np.ndarray) for key in ("weights", "prior"))
         calibration = typed("calibration", rebuild(content.get("calibration")), Calibration | None)
-        checks = typed("checks", rebuild(content.get("checks", ())), tuple[Check, ...])
     except archive.DAMAGE as error:
         raise archive.damaged(path, KIND, error) from error
     models = model if isinstance(model, Mapping) else {n: model for n in members if is_own[n]}
     parts = {name: _parts(path, member, models.get(name)) for name, member in members.items()}
-    return Members(parts, weights, prior, calibration, checks)
+    return Members(parts, weights, prior, calibration)
 
 
 def _parts(path: Path, content: Any, model: Any) -> Parts:

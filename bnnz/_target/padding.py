@@ -37,8 +37,8 @@ def padded_size(count: int) -> int:
 
 
 def padded_rows(rows: Any) -> np.ndarray:
-    """The rows, and then as many of them again as fill their padded size."""
-    return np.asarray(rows)[np.arange(padded_size(len(rows))) % len(rows)]
+    """The rows, and then as many of them again as fill their padded size, or one register."""
+    return np.asarray(rows)[np.arange(max(padded_size(len(rows)), _VECTOR)) % len(rows)]
 
 
 def padded(target: Target) -> Target:

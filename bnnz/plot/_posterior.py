@@ -70,7 +70,8 @@ def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
 
     Dots are medians, and bars hold 50% and 90% of the posterior. An input that the network needs
     gets a large sd. One that it ignores falls only as far as the hyperprior lets it, so a small
-    `rate`, such as 0.01, gives a sharper contrast.
+    `rate`, such as 0.01, gives a sharper contrast. Only the first layer is shown, so with a skip
+    connection, read `Result.importance` instead.
     """
     require_result(result)
     prior = getattr(parts_of(result).target.program.source, "prior", None)

@@ -1,6 +1,7 @@
 """Try the members on held-out rows, go on with all the rows, and judge the predictions."""
 
 import dataclasses
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -10,20 +11,20 @@ from bnnz._backends.base import Backend, warm_started
 from bnnz._compile.blocks import count_rows, join, take
 from bnnz._core.errors import require_flag, require_positive
 from bnnz._networks.likelihoods import Classification, Likelihood
-from bnnz._results.ensemble import Ensemble, with_verdict
-from bnnz._results.result import parts_of
+from bnnz._results.ensemble import Ensemble
+from bnnz._results.result import Result, parts_of
 from bnnz._running.fit import run
 from bnnz._running.job import describe, make_job
 from bnnz._running.preparation import with_start
 from bnnz._studies.automatic import ridge, settings, targets, verdict
+from bnnz._studies.automatic.excursions import without_excursions
 from bnnz._studies.automatic.held_out import HeldOut
 from bnnz._studies.automatic.pilot import Pilot, Points, run_pilots
 from bnnz._studies.automatic.rows import read_rows
-from bnnz._studies.automatic.stacking import stacking_weights
+from bnnz._studies.automatic.stacking import member_weights
 from bnnz._studies.folds import dealt
 
 _NAME = "network"  # in the ensemble
-_WIDE_SHARE = 0.25  # of the final chains, which start wide whatever the weights
 
 
 class Fitted(NamedTuple):
@@ -56,7 +57,7 @@ def fit_table(
     table = read_rows(x, y, sample_weight, has_classes)
     num_rows, rng = len(table.y), np.random.default_rng(0)
     rows = np.sort(rng.permutation(num_rows)[: settings.num_pilot_rows(num_rows)])
-    inputs = ridge.design(table.x, rows, settings.num_ramps(table.x))
+    inputs = ridge.design(table.x, rows, settings.most_ramps(table.x))
     likelihood: Likelihood = Classification()
     if not has_classes:
         values, likelihood = targets.prepared(table.y, inputs, rows)
@@ -76,9 +77,9 @@ def fit_table(
         by_member = settings.starts(len(job.encoding.x.groups()[1])).values()
         starts = [with_start(job.target, own, 1).start or {} for own in by_member]
     pilots = run_pilots(job._replace(backend=backend), starts, rows, folds, progress)
-    weights = stacking_weights(np.array([own.held_out.log_prob for own in pilots]), row_weights)
-    summaries = (own.held_out for own in pilots)
-    summary = jax.tree.map(lambda *parts: np.average(parts, 0, weights), *summaries)
+    weights = member_weights([HeldOut(own.held_out, encoded, row_weights) for own in pilots])
+    summaries = compress((own.held_out for own in pilots), weights)
+    summary = jax.tree.map(lambda *parts: np.average(parts, 0, weights[weights > 0]), *summaries)
     held_out = HeldOut(summary, encoded, row_weights)
 
     information = table.weights.sum() * held_out.information()
@@ -88,23 +89,19 @@ def fit_table(
         backend = warm_started(backend)
     else:
         target = dataclasses.replace(job.target, start=_shared_out(pilots, weights))
-    result = run(job._replace(target=target, backend=backend), progress)
+    parts = parts_of(run(job._replace(target=target, backend=backend), progress))
 
-    totals = parts_of(result).outcome.log_likelihood.reshape(settings.NUM_CHAINS, -1)
-    checks = verdict.checks(
-        totals / table.weights.sum() / encoded[0].size, held_out, inputs, effort
-    )
+    outcome = without_excursions(parts.outcome, settings.NUM_CHAINS)
+    totals = parts.outcome.log_likelihood.reshape(settings.NUM_CHAINS, -1)
+    by_value = totals / table.weights.sum() / encoded[0].size
+    checks = verdict.checks(by_value, held_out, inputs, effort)
     verdict.warn_if_failed(checks)
-    ensemble = with_verdict(Ensemble({_NAME: result}, weights="equal"), checks)
-    return Fitted(ensemble, data, [own.ends for own in pilots])
+    result = Result(*parts._replace(outcome=verdict.judged_by(checks, outcome)))
+    return Fitted(Ensemble({_NAME: result}, weights="equal"), data, [own.ends for own in pilots])
 
 
 def _shared_out(pilots: list[Pilot], weights: np.ndarray) -> Points:
-    """The final chains' starts: each member's last draws, for its share of the chains.
-
-    The first member, which starts wide, is often behind in a short pilot and ahead in the end.
-    """
-    weights = (1 - _WIDE_SHARE) * weights + _WIDE_SHARE * (np.arange(len(weights)) == 0)
+    """The final chains' starts: each member's last draws, for its share of the chains."""
     counts = np.diff(np.round(settings.NUM_CHAINS * np.cumsum(weights)), prepend=0).astype(int)
     parts = [
         take(own.ends, np.arange(count) % count_rows(own.ends))

@@ -30,6 +30,11 @@ class HeldOut(NamedTuple):
             return (self.y[:, None] == np.arange(self.mean.shape[1])).astype(float)
         return self.y.reshape(self.mean.shape).astype(float)
 
+    @property
+    def squared_errors(self) -> np.ndarray:
+        """Each row's, summed over the columns that it has."""
+        return np.sum(((truth := self.truth) - self.mean) ** 2, axis=1, where=~np.isnan(truth))
+
     def information(self) -> float:
         """What X tells of y, in nats a row, as if the errors were normal."""
         truth = self.truth

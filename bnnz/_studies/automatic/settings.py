@@ -13,6 +13,7 @@ from bnnz._tables.reading import Table
 NUM_CHAINS, NUM_FOLDS = 8, 4
 _HIDDEN = (16, 16, 16)
 _RAMPS, _MOST_RAMPS = 8, 512  # for each column, and in all
+_ROWS_PER_RAMP = 50  # with fewer, ramps make a smooth function rough
 # One chain's steps: of Adam, of warm-up and of sampling. The final run goes on from the pilot,
 # and its steps of Adam take in the rows that were held out.
 _PILOT_STEPS, _FINAL_STEPS = (600, 1000, 300), (300, 1400, 2600)
@@ -28,7 +29,7 @@ _VARIANCE_PER_NAT, _LEAST_VARIANCE, _MOST_ENERGY_VARIANCE = 0.003, 0.05, 0.002
 _PILOT_NATS = 1.5  # for each row: the pilot's guess at that information
 
 
-def num_ramps(x: Table) -> int:
+def most_ramps(x: Table) -> int:
     """Each ramp costs as much time as a column, so a very wide table gets fewer."""
     assert x.reader is not None
     return min(_RAMPS, _MOST_RAMPS // max(1, int(np.sum(~x.reader.unscaled))))
@@ -43,7 +44,7 @@ def network(x: Table, likelihood: Likelihood) -> MLP:
         likelihood=likelihood,
         skip=True,
         robust=True,
-        ramps=num_ramps(x),
+        ramps=min(most_ramps(x), len(x.numbers) // _ROWS_PER_RAMP),
     )
 
 

@@ -1,7 +1,10 @@
 """The checks of an automatic estimator, which are about its predictions alone."""
 
+import dataclasses
+
 import numpy as np
 
+from bnnz._backends.base import Outcome
 from bnnz._core.errors import SamplingWarning, warn
 from bnnz._diagnostics.report import PREDICTIONS, Check
 from bnnz._studies.automatic import ridge
@@ -12,6 +15,7 @@ _ERRORS = 3  # standard errors by which a figure must miss its limit, to fail
 _LEAST_COVERAGE, _MOST_OVERCONFIDENCE = 0.8, 0.05
 # The squared error may be this multiple of ridge regression's, plus this much in encoded units.
 _MOST_ERROR_RATIO, _NEGLIGIBLE_ERROR = 1.2, 0.01
+_WILD_ERROR_RATIO = 4
 _MOST_DRIFT = 0.3  # nats, which would change an interval's width by a third
 
 
@@ -30,6 +34,12 @@ def checks(
         (_confidence if held_out.has_classes else _coverage)(held_out, remedy),
         _accuracy(held_out, inputs, remedy),
     )
+
+
+def judged_by(found: tuple[Check, ...], outcome: Outcome) -> Outcome:
+    """The outcome with these checks in place of the sampler's, and without those checks' gaps."""
+    figures = {name: value for name, value in outcome.diagnostics.items() if "gap_" not in name}
+    return dataclasses.replace(outcome, checks=found, diagnostics=figures)
 
 
 def warn_if_failed(found: tuple[Check, ...]) -> None:
@@ -82,13 +92,15 @@ def _accuracy(held_out: HeldOut, inputs: np.ndarray, remedy: str) -> Check:
     """Whether the mean's squared error is not far above that of ridge regression."""
     seen, weights = ~np.isnan(truth := held_out.truth), held_out.weights
     truth = np.where(seen, truth, held_out.mean)
-    errors = np.sum((truth - held_out.mean) ** 2, axis=1)
+    errors = held_out.squared_errors
     reference = np.sum(ridge.squared_residuals(inputs, truth), axis=1, where=seen)
     excess, error = _mean_and_error(errors - _MOST_ERROR_RATIO * reference, weights)
     floor = _NEGLIGIBLE_ERROR**2 * weights.sum()
     ratio = (weights @ errors + floor) / (weights @ reference + floor)
-    finding = f"On held-out rows, the squared error is {ratio:.2g} times ridge regression's."
-    return Check("accuracy", excess - _ERRORS * error <= _NEGLIGIBLE_ERROR, ratio, finding, remedy)
+    finding = f"On held-out rows, the squared error is {ratio:.2f} times ridge regression's."
+    # A few wild predictions make the standard error as large as the excess, however large that is.
+    allowance = _ERRORS * error * (ratio <= _WILD_ERROR_RATIO)
+    return Check("accuracy", excess - allowance <= _NEGLIGIBLE_ERROR, ratio, finding, remedy)
 
 
 def _mean_and_error(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
