@@ -7,6 +7,7 @@ from bnnz._running import job
 from bnnz._running.pool import scheduler
 from bnnz._running.pool.pools import Here
 from bnnz._studies import sweep
+from bnnz._studies.automatic import settings
 
 QUICK = {
     "nested": bnnz.Nested(num_live=50, num_moves=2),
@@ -29,4 +30,6 @@ def shrink(patch=setattr):
 
     for module in (job, sweep):
         patch(module, "as_backend", quick)
+    for name in ("_PILOT_STEPS", "_FINAL_STEPS"):
+        patch(settings, name, (100, 50, 100))
     patch(scheduler, "make_pool", lambda given, size: make_pool(given, size) if given else Here())
