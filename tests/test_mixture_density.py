@@ -102,7 +102,7 @@ def test_each_column_has_its_own_scale_and_point_mass():
     table = pd.DataFrame({"capped": y, "plain": 5 * x[:, 0] + np.cos(np.arange(300))})
     table.iloc[:20, 1] = np.nan
     likelihood = bnnz.MixtureDensity(components=1, log=(True, False), point_mass=(1000, None))
-    prediction = fit(bnnz.MLP((), likelihood=likelihood), x, table, backend=SHORT).predict(x)
+    prediction = fit(bnnz.MLP((), likelihood=likelihood), x, table, backend="smc").predict(x)
     np.testing.assert_allclose(prediction.mean[:, 1], 5 * x[:, 0], atol=0.5)
     assert np.mean(prediction.sample(100)[..., 0] == 1000) == pytest.approx(0.4, abs=0.08)
 

@@ -134,7 +134,7 @@ def test_saving_again_keeps_links_and_permissions(result, path):
 
 def test_a_subclassed_part_counts_as_your_own_model(tmp_path):
     class Wider(bnnz.NormalPrior):
-        def _scales(self, fan_ins):
+        def _scales(self, fan_ins, has_skip=False):
             return bnnz.NormalPrior(weight_scale=3.0)._scales(fan_ins)
 
     network = bnnz.MLP((), prior=Wider())
