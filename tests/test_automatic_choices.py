@@ -130,7 +130,7 @@ def failures(summary, y, drift=0.0):
     [
         (2, 1, 0, []),
         (2, 1, 0.5, ["predictions"]),
-        (2, 0.5, 0, ["coverage"]),
+        (2, 0.3, 0, ["coverage"]),
         (0, 3, 0, ["accuracy"]),
     ],
 )

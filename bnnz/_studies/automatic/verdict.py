@@ -11,8 +11,9 @@ from bnnz._studies.automatic import ridge
 from bnnz._studies.automatic.held_out import HeldOut
 
 _ERRORS = 3  # standard errors by which a figure must miss its limit, to fail
-# The chains of one fold are surer than all the chains together, so they get some allowance.
-_LEAST_COVERAGE, _MOST_OVERCONFIDENCE = 0.8, 0.05
+# One fold's short chain is far surer than all the final chains together. On a wide table it can
+# cover two thirds of the rows where they cover 90%.
+_LEAST_COVERAGE, _MOST_OVERCONFIDENCE = 0.6, 0.05
 # The squared error may be this multiple of ridge regression's, plus this much in encoded units.
 _MOST_ERROR_RATIO, _NEGLIGIBLE_ERROR = 1.2, 0.01
 _WILD_ERROR_RATIO = 4
