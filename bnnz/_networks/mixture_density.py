@@ -88,9 +88,7 @@ class MixtureDensity(Likelihood):
         zero_logit = rest.pop(0) if self._has_mass else None
         spread, *shape = rest
         columns, zeros = location.shape[1:], jnp.zeros_like(location)
-        offsets, stretches, logits = (
-            jnp.stack([zeros, *(zeros + part for part in shape[i::3])]) for i in range(3)
-        )
+        offsets, stretches, logits = (jnp.stack([zeros, *shape[i::3]]) for i in range(3))
         is_log, masses = self._by_column(columns)
         stretches *= jax.lax.rsqrt(1 + (stretches / _MOST_STRETCH) ** 2)
         most = np.where(is_log, _MOST_SCALE_OF_LOG, _MOST_SCALE)

@@ -45,9 +45,8 @@ def _dequantised(column: np.ndarray, mass: float | None) -> np.ndarray:
     rows = rows[np.argsort(column[rows], kind="stable")]
     values, starts, counts = np.unique(column[rows], return_index=True, return_counts=True)
     if len(values) > 1:
-        places = (np.arange(len(rows)) - np.repeat(starts, counts) + 0.5) / np.repeat(
-            counts, counts
-        )
+        ranks = np.arange(len(rows)) - np.repeat(starts, counts)
+        places = (ranks + 0.5) / np.repeat(counts, counts)
         column[rows] += np.diff(values).min() * (places - 0.5) * (column[rows] != mass)
     return column
 

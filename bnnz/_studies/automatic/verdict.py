@@ -38,7 +38,10 @@ def checks(
 
 
 def judged_by(found: tuple[Check, ...], outcome: Outcome) -> Outcome:
-    """The outcome with these checks in place of the sampler's, and without those checks' gaps."""
+    """The outcome with these checks in place of the sampler's.
+
+    The sampler's figures of disagreement go too, or `Ensemble` would make its own check of them.
+    """
     figures = {name: value for name, value in outcome.diagnostics.items() if "gap_" not in name}
     return dataclasses.replace(outcome, checks=found, diagnostics=figures)
 
