@@ -1,4 +1,4 @@
-"""Modes and peaks that every replicate misses: the answer is right, or a check says otherwise."""
+"""Modes that a run misses: an evidence backend adds them, and chains are flagged."""
 
 import ast
 import re
@@ -11,7 +11,10 @@ import pytest
 from scipy import integrate, special, stats
 
 import bnnz
-from tests.problems import assert_evidence, failed, fit, fit_function
+from bnnz._backends.evidence.modes import survey
+from bnnz._backends.evidence.modes.bridge import ModeSampler
+from bnnz._results.result import parts_of
+from tests.problems import assert_evidence, assert_identical, failed, fit, fit_function
 
 pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
 SEPARATE, CONCENTRIC = (0.8, 1, 0.05, -1, 0.3), (0.9, 0, 0.03, 0, 0.5)
@@ -29,14 +32,30 @@ def log_evidence(x):
     return special.logsumexp(parts, b=[x[0], 1 - x[0]])
 
 
-def assert_right_or_flagged(result, exact):
-    if result.diagnose().ok:
-        assert_evidence(result, exact)
+@pytest.mark.parametrize("backend", ["nested", "smc"])
+@pytest.mark.parametrize(
+    ("x", "exact"), [(SEPARATE, -7.10), (CONCENTRIC, -4.64)], ids=["separate", "concentric"]
+)
+def test_a_narrow_mode_is_in_the_evidence_and_the_draws(backend, x, exact):
+    assert log_evidence(x) == pytest.approx(exact, abs=0.005)
+    result = fit_function(two_normals, backend, 5, x=x)
+    assert result.diagnose().ok
+    assert_evidence(result, log_evidence(x), most=0.2)
+    share = np.exp(np.log(x[0]) + 5 * stats.norm.logpdf(x[1], 0, np.hypot(1, x[2])) - exact)
+    is_narrow = np.abs(result.draws["theta"] - x[1]).max(axis=1) < 5 * x[2]
+    assert is_narrow.mean() == pytest.approx(share, abs=0.04)
 
 
-@pytest.mark.parametrize("backend", ["nested", "smc", "hmc", "sghmc"])
-def test_a_narrow_mode_with_most_of_the_mass(backend):
-    assert log_evidence(SEPARATE) == pytest.approx(-7.10, abs=0.005)
+@pytest.mark.parametrize("backend", ["nested", "smc"])
+def test_a_run_that_lacks_nothing_keeps_its_own_figure(backend):
+    result = fit_function(two_normals, backend, 5, x=EASY)
+    assert "modes" in result.diagnose().table["check"].tolist()
+    assert "annealed_log_evidence" not in result.diagnostics
+    assert_evidence(result, log_evidence(EASY))
+
+
+@pytest.mark.parametrize("backend", ["hmc", "sghmc"])
+def test_chains_that_miss_a_mode_are_flagged(backend):
     result = fit_function(two_normals, backend, 5, x=SEPARATE)
     (row,) = result.diagnose().table.query("check == 'modes'").itertuples()
     assert not row.ok
@@ -45,18 +64,112 @@ def test_a_narrow_mode_with_most_of_the_mass(backend):
 
 
 def test_the_remedy_samples_the_missed_mode():
-    remedy = failed(fit_function(two_normals, "smc", 5, x=SEPARATE))["modes"]
+    remedy = failed(fit_function(two_normals, "hmc", 5, x=SEPARATE))["modes"]
     start = ast.literal_eval(re.search("start=({.*})", remedy)[1])
     result = fit_function(two_normals, bnnz.SGHMC(num_annealing=0), 5, x=SEPARATE, start=start)
     assert result.draws["theta"].mean() == pytest.approx(1 / 1.0025, abs=4 * 0.05 / 1000**0.5)
 
 
-def test_a_spike_on_a_slab():
-    assert log_evidence(CONCENTRIC) == pytest.approx(-4.64, abs=0.005)
-    assert "phase transition" in failed(fit_function(two_normals, "smc", 5, x=CONCENTRIC))["modes"]
-    result = fit_function(two_normals, "nested", 5, x=CONCENTRIC)
+def test_what_rests_on_the_contours_says_that_it_lacks_an_added_mode(tmp_path):
+    result = fit_function(two_normals, "nested", 5, x=SEPARATE)
+    own = result.diagnostics["annealed_log_evidence"]
+    assert own < result.log_evidence - 1
+    result.save(tmp_path / "run.bnnz")
+    assert_identical(loaded := bnnz.load(tmp_path / "run.bnnz", model=model_of(result)), result)
+    with pytest.warns(bnnz.SamplingWarning, match="reweighting leaves them out"):
+        assert loaded.retemper(1.0).log_evidence == pytest.approx(own)
+    with pytest.warns(bnnz.SamplingWarning, match="this export lacks them"):
+        assert loaded.to_anesthetic().logZ() == pytest.approx(own, abs=0.05)
+
+
+def model_of(result):
+    return parts_of(result).target.program.source
+
+
+def test_an_interrupted_search_is_resumed(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    options = {"x": SEPARATE, "checkpoint": tmp_path / "run"}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ModeSampler, "judge", interrupt)
+        fit_function(two_normals, "smc", 5, **options)
+    resumed = fit_function(two_normals, "smc", 5, **options)
+    assert_identical(resumed, fit_function(two_normals, "smc", 5, x=SEPARATE))
+
+
+def sinusoid(x, y=None):
+    frequency = numpyro.sample("frequency", dist.Uniform(0, 4))
+    a, b = numpyro.sample("amplitudes", dist.Normal().expand([2]).to_event(1))
+    angle = 2 * np.pi * frequency * x
+    numpyro.sample("y", dist.Normal(a * jnp.sin(angle) + b * jnp.cos(angle), 0.3), obs=y)
+
+
+@pytest.mark.parametrize("backend", ["nested", bnnz.SMC(num_particles=128, target_ess=0.98)])
+def test_the_aliases_of_a_frequency(backend):
+    rng = np.random.default_rng(0)
+    x = np.sort(rng.choice(400, 60, replace=False)) + rng.normal(0, 0.005, 60)
+    y = np.sin(2 * np.pi * 1.3 * x) + rng.normal(0, 0.3, 60)
+    # The amplitudes are integrated exactly, and the frequency on a grid around each alias.
+    aliases = np.sort(np.r_[np.arange(4) + 0.3, np.arange(4) + 0.7])
+    angles = 2 * np.pi * (aliases[:, None] + np.linspace(-1e-3, 1e-3, 401))[..., None] * x
+    design = np.stack([np.sin(angles), np.cos(angles)], axis=-2) / 0.3
+    precision, pull = np.eye(2) + design @ design.mT, design @ y[:, None] / 0.3
+    gain = (pull.mT @ np.linalg.solve(precision, pull))[..., 0, 0] - np.linalg.slogdet(precision)[1]
+    masses = special.logsumexp(gain / 2, axis=1, b=5e-6 / 4) + stats.norm.logpdf(y, 0, 0.3).sum()
+
+    result = fit(sinusoid, x, y, backend=backend)
     assert result.diagnose().ok
-    assert_evidence(result, log_evidence(CONCENTRIC))
+    assert_evidence(result, special.logsumexp(masses), most=0.2)
+    shares = np.mean(np.abs(result.draws["frequency"][:, None] - aliases) < 0.01, axis=0)
+    assert shares == pytest.approx(special.softmax(masses), abs=0.05)
+
+
+@pytest.mark.parametrize("dimension", [32, 256])
+def test_a_spike_on_a_slab_in_many_dimensions(dimension):
+    """Only 32 of the coordinates meet the likelihood."""
+
+    def spike_and_slab(theta, x):
+        spike, slab = (dist.Normal(0, sd).log_prob(theta[:32]).sum() for sd in x)
+        return jnp.logaddexp(np.log(0.5) + spike, np.log(0.5) + slab)
+
+    sds = np.array([0.05, 0.4])
+    parts = 32 * stats.norm.logpdf(0, 0, np.hypot(1, sds)) + np.log(0.5)
+    result = fit_function(spike_and_slab, "smc", dimension, x=tuple(sds))
+    assert result.diagnose().ok
+    assert result.diagnostics["annealed_log_evidence"] == pytest.approx(parts[1], abs=0.2)
+    assert_evidence(result, special.logsumexp(parts), most=0.2)
+    in_spike = np.mean(result.draws["theta"][:, :32].std(axis=1) < 0.15)
+    assert in_spike == pytest.approx(special.softmax(parts)[0], abs=0.04)
+
+
+def test_a_search_that_is_cut_short_is_flagged(monkeypatch):
+    """Sixteen narrow modes, which differ in four signs, hold most of the mass."""
+    monkeypatch.setattr(survey, "_MOST_BATCHES", 1)
+    monkeypatch.setattr(survey, "_BATCH", 2)
+
+    def spikes_and_slab(theta, x):
+        left, right = (dist.Normal(centre, 0.05).log_prob(theta[:4]) for centre in (-0.26, 0.26))
+        spikes = jnp.logaddexp(left, right).sum() + dist.Normal(0, 0.05).log_prob(theta[4:]).sum()
+        return jnp.logaddexp(spikes, dist.Normal(0, 0.4).log_prob(theta).sum())
+
+    assert "lower bound" in failed(fit_function(spikes_and_slab, "smc", 32))["modes"]
+
+
+def test_the_best_mode_of_a_two_unit_network():
+    (train, _), quick = bnnz.datasets.boston(split=4), bnnz.SMC(num_particles=64, target_ess=0.98)
+    result = fit(bnnz.MLP((2,)), *train, backend=quick)
+    assert result.diagnose().ok
+    # By bridge sampling, from long HMC chains with the precisions integrated out.
+    assert_evidence(result, -175.25, 0.05, most=0.3)
+    assert result.log_evidence > result.diagnostics["annealed_log_evidence"] + 8
+    lower, upper = result.log_evidence_bounds
+    assert lower < result.log_evidence < upper < lower + 2
+    # The broad mode fits with a log-likelihood near -130. The draws must be of the other.
+    points, weights, log_likelihood = result.weighted
+    assert weights @ log_likelihood > -100
+    residuals = (result.predict(train.x).mean - train.y).ravel()
+    assert residuals.std() == pytest.approx(weights @ points["noise_precision"] ** -0.5, rel=0.1)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -69,7 +182,7 @@ def test_a_mode_far_out_in_a_heavy_tail(seed):
 
     exact = np.log(integrate.quad(integrand, -1000, 3000, points=[0, 900])[0] / 1e7)
     assert exact == pytest.approx(-14.80, abs=0.005)
-    assert_right_or_flagged(fit(model, [0.0], [1000.0], backend="smc", seed=seed), exact)
+    assert_evidence(fit(model, [0.0], [1000.0], backend="smc", seed=seed), exact)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -1,12 +1,12 @@
 """The problems with a known evidence, which are those of the tests."""
 
+import time
 import warnings
 from typing import Any, NamedTuple
 from unittest import mock
 
 import bnnz
-from bnnz._backends.audit import audited
-from bnnz._running import fit
+from bnnz._backends.evidence.modes.estimation import ModeStage
 from studies.records import Row, timed
 from tests.problems import paper_network, reference
 
@@ -41,17 +41,19 @@ def named(name: str, seed: int) -> Problem:
 def solve(problem: Problem, backend: str, settings: Row, seed: int) -> Row:
     """One timed fit: how far it is from the reference, its quoted error and its failed checks."""
 
-    audit: Row = {}
+    searching, completed = [], ModeStage.completed
 
-    def timed_audit(*arguments: Any) -> Any:
-        audit.update(timed(lambda: {"outcome": audited(*arguments)}))
-        return audit["outcome"]
+    def timed_search(*arguments: Any, **options: Any) -> Any:
+        start = time.process_time()
+        outcome = yield from completed(*arguments, **options)
+        searching.append(time.process_time() - start)
+        return outcome
 
     def work() -> Row:
         chosen = getattr(bnnz, backend)(**settings)
         with (
             warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning),
-            mock.patch.object(fit, "audited", timed_audit),
+            mock.patch.object(ModeStage, "completed", timed_search),
         ):
             result = bnnz.fit(
                 problem.model, *problem.data, backend=chosen, seed=seed, progress=False
@@ -67,7 +69,7 @@ def solve(problem: Problem, backend: str, settings: Row, seed: int) -> Row:
             "error": result.log_evidence_error,
             "reference": problem.log_evidence,
             "reference_error": problem.error,
-            "audit_seconds": audit["cpu_seconds"],
+            "search_seconds": sum(searching),
             "failed": checks.check[~checks.ok].tolist(),
         }
 

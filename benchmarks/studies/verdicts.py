@@ -41,9 +41,9 @@ def calibration(folder: Path) -> None:
     runs = scored(collect(folder / "calibration.jsonl", _measure, jobs, cores=1))
     for keys in (["problem", "backend"], "backend", lambda _: "all"):
         print(summary(runs, keys), end="\n\n")
-    spent = runs.groupby(["problem", "backend"])[["audit_seconds", "cpu_seconds"]].sum()
-    shares = spent.audit_seconds / (spent.cpu_seconds - spent.audit_seconds)
-    overall = runs.audit_seconds.sum() / (runs.cpu_seconds - runs.audit_seconds).sum()
+    spent = runs.groupby(["problem", "backend"])[["search_seconds", "cpu_seconds"]].sum()
+    shares = spent.search_seconds / (spent.cpu_seconds - spent.search_seconds)
+    overall = runs.search_seconds.sum() / (runs.cpu_seconds - runs.search_seconds).sum()
     print(f"The audit adds {overall:.1%} in all; at most {shares.max():.1%}, on {shares.idxmax()}.")
     print("Failed checks:", runs.failed.explode().value_counts().to_dict())
 

@@ -35,7 +35,8 @@ class Outcome:
         points: Each latent site's values, with the points on the leading axis.
         log_likelihood: Each point's tempered log-likelihood.
         weights: The points' posterior weights, which sum to 1. None for equal weights.
-        contours: A nested run's births and deaths, in the order of `points`.
+        contours: A nested run's births and deaths, in the order of `points`. The points of any
+            modes that were estimated apart from it come last, and have none.
         tuned: Settings that the run itself chose.
     """
 

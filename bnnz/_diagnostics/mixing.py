@@ -9,9 +9,17 @@ from scipy.stats import rankdata
 
 from bnnz._diagnostics.report import Check
 
-# Up to this, a search looks for missed modes. Beyond it, a normal approximation holds next to none
-# of a mode's mass.
-MOST_SEARCHED_DIMENSIONS = 30
+# The checks that judge the moves of an evidence run.
+CHECKS = (
+    "replicates",
+    "directions",
+    "weights",
+    "drift",
+    "frozen",
+    "insertion",
+    "travel",
+    "acceptance",
+)
 # On Boston housing, networks with a known evidence read up to 0.5, and one that is far too low 0.7.
 _MOST_FROZEN = 0.6
 

@@ -34,6 +34,10 @@ class Points(NamedTuple):
     log_likelihood: Any
 
 
+# So many points of a distribution, and the number of them whose likelihood is NaN.
+Draw = Callable[[np.random.Generator, int], tuple[Points, int]]
+
+
 def share_out(total: int, num_replicates: int, replicate: int) -> int:
     """A replicate's share of `total` points."""
     return total // num_replicates + (replicate < total % num_replicates)

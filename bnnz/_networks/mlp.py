@@ -1,8 +1,8 @@
 """The fully connected network."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, pairwise
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpyro
 
 from bnnz._core.dense import Dense
 from bnnz._core.errors import require_choice, require_count, require_flag
-from bnnz._core.mirrors import Mirrored, Mirrors
+from bnnz._core.layers import HiddenLayer, Layered
 from bnnz._core.records import stored_as
 from bnnz._networks.base import Conventions, Model, Network
 from bnnz._networks.likelihoods import Likelihood, Regression
@@ -32,7 +32,7 @@ _LEARNED_NOISE = Regression()
 
 @stored_as("MLP")
 @dataclasses.dataclass(frozen=True)
-class MLP(Network, Mirrored, Dense):
+class MLP(Network, Layered, Dense):
     """A multilayer perceptron, as a NumPyro model `model(x, y=None)`.
 
     Layer i, counted from 1, has the sites `weight_i`, of shape (outputs, inputs), and `bias_i`.
@@ -90,8 +90,8 @@ class MLP(Network, Mirrored, Dense):
             raise ValueError("ordered_biases needs a NormalPrior or a HierarchicalPrior.")
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
-        *_, last = self._layers(x, self.likelihood.num_outputs(y), self.likelihood)
-        self.likelihood._observe(last.T, y)
+        outputs = self._forward(x, self.likelihood.num_outputs(y), self.likelihood)
+        self.likelihood._observe(outputs, y)
 
     def outputs(self, x: jax.Array, num_outputs: int = 1) -> jax.Array:
         """Sample the weights and give the last layer, of shape (rows, outputs), in your own model.
@@ -104,13 +104,12 @@ class MLP(Network, Mirrored, Dense):
                 "robust and ramps are learned from the table by bnnz.fit, so they work only if the "
                 "network is the whole model. Leave them out, and transform x yourself."
             )
-        *_, last = self._layers(x, num_outputs)
-        return last.T
+        return self._forward(x, num_outputs)
 
-    def _layers(
+    def _forward(
         self, x: jax.Array, num_outputs: int, likelihood: Likelihood = _LEARNED_NOISE
-    ) -> Iterator[jax.Array]:
-        """Each layer's values before the activation. The likelihood says what the outputs are."""
+    ) -> jax.Array:
+        """The last layer, of shape (rows, outputs). The likelihood says what the outputs are."""
         # Rows go on the last axis, where they fill the processor's vector registers.
         units = inputs = jnp.asarray(x).reshape(len(x), -1).T
         fan_ins = (len(units), *self.hidden)
@@ -134,22 +133,23 @@ class MLP(Network, Mirrored, Dense):
                 prior = self.prior._family(every_scale[-1].weight).expand(shape).to_event(2)
                 linear = numpyro.sample("skip_weight", prior) @ inputs
                 units += jnp.pad(linear, ((0, len(units) - len(linear)), (0, 0)))
-            yield units
             if is_hidden:
                 units = _ACTIVATIONS[self.activation](units)
+        return units.T
 
-    def _mirrors(self) -> Mirrors | None:
-        has_signs = self.activation == "tanh" and bool(self.hidden)
-
-        def units(values: dict[str, jax.Array], x: jax.Array) -> list[jax.Array]:
-            with numpyro.handlers.substitute(data=values):
-                inputs = x.reshape(len(x), -1)[:, -values["weight_1"].shape[1] :]  # any features
-                hidden = islice(self._layers(inputs, 1), len(self.hidden))
-                # After the activation, dead ReLUs would be alike.
-                return [jnp.tanh(layer) if has_signs else layer for layer in hidden]
-
-        # An order on the biases cuts through a basin, whose parts no chain then connects.
-        return None if self.ordered_biases else Mirrors(units, has_signs)
+    def _hidden_layers(self) -> list[HiddenLayer]:
+        if self.ordered_biases:  # the order labels the units
+            return []
+        has_scales = isinstance(self.prior, HierarchicalPrior) and self.prior.granularity == "input"
+        return [
+            HiddenLayer(
+                incoming=(f"weight_{layer}", f"bias_{layer}"),
+                outgoing=f"weight_{layer + 1}",
+                scales=(f"weight_precision_{layer + 1}",) if has_scales else (),
+                has_signs=self.activation == "tanh",
+            )
+            for layer in range(1, len(self.hidden) + 1)
+        ]
 
     def _conventions(self) -> Conventions:
         conventions = super()._conventions()

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bnnz._backends.base import Backend, Outcome, traits_of
-from bnnz._backends.evidence.nested_run import reweigh
+from bnnz._backends.evidence.nested_run import has_added_modes, own_points, reweigh
 from bnnz._compile.blocks import take
 from bnnz._core import archive
 from bnnz._core.errors import SamplingWarning, require_flag, warn
@@ -211,7 +211,8 @@ class Result:
         A run covers every temperature above its own, and little below it.
 
         Warns:
-            SamplingWarning: If too few points carry the weight, or the run stopped too early.
+            SamplingWarning: If too few points carry the weight, the run stopped too early, or
+                modes were estimated apart from it. Reweighting leaves those out.
         """
         if not isinstance(temperature, Temperature):
             temperature = dataclasses.replace(self.temperature, likelihood=temperature)
@@ -255,9 +256,19 @@ class Result:
         )
 
     def to_anesthetic(self) -> Any:
-        """A nested run as `anesthetic.NestedSamples`, whose `logZ(n).mean()` is log Z."""
+        """A nested run as `anesthetic.NestedSamples`, whose `logZ(n).mean()` is log Z.
+
+        Warns:
+            SamplingWarning: If modes were estimated apart from the run. The export lacks them.
+        """
         contours = self._parts.contours().tempered(1.0, self._parts.log_jacobian)
-        return to_anesthetic(self._outcome.points, contours)
+        if has_added_modes(self._outcome):
+            warn(
+                "Some modes were estimated apart from the nested run, so this export lacks them. "
+                "Take the evidence from log_evidence, and the posterior from weighted.",
+                SamplingWarning,
+            )
+        return to_anesthetic(own_points(self._outcome), contours)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result, with its training data, to one file that `load` reads.

@@ -6,13 +6,12 @@ import os
 
 import numpy as np
 
-from bnnz._backends.audit import audited
 from bnnz._backends.base import traits_of, warm_started
 from bnnz._backends.chains.checks import joined
 from bnnz._core import archive, records
 from bnnz._core.errors import require_flag, require_positive
 from bnnz._results.result import Result, parts_of, warn_if_failed
-from bnnz._running.fit import sample
+from bnnz._running.fit import audit, sample
 from bnnz._running.job import Job
 from bnnz._running.preparation import with_start
 from bnnz._target.padding import padded
@@ -62,5 +61,5 @@ def extend(
     backend = dataclasses.replace(backend, **{traits.length: length + more})
     on_padded_rows = padded(target)
     outcome = joined(parts.outcome, sample(job, progress)[0], on_padded_rows, backend)
-    outcome = audited(outcome, on_padded_rows, traits, result.seed)
+    outcome = audit(outcome, on_padded_rows, backend, result.seed)
     return warn_if_failed(Result(outcome, target, parts.encoding, backend, result.seed))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bnnz._backends.audit import audited
+from bnnz._backends.audit.every import audited
 from bnnz._backends.base import Backend, Outcome, make_sampler, traits_of
 from bnnz._core import records
 from bnnz._core.errors import require_flag, warn
@@ -16,6 +16,7 @@ from bnnz._running.driver import drive
 from bnnz._running.job import Job, make_job, stream_of
 from bnnz._running.notice import Notice, quicker_than
 from bnnz._target.padding import padded
+from bnnz._target.target import Target
 
 
 def fit(
@@ -93,9 +94,17 @@ def fit(
 def run(job: Job, progress: bool, num_threads: int | None = None, stop: Any = None) -> Result:
     """Drive a job to its result, or until the event `stop` is set."""
     outcome, settings = sample(job, progress, num_threads, stop)
-    outcome = audited(outcome, padded(job.target), traits_of(job.backend), job.seed)
+    outcome = audit(outcome, padded(job.target), job.backend, job.seed, num_threads)
     settings = dataclasses.replace(settings, **outcome.tuned)
     return Result(outcome, job.target, job.encoding, settings, job.seed)
+
+
+def audit(
+    outcome: Outcome, target: Target, backend: Backend, seed: int, num_threads: int | None = None
+) -> Outcome:
+    """The outcome with the checks that every backend gets."""
+    rounds = audited(outcome, target, traits_of(backend), seed)
+    return drive(rounds, target, seed, "Checks", progress=False, num_threads=num_threads)
 
 
 def sample(

@@ -33,13 +33,14 @@ class Work(NamedTuple):
 
 def annealed_both_ways(target: Target, starts: np.ndarray, target_ess: float) -> Rounds[Work]:
     """A pilot, and then as many chains each way as there are positions to come back from."""
-    plan = Plan((yield from piloted(target, None, len(starts))), target_ess)
+    draw = partial(population.draw_prior, target)
+    plan = Plan((yield from piloted(target, draw, None, len(starts))), target_ess)
     blocks = np.array_split(starts, max(2, math.ceil(len(starts) / population.block_size(target))))
 
     def at(block: np.ndarray, _: np.random.Generator) -> tuple[Points, int]:
         return isokinetic.stand(target, block, plan.knot(0).tuning.whitener)[0], 0
 
-    from_prior = [partial(population.draw_prior, target, count=len(block)) for block in blocks]
+    from_prior = [partial(draw, count=len(block)) for block in blocks]
     forward = yield Annealing(plan.forward(target), from_prior, span=0.45, resamples=False)
     num_burn_in = max(8, plan.num_stages // 5)
     path = plan.reverse(target, to_stage=0, num_burn_in=num_burn_in)

@@ -16,7 +16,6 @@ from bnnz._adaptation.dense import Dense
 from bnnz._adaptation.step_size import for_isokinetic
 from bnnz._backends import requirements
 from bnnz._backends.base import Outcome, Round, Rounds, host_seed
-from bnnz._backends.evidence.basins.account import Basins, Effort
 from bnnz._compile.blocks import join
 from bnnz._diagnostics import mixing
 from bnnz._kernels import isokinetic, population
@@ -24,7 +23,7 @@ from bnnz._kernels.isokinetic import Tuning
 from bnnz._kernels.population import Points
 from bnnz._target.target import Target
 
-_HALF_SIZE = 32
+_HALF_SIZE = 64  # as in the search for modes, which so shares the compiled moves
 _NUM_MOVES = 24
 _LENGTH = 3.0
 
@@ -38,28 +37,24 @@ class _Walkers(NamedTuple):
 
 
 def with_drift(
-    target: Target, outcome: Outcome, position: np.ndarray, num_live: int, remedy: str
+    target: Target, outcome: Outcome, position: np.ndarray, remedy: str
 ) -> Rounds[Outcome]:
-    """A nested run's outcome with the checks `drift` and `modes`, if the model has a gradient."""
+    """A nested run's outcome with the check `drift`, if the model has a gradient."""
     assert outcome.weights is not None and outcome.contours is not None
     if not requirements.is_differentiable(target):
         return outcome
-    states = yield _Walk(target, position, outcome.weights, 1 if num_live < 400 else 2)
-    traces = np.concatenate([state.log_likelihood for state in states], axis=1)
+    (state,) = yield _Walk(target, position, outcome.weights)
+    traces = np.array(state.log_likelihood)
     weights = np.full(traces.shape[1], 1 / traces.shape[1])
     drift = mixing.measure_drift(traces, weights, outcome.contours.mean_error())
-    outcome = outcome.adding([mixing.check_drift(drift, remedy)], drift=drift.shift)
-    return (yield from Basins(target).checked(outcome, position, Effort(_HALF_SIZE)))
+    return outcome.adding([mixing.check_drift(drift, remedy)], drift=drift.shift)
 
 
 class _Walk(Round[_Walkers]):
-    span = 0.5
+    num_replicates, span = 1, 0.5
 
-    def __init__(
-        self, target: Target, position: np.ndarray, weights: np.ndarray, num_replicates: int
-    ) -> None:
+    def __init__(self, target: Target, position: np.ndarray, weights: np.ndarray) -> None:
         self.target, self.position, self.weights = target, position, weights
-        self.num_replicates = num_replicates
 
     def start(self, replicate: int, key: jax.Array) -> _Walkers:
         rng = np.random.default_rng(seed := host_seed(key))

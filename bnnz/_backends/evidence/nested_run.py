@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bnnz._backends.base import Outcome
+from bnnz._compile.blocks import take
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
 from bnnz._diagnostics.report import Check
@@ -13,6 +14,14 @@ from bnnz._target.target import Target
 
 TOLERANCE = 1e-3  # a run stops when its live points hold this share of the evidence
 REMEDY = "Raise num_moves or num_live, and compare with backend='smc'."
+
+_INCOMPLETE = Check(
+    "modes",
+    False,
+    1.0,
+    "Some modes were estimated apart from the nested run, and reweighting leaves them out.",
+    "Fit again at this temperature.",
+)
 
 
 def estimate_progress(live: np.ndarray, depth: float, log_share: float, dimension: int) -> float:
@@ -52,9 +61,23 @@ def reweigh(outcome: Outcome, contours: Contours) -> Outcome:
     dtype = next(iter(outcome.points.values())).dtype
     resolved = evidence.check_precision(outcome.log_likelihood, outcome.weights, dtype).ok
     rounded = [c for c in outcome.checks if c.name == "precision" and resolved and not c.ok]
-    outcome = _weigh(outcome.points, contours, lasting, outcome.checks)
+    incomplete = [_INCOMPLETE] if has_added_modes(outcome) else []
+    outcome = _weigh(own_points(outcome), contours, lasting, outcome.checks)
     size = evidence.check_effective_size(outcome.diagnostics["effective_sample_size"])
-    return outcome.adding([size, *rounded])
+    return outcome.adding([size, *rounded, *incomplete])
+
+
+def has_added_modes(outcome: Outcome) -> bool:
+    """Whether some modes were estimated apart from the nested run, and so have no contours."""
+    return outcome.contours is not None and len(outcome.log_likelihood) > len(
+        outcome.contours.death
+    )
+
+
+def own_points(outcome: Outcome) -> dict[str, np.ndarray]:
+    """The points that have contours."""
+    assert outcome.contours is not None
+    return take(outcome.points, slice(len(outcome.contours.death)))
 
 
 def _weigh(

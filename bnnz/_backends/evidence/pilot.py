@@ -22,7 +22,7 @@ from bnnz._backends.evidence.plan import SPREAD, Knot
 from bnnz._compile.blocks import take
 from bnnz._kernels import isokinetic, population
 from bnnz._kernels.isokinetic import Tuning
-from bnnz._kernels.population import JITTER, Points
+from bnnz._kernels.population import JITTER, Draw, Points
 from bnnz._target.target import Target
 
 
@@ -80,12 +80,14 @@ def for_tempering(target: Target) -> Target:
     return dataclasses.replace(target, centring=_WIDE_CENTRING) if is_wide else target
 
 
-def piloted(target: Target, num_leapfrog: int | None, num_draws: int) -> Rounds[tuple[Knot, ...]]:
+def piloted(
+    target: Target, draw: Draw, num_leapfrog: int | None, num_draws: int
+) -> Rounds[tuple[Knot, ...]]:
     """A pilot's stages. In many dimensions its metric is diagonal, unless a dense one would pay."""
     is_dense = target.dimension <= ALWAYS_DENSE
-    (state,) = yield Pilot(target, num_leapfrog, num_draws, is_dense)
+    (state,) = yield Pilot(target, draw, num_leapfrog, num_draws, is_dense)
     if _dense_would_pay(target, state.metric):
-        (state,) = yield Pilot(target, num_leapfrog, num_draws, is_dense=True)
+        (state,) = yield Pilot(target, draw, num_leapfrog, num_draws, is_dense=True)
     return state.knots
 
 
@@ -106,17 +108,17 @@ class Pilot(Round[_State]):
     num_replicates, span = 1, 0.1
 
     def __init__(
-        self, target: Target, num_leapfrog: int | None, num_draws: int, is_dense: bool
+        self, target: Target, draw: Draw, num_leapfrog: int | None, num_draws: int, is_dense: bool
     ) -> None:
         self.target, self.num_leapfrog, self.num_draws = target, num_leapfrog, num_draws
         self.is_dense, self.habits = is_dense, _DENSE if is_dense else _DIAGONAL
-        self.islands = self.habits.islands
+        self.draw, self.islands = draw, self.habits.islands
 
     def start(self, replicate: int, key: jax.Array) -> _State:
         rng, count = np.random.default_rng(seed := host_seed(key)), math.prod(self.islands)
-        points, num_nans = population.draw_prior(self.target, rng, count)
+        points, num_nans = self.draw(rng, count)
         if np.isneginf(points.log_likelihood).any():
-            points, num_nans = population.draw_prior(self.target, rng, max(count, self.num_draws))
+            points, num_nans = self.draw(rng, max(count, self.num_draws))
         found = np.flatnonzero(np.isfinite(points.log_likelihood))
         if not len(found):
             raise population.nothing_found(len(points.position), num_nans)

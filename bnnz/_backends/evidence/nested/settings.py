@@ -11,6 +11,7 @@ from bnnz._backends.base import Backend, Outcome, Rounds, Traits, given
 from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
 from bnnz._backends.evidence.effort import Aim, Replicated, aim_of, require_precision
+from bnnz._backends.evidence.modes.estimation import ModeStage
 from bnnz._backends.evidence.nested.replicates import Replicates, merge
 from bnnz._backends.evidence.nested.step import Moves, batch_size, first_live
 from bnnz._compile.options import on_accelerator
@@ -21,6 +22,7 @@ from bnnz._kernels import hyperparameters, population
 from bnnz._target.target import Target
 
 _MIN_LIVE = 4  # in one replicate
+_FEWEST_AMPLE = 400  # live points, below which a failed check calls for more of them
 # Above this dimension hyperparameters are the slowest to move. They then get moves of their own,
 # and the trajectories rescale the weights further along with them.
 _MANY_WEIGHTS, _CENTRING = 64, 0.75
@@ -130,7 +132,13 @@ class Nested(Backend):
             num_moves=given(self.num_moves, num_moves),
             num_steps=given(self.num_steps, num_steps),
         )
-        return _NestedSampler(settings, target, names if moves == "gradient" else (), aim_of(self))
+        is_ample = (
+            num_live >= _FEWEST_AMPLE
+            and given(settings.num_moves, 0) >= num_moves
+            and given(settings.num_steps, 0) >= num_steps
+        )
+        names = names if moves == "gradient" else ()
+        return _NestedSampler(settings, target, names, aim_of(self), is_ample)
 
 
 def _gradients_serve(target: Target, count: int, names: tuple[str, ...]) -> bool:
@@ -145,8 +153,11 @@ def _gradients_serve(target: Target, count: int, names: tuple[str, ...]) -> bool
 class _NestedSampler(Replicated):
     mixing_checks = ("replicates", "drift", "travel", "insertion")
 
-    def __init__(self, settings: Nested, target: Target, names: tuple[str, ...], aim: Aim) -> None:
+    def __init__(
+        self, settings: Nested, target: Target, names: tuple[str, ...], aim: Aim, is_ample: bool
+    ) -> None:
         self.settings, self.target, self.names, self.aim = settings, target, names, aim
+        self.modes, self.is_ample = ModeStage(target, settings.target_error), is_ample
 
     def needs_mixing(self, outcome: Outcome) -> bool:
         """More replicates narrow their scatter, but not the merger's shortfall."""
@@ -176,8 +187,5 @@ class _NestedSampler(Replicated):
             "num_moves": round(mixing * self.settings.num_moves),
         }
         outcome = dataclasses.replace(outcome, tuned=tuned)
-        return (
-            yield from with_drift(
-                self.target, outcome, position, tuned["num_live"], nested_run.REMEDY
-            )
-        )
+        outcome = yield from with_drift(self.target, outcome, position, nested_run.REMEDY)
+        return (yield from self.modes.completed(outcome, position, self.is_ample))

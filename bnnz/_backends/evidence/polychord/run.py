@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -20,16 +21,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._backends.base import Backend, Outcome, Round, Rounds, Sampler, Traits, given
+from bnnz._backends import requirements
+from bnnz._backends.base import (
+    Backend,
+    Outcome,
+    Round,
+    Rounds,
+    Sampler,
+    Traits,
+    given,
+    make_sampler,
+)
 from bnnz._backends.evidence import nested_run
 from bnnz._backends.evidence.drift import with_drift
+from bnnz._backends.evidence.modes.estimation import ModeStage
 from bnnz._backends.evidence.polychord import child, resume
+from bnnz._backends.evidence.smc.settings import SMC
 from bnnz._compile.options import PLAIN_OPTIONS
 from bnnz._core.child import child_environment
 from bnnz._core.errors import SamplingError, needing_extra, require_count, require_flag
 from bnnz._core.records import stored_as
 from bnnz._diagnostics import evidence
 from bnnz._diagnostics.contours import Contours
+from bnnz._diagnostics.report import Check
 from bnnz._kernels import population
 from bnnz._target.target import Target, Values, map_points, positions_of
 
@@ -37,6 +51,9 @@ _NUM_LIVE = 1000
 _RESUME = "run.resume"
 _PATIENCE = 30  # times what it took to copy that file, before the next copy
 _REMEDY = "Raise num_repeats, and compare with backend='nested'."
+# PolyChord's slice moves can leave log Z several nats high, with no sign of it in the run itself.
+_CROSS_CHECK = SMC()
+_ERRORS, _ROUNDING = 2.5, 0.02  # by which the two may differ, and nats on top of that
 _INSTALL = (
     "It is not on PyPI, and its licence is non-commercial: see "
     "https://github.com/PolyChord/PolyChordLite. backend='nested' needs no installation."
@@ -154,8 +171,12 @@ class _PolyChordSampler(Sampler, Round[_Run]):
             (state,) = yield self
         outcome = self._outcome(state)
         position = positions_of(self.target, outcome.points)
-        num_live = given(self.settings.num_live, 0)
-        return (yield from with_drift(self.target, outcome, position, num_live, _REMEDY))
+        outcome = yield from with_drift(self.target, outcome, position, _REMEDY)
+        outcome = yield from ModeStage(self.target).completed(outcome, position, is_ample=False)
+        if not requirements.is_differentiable(self.target):
+            return outcome
+        annealed = yield from make_sampler(_CROSS_CHECK, self.target).rounds()
+        return outcome.adding([_check_against(outcome, annealed)])
 
     def start(self, replicate: int, key: jax.Array) -> _Run:
         seed = int(jax.random.randint(key, (), 1, 2**30))
@@ -243,6 +264,17 @@ class _PolyChordSampler(Sampler, Round[_Run]):
             f"PolyChord stopped early, with exit status {self.child.returncode}. Try "
             "backend='nested'. Its last output was:\n" + "\n".join(lines[-12:])
         )
+
+
+def _check_against(own: Outcome, annealed: Outcome) -> Check:
+    assert own.log_evidence is not None and annealed.log_evidence is not None
+    gap = own.log_evidence - annealed.log_evidence
+    error = math.hypot(own.log_evidence_error or 0, annealed.log_evidence_error or 0)
+    finding = f"PolyChord's log Z differs from that of an SMC run by {gap:+.2f} ± {error:.2f}."
+    if not all(check.ok for check in annealed.checks):
+        finding += " That run failed a check, so it may be the one that is wrong."
+    remedy = "Use backend='smc' or 'nested', or raise num_repeats and num_live."
+    return Check("annealing", abs(gap) <= _ERRORS * error + _ROUNDING, gap, finding, remedy)
 
 
 def _values(target: Target, scores: jax.Array) -> Values:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bnnz._backends.evidence.plan import SPREAD, Knot, division, ess_for
 from bnnz._compile.options import on_accelerator
-from bnnz._kernels import population
+from bnnz._kernels.population import Draw
 from bnnz._target.target import Target
 
 FEWEST_PARTICLES, MOST_PARTICLES = 8, 128  # in one replicate: fewer would not vectorise
@@ -31,7 +31,7 @@ class Budget(NamedTuple):
     target_ess: float
 
 
-def budget(target: Target, knots: tuple[Knot, ...]) -> Budget:
+def budget(target: Target, draw: Draw, knots: tuple[Knot, ...]) -> Budget:
     """It rests on counts and never on the clock, so that the seed fixes the result."""
     variance, usual = SPREAD * len(knots), division(USUAL_ESS)
     num_gradients = sum(knot.tuning.num_steps for knot in knots)
@@ -42,14 +42,14 @@ def budget(target: Target, knots: tuple[Knot, ...]) -> Budget:
     time = float(np.quantile([knot.autocorrelation_time for knot in knots], 0.8))
     count = _power_of_two(effort / usual / max(1.0, time / _QUICK) ** 2)
     fewest = FEWEST_PARTICLES * knots[0].tuning.whitener.ndim  # a matrix product needs more
-    count = max(count, _enough_to_start(target, fewest))
+    count = max(count, _enough_to_start(draw, fewest))
     ess = 1 - float(f"{1 - ess_for(effort / count):.2g}")
     return Budget(count * (_ACCELERATOR_FACTOR if on_accelerator() else 1), max(USUAL_ESS, ess))
 
 
-def _enough_to_start(target: Target, wanted: int) -> int:
+def _enough_to_start(draw: Draw, wanted: int) -> int:
     """The draws from the prior among which about so many have any likelihood."""
-    points, _ = population.draw_prior(target, np.random.default_rng(0), MOST_PARTICLES)
+    points, _ = draw(np.random.default_rng(0), MOST_PARTICLES)
     found = max(int(np.isfinite(points.log_likelihood).sum()), wanted)
     return _power_of_two(wanted * MOST_PARTICLES / found)
 

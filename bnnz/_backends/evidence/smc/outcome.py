@@ -15,6 +15,8 @@ from bnnz._diagnostics.directions import Estimate
 from bnnz._target.target import Target, map_points
 
 MIXING_CHECKS = ("replicates", "directions", "weights", "drift", "frozen")
+# In so few, particles reach every mode before the modes part, so they may well stay in them.
+_FEW_DIMENSIONS = 30
 _REMEDY = "Raise target_ess toward 1, raise num_particles, or set a target_error."
 _SLOWER = (
     "Read it as a lower bound, or divide 1 - target_ess by ten, which takes three times as long."
@@ -54,7 +56,7 @@ def smc_outcome(
     traces = np.concatenate([s.settling for s in alive], axis=1)
     drift = mixing.measure_drift(traces, by_particle)
     frozen = []
-    if target.dimension > mixing.MOST_SEARCHED_DIMENSIONS:
+    if target.dimension > _FEW_DIMENSIONS:
         evenly = np.concatenate([s.weights for s in alive]) / len(alive)
         frozen.append(mixing.check_frozen(mixing.frozen_share(traces, evenly), _SLOWER))
     return Outcome(

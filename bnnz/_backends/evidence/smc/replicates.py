@@ -1,6 +1,6 @@
 """The replicates of tempered sequential Monte Carlo, which follow a pilot's plan both ways."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -9,15 +9,13 @@ from scipy.special import softmax
 from bnnz._backends.evidence.annealing import Annealing, Replicate
 from bnnz._backends.evidence.plan import Plan
 from bnnz._compile.blocks import join, take
-from bnnz._kernels.population import Points
+from bnnz._kernels.population import Draw, Points
 from bnnz._target.target import Target
 
 # At the posterior the particles move on, for a share of the number of stages. Those of the last few
 # moves are kept, or with few particles those of more.
 _SETTLING, KEPT_STAGES, _KEPT_PER_REPLICATE = 0.05, 8, 256
 _SPAN = 0.7  # of the progress bar's remainder, since a run may yet be repeated
-
-Draw = Callable[[Target, np.random.Generator, int], tuple[Points, int]]
 
 
 def forward_replicates(
@@ -30,7 +28,7 @@ def forward_replicates(
     path += [path[-1]] * (num_settling - num_kept) + [path[-1]._replace(is_kept=True)] * num_kept
 
     def start(count: int, rng: np.random.Generator) -> tuple[Points, int]:
-        return draw(target, rng, count)
+        return draw(rng, count)
 
     starts = [partial(start, count) for count in counts]
     return Annealing(path, starts, span=_SPAN, group_size=group_size)

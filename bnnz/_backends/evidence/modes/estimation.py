@@ -1,0 +1,159 @@
+"""The last stage of an evidence backend, which adds the modes that its run lacks."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from bnnz._backends import requirements
+from bnnz._backends.base import Outcome, Rounds
+from bnnz._backends.evidence.effort import Aim
+from bnnz._backends.evidence.modes.bridge import ModeSampler
+from bnnz._backends.evidence.modes.survey import LEAST_SHARE, MOST_ERROR, Survey, explored
+from bnnz._compile.blocks import join
+from bnnz._core.errors import SamplingError
+from bnnz._diagnostics import evidence, mixing
+from bnnz._diagnostics.report import Check
+from bnnz._target.target import Target
+
+_AIM = Aim(error=0.15, most_effort=4)  # for each mode's share of the error
+_ROUGH = 0.5  # an error of the run that the modes' own estimates may improve on
+_MINOR = 0.1  # a share of the evidence whose estimate need not pass its checks
+_MOST_EXCESS = 3.0  # nats: an unbiased estimate is so much too high in under 5% of runs
+_ERRORS = 2  # between the estimate and each of its bounds
+_FEWEST_CLIMBERS = 8  # where mass lies in modes that fewer reached, others were reached by none
+_LOWER_BOUND = "Read log Z as a lower bound. A network with wider layers has fewer separate modes."
+
+
+class ModeStage:
+    """It explores once. A run that is repeated with more effort keeps the modes that were found."""
+
+    def __init__(self, target: Target, target_error: float | None = None) -> None:
+        self.target = target
+        self.aim = _AIM if target_error is None else Aim(min(target_error, _AIM.error), 64)
+        self.survey: Survey | None = None
+        self.parts: dict[int, Outcome] = {}
+        self.is_done = False
+
+    def completed(self, run: Outcome, position: np.ndarray, is_ample: bool) -> Rounds[Outcome]:
+        """The run's outcome, with the modes that it lacks and the check `modes`.
+
+        Args:
+            position: That of each of the run's points.
+            is_ample: Whether a failed check is the posterior's doing. If the user has asked for
+                little effort, it is more likely theirs, and the run is left as it is.
+        """
+        is_sound = all(check.ok for check in run.checks)
+        if not ((is_sound or is_ample) and requirements.is_differentiable(self.target)):
+            return run
+        survey = self.survey = self.survey or (yield from explored(self.target, run, position))
+        is_rough = is_ample and (_fails_to_mix(run) or (run.log_evidence_error or 0) > _ROUGH)
+        is_due = is_rough or _worth_estimating(survey, run, position, is_rough)
+        if is_due and not self.is_done:
+            self.is_done = True
+            yield from survey.complete(run)
+            chosen = _worth_estimating(survey, run, position, is_rough)
+            for number in chosen:
+                yield from survey.refine(number)
+            for number, share in chosen.items():
+                aim = self.aim._replace(error=self.aim.error / share**0.5)
+                with contextlib.suppress(SamplingError):  # its region then keeps the run's mass
+                    self.parts[number] = yield from ModeSampler(survey, number, aim).rounds()
+        if not self.parts:
+            finding = f"A search found no mode that the run lacks, among {len(survey.modes)}."
+            return run.adding([Check("modes", True, 0.0, finding, "")])
+        return self._combined(survey, run, position)
+
+    def _combined(self, survey: Survey, run: Outcome, position: np.ndarray) -> Outcome:
+        """The modes' own estimates in their regions, and the run's everywhere else."""
+        assert run.weights is not None and run.log_evidence is not None
+        rest = run.weights.copy()
+        matters = rest > rest.max() * np.finfo(np.float32).eps
+        rest[matters] *= ~np.isin(survey.regions(position[matters])[0], list(self.parts))
+        rest[~matters] = 0
+        outcomes = [run, *self.parts.values()]
+        with np.errstate(divide="ignore"):
+            logs = np.array([o.log_evidence for o in outcomes]) + np.log(
+                [rest.sum(), *[1] * len(self.parts)]
+            )
+        value, shares = float(logsumexp(logs)), softmax(logs)
+        error = float(np.linalg.norm(shares * [o.log_evidence_error for o in outcomes]))
+        error = math.hypot(error, min(LEAST_SHARE, self.aim.error / 2))  # for the modes left out
+        parts = [rest / (rest.sum() or 1), *(part.weights for part in self.parts.values())]
+        weights = np.concatenate([share * part for share, part in zip(shares, parts, strict=True)])
+        log_likelihood = np.concatenate([o.log_likelihood for o in outcomes])
+        sizes = [o.diagnostics["effective_sample_size"] for o in outcomes]
+        figures = {
+            "annealed_log_evidence": run.log_evidence,
+            "kl_divergence": evidence.kl_divergence(log_likelihood, weights, value),
+            "effective_sample_size": float(1 / np.sum(shares**2 / sizes)),
+        }
+        if "upper_log_evidence" in run.diagnostics:
+            leads = [o.diagnostics["upper_log_evidence"] - o.log_evidence for o in outcomes]
+            lead = float(logsumexp(np.minimum(leads, _MOST_EXCESS), b=shares))
+            figures["lower_log_evidence"] = value - _ERRORS * error
+            figures["upper_log_evidence"] = value + max(_ERRORS * error, lead)
+        return dataclasses.replace(
+            run,
+            points=join([o.points for o in outcomes]),
+            log_likelihood=log_likelihood,
+            weights=weights,
+            log_evidence=value,
+            log_evidence_error=error,
+            checks=_checks(outcomes, shares),
+        ).adding([self._check(survey, run, position, value, shares[1:])], **figures)
+
+    def _check(
+        self, survey: Survey, run: Outcome, position: np.ndarray, value: float, shares: np.ndarray
+    ) -> Check:
+        assert run.log_evidence is not None
+        is_rare = survey.counts(survey.climbers) < _FEWEST_CLIMBERS
+        if all(check.ok for check in run.checks if check.name == "replicates"):
+            is_rare &= survey.shares_of(run, position) < 1 - _MINOR  # or every replicate found it
+        is_complete = survey.is_exhausted and shares @ is_rare[list(self.parts)] < _MINOR
+        finding = (
+            f"{len(shares)} of the posterior's modes, with {shares.sum():.0%} of its mass, were "
+            f"estimated separately. That changed log Z by {value - run.log_evidence:+.2f}."
+        )
+        if not is_complete:
+            finding += " There are probably more such modes."
+        return Check("modes", bool(is_complete), float(shares.sum()), finding, _LOWER_BOUND)
+
+
+def _worth_estimating(
+    survey: Survey, run: Outcome, position: np.ndarray, is_rough: bool
+) -> dict[int, float]:
+    """The modes to estimate apart from the run, by number, and their rough shares of the mass.
+
+    If the run lacks one, or is rough, those are all that matter and that a Student-t can cover.
+    """
+    assert run.log_evidence is not None
+    given, masses, errors = survey.shares_of(run, position), survey.masses, survey.errors
+    is_lacking = survey.lacking(run, given, run.log_evidence)
+    if not (is_rough or is_lacking.any()):
+        return {}
+    # Where the pilot finds far less than the run did, a region holds more than one mode.
+    with np.errstate(divide="ignore"):
+        is_covered = masses > run.log_evidence + np.log(given) - _MOST_EXCESS
+    shares = np.exp(masses - logsumexp([*masses, run.log_evidence]))
+    is_chosen = is_lacking | (is_covered & (errors < MOST_ERROR))
+    return {n: shares[n] for n in np.flatnonzero(is_chosen & (shares > LEAST_SHARE)).tolist()}
+
+
+def _fails_to_mix(outcome: Outcome) -> bool:
+    return any(not check.ok and check.name in mixing.CHECKS for check in outcome.checks)
+
+
+def _checks(outcomes: Sequence[Outcome], shares: np.ndarray) -> tuple[Check, ...]:
+    """The run's checks. Those of its moves give way to the worst of the parts that matter."""
+    found = {check.name: check for check in outcomes[0].checks if check.name not in mixing.CHECKS}
+    for number in np.argsort(shares):
+        for check in outcomes[number].checks:
+            is_due = shares[number] >= min(_MINOR, shares.max()) and check.name in mixing.CHECKS
+            if is_due and (check.name not in found or found[check.name].ok):
+                remedy = _LOWER_BOUND if number else check.remedy
+                found[check.name] = dataclasses.replace(check, remedy=remedy)
+    return tuple(found.values())

@@ -1,0 +1,191 @@
+"""Climb from the prior to the posterior's peaks, and sample the modes around them.
+
+All the moves are the isokinetic ones that the run has compiled already. They adapt as they go,
+which does no harm: they only choose where to look, and how to anneal afterwards.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from bnnz._adaptation.metric import robust_widths
+from bnnz._adaptation.step_size import for_isokinetic
+from bnnz._backends.base import Round, host_seed
+from bnnz._backends.evidence.modes.student import Student
+from bnnz._backends.evidence.pilot import ALWAYS_DENSE
+from bnnz._compile.blocks import in_blocks, join, take
+from bnnz._kernels import isokinetic, population
+from bnnz._kernels.isokinetic import Moved, Tuning
+from bnnz._kernels.population import Points
+from bnnz._target.target import Target
+
+SIZE = 64  # of every population here, so that one compiled move serves
+# A population is chosen from as many draws of the prior as this much work allows. Early heights
+# say little in many dimensions, where the best modes are the slowest to climb.
+_WORK, _MOST_DRAWS = 2**22, 4096
+_HEAT_CLIMBS = 2  # after which three quarters drop out
+_MOST_STEPS = 40  # of a trajectory, which bounds the cost of a search that finds nothing
+_FIRST_STEP, _GROWTH, _RETREAT = 0.05, 1.3, 0.4  # in the prior's widths; after a gain; after a loss
+# Starts near the prior's centre find other modes than its draws do. They have this share of its
+# spread.
+_NEAR = 0.25
+_FULL_DIMENSION = 32  # below which chains need fewer moves
+_WHITENED_STEP = 0.2  # a step that a fitted metric nearly always allows
+_LONGEST, _JITTER = 10.0, 0.5  # a trajectory's whitened length, and the sd of its log step
+
+
+def evaluated(target: Target, position: np.ndarray) -> Points:
+    """The densities at any number of positions."""
+    whitener = _whitener(np.ones_like(position[0]))
+    return in_blocks(lambda rows: isokinetic.stand(target, rows, whitener)[0], position, SIZE)
+
+
+def long_steps(target: Target, step_size: float) -> int:
+    """The steps of a trajectory that can follow a ridge. In few dimensions, ridges are short."""
+    length = min(_LONGEST, 2 + target.dimension / 4)
+    return min(math.ceil(length / step_size), _MOST_STEPS)
+
+
+class Climbers(NamedTuple):
+    """Points, each one's step size, and the number of climbs that they have made as finalists."""
+
+    points: Points
+    step_sizes: np.ndarray
+    widths: np.ndarray
+    seed: int
+    num_climbs: int = 0
+
+
+class Climb(Round[Climbers]):
+    """Populations that start at the prior, and keep each trajectory that ends higher."""
+
+    span = 0.1
+
+    def __init__(self, target: Target, num_populations: int, num_climbs: int) -> None:
+        self.target, self.num_replicates, self.num_climbs = target, num_populations, num_climbs
+        affordable = _WORK / (len(target.x) * target.program.footprint * target.dimension)
+        self.num_draws = int(np.clip(affordable, SIZE, _MOST_DRAWS)) // SIZE * SIZE
+
+    def start(self, replicate: int, key: jax.Array) -> Climbers:
+        rng = np.random.default_rng(seed := host_seed(key))
+        points, _ = population.draw_prior(self.target, rng, self.num_draws)
+        position, widths = points.position.copy(), robust_widths(points.position)
+        centre = np.median(position, axis=0)
+        position[::4] = centre + _NEAR * (position[::4] - centre)
+        step_sizes = np.full((self.num_draws, 1), _FIRST_STEP, position.dtype)
+        return Climbers(evaluated(self.target, position), step_sizes, widths, seed)
+
+    def advance(self, state: Climbers) -> Climbers:
+        if len(state.step_sizes) == SIZE:
+            return self._climbed(state)._replace(num_climbs=state.num_climbs + 1)
+        for _ in range(_HEAT_CLIMBS):
+            state = self._climbed(state)
+        count = max(1, len(state.step_sizes) // 4 // SIZE) * SIZE
+        best = np.argsort(-state.points.log_likelihood)[:count]
+        return state._replace(points=take(state.points, best), step_sizes=state.step_sizes[best])
+
+    def progress(self, state: Climbers) -> float:
+        return state.num_climbs / self.num_climbs
+
+    def _climbed(self, state: Climbers) -> Climbers:
+        """A trajectory that starts at rest turns uphill, and gathers momentum as it goes."""
+        glide = partial(isokinetic.glide, self.target, _whitener(state.widths), _MOST_STEPS)
+        ends = in_blocks(lambda rows: glide(*rows), (state.points.position, state.step_sizes), SIZE)
+        is_higher = _heights(ends) > _heights(state.points)
+        factors = np.where(is_higher, _GROWTH, _RETREAT).astype(state.step_sizes.dtype)
+        return state._replace(
+            points=population.select(is_higher, ends, state.points),
+            step_sizes=state.step_sizes * factors[:, None],
+        )
+
+
+class Chains(NamedTuple):
+    """A population of chains, and their moves since the metric was last estimated."""
+
+    points: Points
+    whitener: np.ndarray
+    step_size: float
+    seed: int
+    moves: tuple[Moved, ...] = ()
+    num_moves: int = 0
+
+
+class Sample(Round[Chains]):
+    """Chains from each of the `starts`, under a metric that begins as `whitener`.
+
+    It is estimated again after each of the `windows` of moves. Chains that start at one point share
+    a mode, and so its metric. Those that `are_apart` share only the typical size of a gradient.
+    """
+
+    span = 0.1
+
+    def __init__(
+        self,
+        target: Target,
+        starts: list[Points],
+        whitener: np.ndarray,
+        windows: tuple[int, ...],
+        *,
+        are_apart: bool = False,
+    ) -> None:
+        self.target, self.starts, self.are_apart = target, starts, are_apart
+        self.whitener = whitener if whitener.ndim == 2 else _whitener(whitener)
+        self.widths = np.diag(whitener) if whitener.ndim == 2 else whitener
+        self.num_replicates = len(starts)
+        share = np.clip(target.dimension / _FULL_DIMENSION, 0.5, 1)
+        self.ends = np.cumsum(np.ceil(share * np.array(windows)))
+
+    def start(self, replicate: int, key: jax.Array) -> Chains:
+        return Chains(self.starts[replicate], self.whitener, _FIRST_STEP, host_seed(key))
+
+    def advance(self, state: Chains) -> Chains:
+        rng = np.random.default_rng([state.seed, state.num_moves])
+        if state.num_moves in self.ends:
+            state = self._with_new_metric(state)
+        num_steps = long_steps(self.target, state.step_size)
+        tuning = Tuning(state.whitener, state.step_size, num_steps, _JITTER)
+        moved = isokinetic.move(self.target, rng, state.points, 1.0, tuning)
+        return state._replace(
+            points=moved.points,
+            step_size=for_isokinetic(tuning, moved.accepted),
+            moves=(*state.moves, moved),
+            num_moves=state.num_moves + 1,
+        )
+
+    def progress(self, state: Chains) -> float:
+        return float(state.num_moves / self.ends[-1])
+
+    def _with_new_metric(self, state: Chains) -> Chains:
+        if self.are_apart:
+            slopes = np.median(np.abs(join(state.moves).gradient), axis=0)
+            with np.errstate(divide="ignore"):
+                whitener = _whitener(np.fmin(self.widths, 1 / slopes))
+        elif student := fitted_to(state.moves):
+            whitener = student.root if student.root.ndim == 2 else _whitener(student.root)
+        else:
+            return state._replace(moves=())
+        step_size = max(state.step_size, _WHITENED_STEP)
+        return state._replace(whitener=whitener, step_size=step_size, moves=())
+
+
+def fitted_to(moves: tuple[Moved, ...]) -> Student | None:
+    """The Student-t of the points that these moves reached, or None if too few were accepted."""
+    every: Moved = join(moves)
+    is_usable = every.accepted & np.isfinite(every.gradient).all(axis=1)
+    if is_usable.sum() < SIZE // 4:
+        return None
+    return Student.fitted(every.points.position[is_usable], every.gradient[is_usable])
+
+
+def _whitener(widths: np.ndarray) -> np.ndarray:
+    """A diagonal metric, in the shape for which a pilot has compiled its moves."""
+    return np.diag(widths) if len(widths) <= ALWAYS_DENSE else widths
+
+
+def _heights(points: Points) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        heights = points.log_prior + points.log_likelihood
+    return np.where(np.isfinite(heights), heights, -math.inf)

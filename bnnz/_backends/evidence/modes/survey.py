@@ -1,0 +1,227 @@
+"""A list of the posterior's modes, the region of each, and pilot estimates of their masses."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from bnnz._backends.base import Outcome, Rounds
+from bnnz._backends.evidence.modes.exploration import (
+    SIZE,
+    Chains,
+    Climb,
+    Sample,
+    evaluated,
+    fitted_to,
+)
+from bnnz._backends.evidence.modes.student import Student
+from bnnz._compile.blocks import join, take
+from bnnz._diagnostics import work
+from bnnz._diagnostics.directions import Estimate
+from bnnz._kernels.population import Points
+from bnnz._target import units
+from bnnz._target.target import Target
+
+LEAST_SHARE = 0.02  # of the posterior: a smaller mode changes no answer by much
+# A region ends at this many times the upper quartile of the squared distances of its mode's draws,
+# and this much more for the sake of few dimensions.
+_REACH, _LEAST_REACH = 8.0, 16.0
+_NUM_DRAWS, _NUM_OWN = 1024, 16  # for any share or pilot estimate; and the run's, as candidates
+_FIRST_SEARCH, _FULL_SEARCH = (4, 20), (12, 50)  # populations of climbers, and the climbs of each
+# Windows of moves: for climbers to leave their peaks, for a new mode, and for one that matters.
+_SETTLING, _SAMPLING, _REFINING = (4, 6, 6), (4, 6, 10, 12, 24), (24, 48, 96)
+_BATCH, _MOST_BATCHES = 4, 6  # of candidates
+_SDS = 2  # of the run's log-likelihood, by which a candidate may fall short of its mean
+_PILOT_ERRORS, _RUN_ERRORS = 2, 3  # by which a mode's mass must exceed what the run gave it
+_RATIO_MARGIN = 1.0  # nats
+MOST_ERROR = 1.0  # nats, at which a pilot estimate is a guess. A huge error must not hide a mode
+
+
+class Mode(NamedTuple):
+    """One mode, in one of its symmetric copies.
+
+    Attributes:
+        reach: The squared distance from the Student-t's centre at which its region ends.
+        draws: Posterior draws in it, which the Student-t was not fitted to.
+        proposals: Draws of the Student-t.
+    """
+
+    student: Student
+    reach: float
+    draws: Points
+    proposals: Points
+
+
+def explored(target: Target, run: Outcome, position: np.ndarray) -> Rounds["Survey"]:
+    """A first survey: of the run's own mode, and of the most promising others."""
+    rows = run.some_rows(_NUM_OWN, np.random.default_rng(0))
+    survey = Survey(target, evaluated(target, position[rows]))
+    yield from survey.climb(*_FIRST_SEARCH)
+    yield from survey.add_modes(run)
+    return survey
+
+
+class Survey:
+    """The modes found so far, and the points from which more may be found.
+
+    A position belongs to the mode whose Student-t gives it the highest density, if it is within
+    that mode's reach. All its symmetric copies belong there too, so no mass is counted twice.
+
+    Attributes:
+        masses, errors: Pilot estimates of the log mass of each region, with all its copies.
+        climbers: The positions at which the climbs from the prior ended.
+        candidates: Points that no mode accounts for.
+        is_exhausted: Whether `complete` went on until it found no more mass.
+    """
+
+    def __init__(self, target: Target, own: Points) -> None:
+        """`own` are draws of the run. The first one's mode is sampled first."""
+        self.target, self.layers = target, units.units_of(target)
+        self.log_copies = units.log_num_symmetries(self.layers)
+        self.modes: list[Mode] = []
+        self.masses = self.errors = np.zeros(0)
+        self.climbers, self.candidates, self.is_exhausted = own.position[:0], own, False
+
+    def climb(self, num_populations: int, num_climbs: int) -> Rounds[None]:
+        """Climb from the prior, and let the climbers settle into the modes near their peaks."""
+        climbed = yield Climb(self.target, num_populations, num_climbs)
+        starts, widths = [state.points for state in climbed], climbed[0].widths
+        settled = yield Sample(self.target, starts, widths, _SETTLING, are_apart=True)
+        ends, whitener = join([state.points for state in settled]), settled[0].whitener
+        ends = take(ends, np.isfinite(ends.log_likelihood))
+        self.widths = np.diag(whitener) if whitener.ndim == 2 else whitener
+        self.climbers = np.concatenate([self.climbers, ends.position])
+        self.candidates = join([self.candidates, take(ends, ~self._accounts_for(ends))])
+
+    def add_modes(self, run: Outcome) -> Rounds[None]:
+        """Sample the modes of the next few candidates, those of the highest likelihood first.
+
+        Annealing does not miss a mode that fits clearly worse than the run's draws.
+        """
+        levels = run.log_likelihood[run.some_rows(_NUM_DRAWS, np.random.default_rng(0))]
+        least = levels.mean() - _SDS * levels.std()
+        for _ in range(_BATCH):
+            if self.modes:
+                order = np.argsort(-self.candidates.log_likelihood, kind="stable")
+                is_good = self.candidates.log_likelihood[order] > least
+                self.candidates = take(self.candidates, order[is_good])
+            if not len(self.candidates.position):
+                return
+            start = evaluated(self.target, self.candidates.position[[0] * SIZE])
+            (chains,) = yield Sample(self.target, [start], self.widths, _SAMPLING)
+            self.candidates = take(self.candidates, slice(1, None))
+            mode = self._mode_of(chains)
+            # Its chains may have drifted into a mode that is known.
+            if mode and self._accounts_for(mode.draws).mean() < 0.5:
+                self._set_modes([*self.modes, mode])
+                self.candidates = take(self.candidates, ~self._accounts_for(self.candidates))
+
+    def complete(self, run: Outcome) -> Rounds[None]:
+        """Search harder, for as long as that finds more mass."""
+        yield from self.climb(*_FULL_SEARCH)
+        for _ in range(_MOST_BATCHES):
+            count = len(self.modes)
+            yield from self.add_modes(run)
+            masses = self.masses
+            least = max(logsumexp(masses), run.log_evidence or 0.0) + math.log(LEAST_SHARE)
+            self.is_exhausted = not len(self.candidates.position) or all(masses[count:] < least)
+            if self.is_exhausted:
+                return
+
+    def refine(self, number: int) -> Rounds[None]:
+        """Sample a mode for longer, since a network's can have long, curved ridges."""
+        mode = self.modes[number]
+        start = take(mode.draws, slice(-SIZE, None))
+        (chains,) = yield Sample(self.target, [start], mode.student.root, _REFINING)
+        refined = self._mode_of(chains) or mode
+        self._set_modes([*self.modes[:number], refined, *self.modes[number + 1 :]])
+
+    def regions(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each position's mode, or -1; and whether it is in that mode's own copy."""
+        if not self.modes:
+            return np.full(len(position), -1), np.zeros(len(position), bool)
+        densities, is_reached, is_own_copy = [], [], []
+        for mode in self.modes:
+            matched = units.aligned(self.layers, position, mode.student.centre)
+            distance = mode.student.squared_distance(matched)
+            densities.append(mode.student.log_density(distance))
+            is_reached.append(distance <= mode.reach)
+            is_own_copy.append((matched == position).all(axis=1))
+        best = np.argmax(densities, axis=0), np.arange(len(position))
+        return np.where(np.array(is_reached)[best], best[0], -1), np.array(is_own_copy)[best]
+
+    def holds(self, number: int, position: np.ndarray) -> np.ndarray:
+        """Which positions lie in this mode's region, and in its own copy of that."""
+        numbers, is_own_copy = self.regions(position)
+        return (numbers == number) & is_own_copy
+
+    def counts(self, position: np.ndarray) -> np.ndarray:
+        """How many of these positions lie in each mode's region."""
+        return np.bincount(self.regions(position)[0] + 1, minlength=len(self.modes) + 1)[1:]
+
+    def _set_modes(self, modes: list[Mode]) -> None:
+        """A new mode can take from the regions of the others."""
+        self.modes = modes
+        self.masses, self.errors = np.transpose([self._pilot(n) for n in range(len(modes))])
+
+    def _pilot(self, number: int) -> Estimate:
+        """By bridge sampling (Meng and Wong 1996)."""
+        mode = self.modes[number]
+
+        forward, reverse = (
+            np.where(self.holds(number, points.position), self._log_ratios(mode, points), -math.inf)
+            for points in (mode.proposals, mode.draws)
+        )
+        if not (np.isfinite(forward).any() and np.isfinite(reverse).any()):
+            return Estimate(-math.inf, MOST_ERROR)
+        value, error, _ = work.acceptance_ratio(forward, reverse[np.isfinite(reverse)])
+        return Estimate(value + self.log_copies, min(error, MOST_ERROR))
+
+    def shares_of(self, run: Outcome, position: np.ndarray) -> np.ndarray:
+        """The share of a run's posterior that lies in each region."""
+        rows = run.some_rows(_NUM_DRAWS, np.random.default_rng(0))
+        return self.counts(position[rows]) / _NUM_DRAWS
+
+    def lacking(self, run: Outcome, given: np.ndarray, log_total: float) -> np.ndarray:
+        """Which modes hold more mass than a run `given` these shares of its total can explain."""
+        least = np.exp(np.minimum(self.masses - _PILOT_ERRORS * self.errors - log_total, 50))
+        share = np.minimum(least, 1)
+        size = min(run.diagnostics.get("effective_sample_size", math.inf), _NUM_DRAWS)
+        error = np.hypot(
+            given * min(run.own_error, MOST_ERROR), np.sqrt(share * (1 - share) / size)
+        )
+        return least - given > np.maximum(_RUN_ERRORS * error, LEAST_SHARE)
+
+    def _log_ratios(self, mode: Mode, points: Points) -> np.ndarray:
+        """The log of the posterior's density, not normalised, over that of a mode's Student-t."""
+        matched = units.aligned(self.layers, points.position, mode.student.centre)
+        proposed = mode.student.log_density(mode.student.squared_distance(matched))
+        with np.errstate(invalid="ignore"):
+            ratios = points.log_prior + points.log_likelihood.astype(float) - proposed
+        return np.where(np.isfinite(ratios), ratios, -math.inf)
+
+    def _accounts_for(self, points: Points) -> np.ndarray:
+        """Which points could be draws of the mode in whose region they lie.
+
+        A point with a far higher ratio than those draws is on another peak within the region. A
+        mode that no Student-t covers, as that of a wide network, is known only by how well it fits.
+        """
+        numbers, found = self.regions(points.position)[0], np.zeros(len(points.position), bool)
+        for number, mode in enumerate(self.modes):
+            if self.errors[number] < MOST_ERROR:
+                own, ratios = (self._log_ratios(mode, part) for part in (mode.draws, points))
+                found |= (numbers == number) & (ratios <= own.max() + own.std() + _RATIO_MARGIN)
+            else:
+                found |= points.log_likelihood <= mode.draws.log_likelihood.max()
+        return found
+
+    def _mode_of(self, chains: Chains) -> Mode | None:
+        split = 2 * len(chains.moves) // 3
+        if (student := fitted_to(chains.moves[:split])) is None:
+            return None
+        draws = join([moved.points for moved in chains.moves[split:]])
+        reach = _REACH * float(np.quantile(student.squared_distance(draws.position), 0.75))
+        scores = student.draw_scores(np.random.default_rng(chains.seed), _NUM_DRAWS)
+        proposals = evaluated(self.target, student.placed(scores))
+        return Mode(student, reach + _LEAST_REACH, draws, proposals)
