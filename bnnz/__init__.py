@@ -30,6 +30,7 @@ from bnnz._studies.compare import compare
 from bnnz._studies.inferred import InferredTemperature
 from bnnz._studies.prior import prior_predictive
 from bnnz._studies.sweep import sweep
+from bnnz._studies.widths import compare_widths
 
 __version__ = "0.1.0"
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "bracket_evidence",
     "choose_temperature",
     "compare",
+    "compare_widths",
     "datasets",
     "extend",
     "fit",

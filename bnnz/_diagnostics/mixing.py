@@ -19,6 +19,7 @@ CHECKS = (
     "insertion",
     "travel",
     "acceptance",
+    "origin",
 )
 # On Boston housing, networks with a known evidence read up to 0.5, and one that is far too low 0.7.
 _MOST_FROZEN = 0.6

@@ -57,15 +57,15 @@ def seconds_spent(job: Job) -> float:
 
 
 class Checkpoint(Record):
-    """A record in the job's checkpoint file.
+    """A record in the job's checkpoint file. Any other `settings` that decide the run are kept too.
 
     Raises:
         ValueError: If the file is there, and is not this job's.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, **settings: Any) -> None:
         assert job.checkpoint is not None
-        self._path, self._key = job.checkpoint, describe(job) | environment()
+        self._path, self._key = job.checkpoint, describe(job) | settings | environment()
         self._packages = state_packages(job.backend)
         self._rounds: list[Packed] = []
         self._readings: list[float] = []

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from bnnz._core.errors import SamplingWarning, warn
 from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result
-from bnnz._running.directory import Directory
+from bnnz._running.directory import Directory, Receipt
 from bnnz._running.job import Job, make_job, sharing_inputs
 from bnnz._running.pool.scheduler import Ended, about_job, run_jobs
 
@@ -112,6 +112,17 @@ def run_many(
     folder = None if directory is None else Directory(directory)
     ends = {ended.name: ended for ended in run_jobs(jobs, folder, executor, title, progress)}
     return Results(jobs, ends, folder)
+
+
+def results_of(
+    jobs: Mapping[Any, Job], fits: Mapping[Any, Result], seconds: list[float]
+) -> Results:
+    """Those of jobs that were run some other way."""
+    ends = {
+        name: Ended(name, Receipt(time, fits[name].diagnose().failures), fits[name])
+        for name, time in zip(jobs, seconds, strict=True)
+    }
+    return Results(jobs, ends, None)
 
 
 def replacing(results: Results, fresh: Results, aliases: Mapping[Any, Any]) -> Results:

@@ -23,14 +23,14 @@ from bnnz._studies.held_out import require_test
 from bnnz._studies.refinement import refined
 
 _BRIEF = ("dimension", "log_evidence", "log_evidence_error", "weight", "weight_error")
-_BOUNDS = ["lower_bound", "upper_bound"]
+BOUNDS = ["lower_bound", "upper_bound"]
 
 
 class Comparison:
-    """Models in the order of their evidence. Made by `compare`.
+    """Models in the order of their evidence. Made by `compare` or `compare_widths`.
 
     Attributes:
-        table: One row for each model, the best first, indexed by name.
+        table: One row for each model, the best first, indexed by name or by width.
         results: Each model's result by name, as from `fit_many`.
     """
 
@@ -60,7 +60,7 @@ class Comparison:
         return without_math(self._brief().to_html() + "".join(lines))
 
     def _brief(self) -> pd.DataFrame:
-        extra = self.table.columns.intersection([*_BOUNDS, "effort", "mse", "cross_entropy"])
+        extra = self.table.columns.intersection([*BOUNDS, "effort", "mse", "cross_entropy"])
         columns = [*_BRIEF, *extra, "ok"]
         return self.table[columns].round(3).rename_axis(None)
 
@@ -160,9 +160,9 @@ def compare(
     if not results:
         name, error = next(iter(results.failures.items()))
         raise SamplingError(f"No model gave a result. In {name!r}: {error}") from error
-    table = _tabulate(jobs, results, efforts, test)
+    table = tabulate(jobs, results, efforts, test)
     finished = table.iloc[: len(results)]
-    bounds = finished.reindex(columns=_BOUNDS).to_numpy().T
+    bounds = finished.reindex(columns=BOUNDS).to_numpy().T
     noise = ranking.REPEATED_NOISE if max(efforts.values(), default=1) > 1 else ranking.NOISE
     values, errors = _evidences(table)
     checks = (ranking.check_ranking(list(finished.index), values, errors, bounds, noise),)
@@ -172,9 +172,10 @@ def compare(
     return comparison
 
 
-def _tabulate(
+def tabulate(
     jobs: dict[Any, Job], results: Results, efforts: dict[Any, int], test: tuple[Any, Any] | None
 ) -> pd.DataFrame:
+    """The table of a `Comparison`."""
     rows = []
     for name, job in jobs.items():
         row: dict[str, Any] = {"dimension": job.target.dimension}
@@ -184,7 +185,7 @@ def _tabulate(
             seed = result.seed
             row["log_evidence"] = result.log_evidence
             row["log_evidence_error"] = result.log_evidence_error
-            row |= dict(zip(_BOUNDS, result.log_evidence_bounds or (), strict=False))
+            row |= dict(zip(BOUNDS, result.log_evidence_bounds or (), strict=False))
             row |= {"effort": efforts[name]} if efforts else {}
             row |= {} if test is None else result.score(*test)
         warning = warning_of(results, name)

@@ -169,6 +169,23 @@ class Target:
         """As `densities`, but of the sites' values, and so without the coordinates' Jacobian."""
         return self._terms(position)[:2]
 
+    def coordinate_log_priors(self, position: jax.Array) -> jax.Array:
+        """Each coordinate's log density given its parents, if every site is a batch of scalars."""
+        pieces, terms = self.split(position), {}
+
+        def choose(prior: Prior) -> jax.Array:
+            free = pieces[prior.name]
+            value, slope = jax.jvp(
+                lambda free: coordinates.constrain(prior, free, self.power)[0],
+                (free,),
+                (jnp.ones_like(free),),
+            )
+            terms[prior.name] = prior.base.log_prob(value) + jnp.log(jnp.abs(slope))
+            return value
+
+        self._execute(choose)
+        return self.join(terms)
+
     def sites(self, position: Position) -> Sites:
         """The model's sites at a position."""
         return self._visit(position)[0]

@@ -1,6 +1,6 @@
 """Plots. Each draws on the axes given, or on new ones, and returns them."""
 
-from bnnz.plot._comparison import dimension, evidence
+from bnnz.plot._comparison import dimension, evidence, widths
 from bnnz.plot._nested import progress
 from bnnz.plot._posterior import corner, relevance
 from bnnz.plot._predictions import bands, calibration, prior_predictive
@@ -17,4 +17,5 @@ __all__ = [
     "relevance",
     "sweep",
     "thermometers",
+    "widths",
 ]

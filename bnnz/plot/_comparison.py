@@ -63,6 +63,34 @@ def dimension(
     return ax
 
 
+def widths(
+    table: pd.DataFrame | Comparison, *, score: str = "log_evidence", ax: Axes | None = None
+) -> Axes:
+    """Draw the log evidence, or a score such as "mse", against the width.
+
+    The band reaches two errors to either side. A hollow marker is a width that failed a check.
+
+    Args:
+        table: What `bnnz.compare_widths` returned, or its table.
+        score: The column for the vertical axis.
+    """
+    table = _as_table(table, "log_evidence")
+    if table.index.name != "width":
+        raise TypeError("Pass what bnnz.compare_widths returned, or a table indexed by width.")
+    table, score, ax = table.sort_index(), choose_score(table, score), given_or_new(ax)
+    (line,) = ax.plot(table.index, table[score], "o-", markersize=4)
+    failed, colour = table[~table["ok"]], line.get_color()
+    if len(failed):
+        ax.plot(failed.index, failed[score], "o", color=colour, mfc="white", label="failed a check")
+        add_legend(ax)
+    if (errors := table.get(f"{score}_error")) is not None:
+        band = table[score] - 2 * errors, table[score] + 2 * errors
+        ax.fill_between(table.index, *band, color=colour, alpha=0.2, linewidth=0)
+    ax.locator_params("x", integer=True)
+    label_axes(ax, "Hidden units", label_of(score))
+    return ax
+
+
 def _as_table(table: Any, column: str) -> pd.DataFrame:
     table = table.table if isinstance(table, Comparison) else table
     if not isinstance(table, pd.DataFrame) or column not in table:

@@ -33,6 +33,8 @@ class Stage(NamedTuple):
         tuning: That of the move which follows the reweighting, or None for no move.
         autocorrelation_time: The moves that it takes here to make an independent weight.
         is_kept: Whether the moved particles are among the run's draws.
+        enter: For a stage on another space, or with moves of its own, what takes the last stage's
+            points to this one. It also gives the log of each one's importance weight.
     """
 
     target: Target
@@ -40,6 +42,7 @@ class Stage(NamedTuple):
     tuning: Tuning | None = None
     autocorrelation_time: float = 1.0
     is_kept: bool = False
+    enter: Callable[[Points, np.random.Generator], tuple[Points, np.ndarray]] | None = None
 
 
 class Replicate(NamedTuple):
@@ -129,7 +132,11 @@ class Annealing(GroupedRound[Replicate]):
     def _arrived(self, state: Replicate, rng: np.random.Generator) -> Replicate:
         """Reweighted for the next stage, and resampled if the weights have grown too uneven."""
         stage = self.path[state.stage + 1]
-        points, log_ratios = _crossed(state.points, self.path[state.stage], stage)
+        if stage.enter is None:
+            points, log_ratios = _crossed(state.points, self.path[state.stage], stage)
+        else:
+            points, log_ratios = stage.enter(state.points, rng)
+        log_ratios = np.where(np.isfinite(log_ratios), log_ratios, -np.inf)
         log_weights, gain = reweighted(state.log_weights, log_ratios)
         change = np.sum((np.exp(log_weights) - state.weights) ** 2)
         state = state._replace(
@@ -191,7 +198,7 @@ def _crossed(points: Points, old: Stage, new: Stage) -> tuple[Points, np.ndarray
             points, _ = isokinetic.stand(new.target, points.position, whitener)
             log_ratios += points.log_prior - log_prior
             log_ratios += new.beta * (points.log_likelihood - log_likelihood)
-    return points, np.where(np.isfinite(log_ratios), log_ratios, -np.inf)
+    return points, log_ratios
 
 
 def _after_move(state: Replicate, stage: Stage, moved: Moved) -> Replicate:

@@ -13,7 +13,7 @@ from bnnz._backends.base import Outcome, Rounds
 from bnnz._backends.evidence.annealing import Replicate
 from bnnz._backends.evidence.effort import Aim
 from bnnz._backends.evidence.modes.exploration import evaluated, long_steps
-from bnnz._backends.evidence.modes.student import Student, log_spherical
+from bnnz._backends.evidence.modes.student import log_spherical
 from bnnz._backends.evidence.modes.survey import Survey
 from bnnz._backends.evidence.plan import Knot
 from bnnz._backends.evidence.smc.replicates import pooled
@@ -52,12 +52,12 @@ class ModeSampler(Tempering):
 
     def __init__(self, survey: Survey, number: int, aim: Aim) -> None:
         self.survey, self.number, self.student = survey, number, survey.modes[number].student
-        own = self.student, np.asarray(self.student.log_volume, self.student.root.dtype)
-        inherited = (getattr(survey.target, field.name) for field in dataclasses.fields(Target))
-        super().__init__(_EFFORT, _Bridge(*inherited, *jax.device_put(own)), aim)
+        student, log_volume = jax.device_put((self.student, self.student.log_volume))
+        bridge = _Bridge(**vars(survey.target), student=student, log_volume=log_volume)
+        super().__init__(_EFFORT, bridge, aim)
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[Points, int]:
-        return evaluated(self.target, Student.draw_scores(self.student, rng, count)), 0
+        return evaluated(self.target, self.student.draw_scores(rng, count)), 0
 
     def plan(self) -> Rounds[tuple[Knot, ...]]:
         knots = yield from super().plan()

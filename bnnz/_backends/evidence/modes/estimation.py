@@ -31,9 +31,15 @@ _LOWER_BOUND = "Read log Z as a lower bound. A network with wider layers has few
 class ModeStage:
     """It explores once. A run that is repeated with more effort keeps the modes that were found."""
 
-    def __init__(self, target: Target, target_error: float | None = None) -> None:
+    def __init__(
+        self, target: Target, target_error: float | None = None, time_limit: float | None = None
+    ) -> None:
         self.target = target
-        self.aim = _AIM if target_error is None else Aim(min(target_error, _AIM.error), 64)
+        is_unlimited = target_error is not None and time_limit is None
+        self.aim = Aim(
+            min(target_error or math.inf, _AIM.error),
+            _AIM.most_effort ** (3 if is_unlimited else 1),
+        )
         self.survey: Survey | None = None
         self.parts: dict[int, Outcome] = {}
         self.is_done = False

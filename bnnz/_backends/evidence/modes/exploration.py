@@ -25,7 +25,7 @@ from bnnz._target.target import Target
 SIZE = 64  # of every population here, so that one compiled move serves
 # A population is chosen from as many draws of the prior as this much work allows. Early heights
 # say little in many dimensions, where the best modes are the slowest to climb.
-_WORK, _MOST_DRAWS = 2**22, 4096
+_WORK, _MOST_DRAWS = 2**24, 8192
 _HEAT_CLIMBS = 2  # after which three quarters drop out
 _MOST_STEPS = 40  # of a trajectory, which bounds the cost of a search that finds nothing
 _FIRST_STEP, _GROWTH, _RETREAT = 0.05, 1.3, 0.4  # in the prior's widths; after a gain; after a loss
@@ -80,9 +80,9 @@ class Climb(Round[Climbers]):
 
     def advance(self, state: Climbers) -> Climbers:
         if len(state.step_sizes) == SIZE:
-            return self._climbed(state)._replace(num_climbs=state.num_climbs + 1)
+            return self._climbed(state, _MOST_STEPS)._replace(num_climbs=state.num_climbs + 1)
         for _ in range(_HEAT_CLIMBS):
-            state = self._climbed(state)
+            state = self._climbed(state, min(4 + self.target.dimension, _MOST_STEPS))
         count = max(1, len(state.step_sizes) // 4 // SIZE) * SIZE
         best = np.argsort(-state.points.log_likelihood)[:count]
         return state._replace(points=take(state.points, best), step_sizes=state.step_sizes[best])
@@ -90,9 +90,9 @@ class Climb(Round[Climbers]):
     def progress(self, state: Climbers) -> float:
         return state.num_climbs / self.num_climbs
 
-    def _climbed(self, state: Climbers) -> Climbers:
+    def _climbed(self, state: Climbers, num_steps: int) -> Climbers:
         """A trajectory that starts at rest turns uphill, and gathers momentum as it goes."""
-        glide = partial(isokinetic.glide, self.target, _whitener(state.widths), _MOST_STEPS)
+        glide = partial(isokinetic.glide, self.target, _whitener(state.widths), num_steps)
         ends = in_blocks(lambda rows: glide(*rows), (state.points.position, state.step_sizes), SIZE)
         is_higher = _heights(ends) > _heights(state.points)
         factors = np.where(is_higher, _GROWTH, _RETREAT).astype(state.step_sizes.dtype)

@@ -157,7 +157,10 @@ class _NestedSampler(Replicated):
         self, settings: Nested, target: Target, names: tuple[str, ...], aim: Aim, is_ample: bool
     ) -> None:
         self.settings, self.target, self.names, self.aim = settings, target, names, aim
-        self.modes, self.is_ample = ModeStage(target, settings.target_error), is_ample
+        self.modes, self.is_ample = (
+            ModeStage(target, settings.target_error, settings.time_limit),
+            is_ample,
+        )
 
     def needs_mixing(self, outcome: Outcome) -> bool:
         """More replicates narrow their scatter, but not the merger's shortfall."""

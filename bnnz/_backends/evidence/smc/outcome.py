@@ -29,7 +29,10 @@ def smc_outcome(
     """The answer is that of the forward replicates. The reverse ones bound it, and check it."""
     alive = [state for state in forward if state.kept]
     num_nans = sum(state.num_nans for state in (*forward, *reverse))
-    variance, replicates = _variance(alive), np.array([state.log_evidence for state in forward])
+    variance, replicates = (
+        replicate_variance(alive),
+        np.array([state.log_evidence for state in forward]),
+    )
     share_variance = float(np.mean([state.share_variance for state in alive]))
     ideal_error = math.sqrt((variance + share_variance) / len(forward))
     there = Estimate(
@@ -38,7 +41,10 @@ def smc_outcome(
 
     first = np.array([state.first_log_evidence for state in forward])
     first_error = max(evidence.scatter(first), math.sqrt(share_variance / len(forward)))
-    undone, back_variance = -np.array([state.log_evidence for state in reverse]), _variance(reverse)
+    undone, back_variance = (
+        -np.array([state.log_evidence for state in reverse]),
+        replicate_variance(reverse),
+    )
     returned = directions.log_mean(first) + undone
     rest_error = max(evidence.scatter(returned), math.sqrt(back_variance / len(reverse)))
     back = Estimate(-directions.log_mean(-returned), math.hypot(first_error, rest_error))
@@ -96,7 +102,7 @@ def smc_outcome(
     )
 
 
-def _variance(states: Sequence[Replicate]) -> float:
+def replicate_variance(states: Sequence[Replicate]) -> float:
     """That of one replicate's log Z: as the pilot foresaw it, or as the weights showed it."""
     both = [(s.variance, s.seen_variance + unevenness(s.weights)) for s in states]
     return float(np.mean(both, axis=0).max())

@@ -100,7 +100,7 @@ class SMC(Backend):
 class _SMCSampler(Tempering):
     def __init__(self, settings: SMC, target: Target, aim: Aim) -> None:
         super().__init__(settings, target, aim)
-        self.modes = ModeStage(target, settings.target_error)
+        self.modes = ModeStage(target, settings.target_error, settings.time_limit)
 
     def judge(self, plan: Any, states: list[Replicate], mixing: float) -> Rounds[Outcome]:
         run = yield from super().judge(plan, states, mixing)

@@ -1,0 +1,151 @@
+"""The evidences of ever narrower networks, from the posterior of the widest.
+
+Each replicate keeps its own particles from one network to the next, so their scatter shows the
+error that has built up along the way.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from bnnz._adaptation.diagonal import Diagonal
+from bnnz._backends.base import Outcome, Rounds
+from bnnz._backends.evidence import narrowing
+from bnnz._backends.evidence.annealing import Annealing, Replicate, Stage, equal_log_weights
+from bnnz._backends.evidence.modes.estimation import ModeStage
+from bnnz._backends.evidence.narrowing import BLOCK, Removal, Tune, Tuner
+from bnnz._backends.evidence.smc.outcome import replicate_variance
+from bnnz._backends.evidence.smc.replicates import KEPT_STAGES, pooled
+from bnnz._compile.blocks import take
+from bnnz._diagnostics import evidence, mixing
+from bnnz._diagnostics.directions import Estimate, log_mean
+from bnnz._diagnostics.report import Check
+from bnnz._kernels import population
+from bnnz._kernels.population import Points
+from bnnz._target.target import Target, map_points, positions_of
+
+NUM_REPLICATES, _PARTICLES_EACH = 8, 16
+_FIRST_TUNING, _LATER_TUNING = 40, 10  # moves
+# The stages that remove one of 8 units. Narrower layers mix more slowly, and need more.
+_STAGES, _POWER, _STAGE_LIMITS = 250, 1.5, (16, 700)
+_SEARCHED_WIDTH = 3  # up to which a layer has separate modes even where the checks pass
+_MOST_ERROR = 1.0  # nats, beyond which eight replicates understate their own error
+_REMEDY = "Raise effort, or fit this width on its own with backend='smc'."
+
+
+class _Lineages(NamedTuple):
+    """Replicates that set out from one outcome, and each one's log ratio of evidences since."""
+
+    origin: Outcome
+    states: Sequence[Replicate]
+    log_ratios: np.ndarray
+    variance: float = 0.0
+
+
+class Narrowing:
+    """The way from the first of the `targets`, whose outcome is given. Each has one unit fewer."""
+
+    def __init__(self, widest: Outcome, targets: Sequence[Target], effort: float) -> None:
+        self.targets, self.effort = list(targets), effort
+        self.lineages = _set_out(widest, targets[0])
+        position = positions_of(targets[0], take(widest.points, _some_rows(widest, BLOCK, 1)))
+        self.tuner = Tuner(position, Diagonal.first(position, targets[0].site_sizes))
+
+    def next_outcome(self) -> Rounds[Outcome]:
+        """Remove one more unit."""
+        removal = Removal(self.targets.pop(0), target := self.targets[0])
+        path = yield from self._path(removal)
+        starts = [partial(_resampled, state) for state in self.lineages.states]
+        span, group_size = 1 / len(self.targets), BLOCK // _PARTICLES_EACH
+        states = yield Annealing(path, starts, span=span, group_size=group_size)
+        self.lineages = _Lineages(
+            self.lineages.origin,
+            states,
+            self.lineages.log_ratios + [state.log_evidence for state in states],
+            self.lineages.variance + replicate_variance(states),
+        )
+        outcome, position = _outcome(target, self.lineages)
+        if len(removal.units.outgoing) - 1 > _SEARCHED_WIDTH:
+            finding = f"No search is made while the layer has over {_SEARCHED_WIDTH} units."
+            return outcome.adding([Check("modes", True, 0.0, finding, "")])
+        stage = ModeStage(target)
+        outcome = yield from stage.completed(outcome, position, is_ample=self.effort >= 1)
+        if stage.parts:
+            self.lineages = _set_out(outcome, target)
+        return outcome
+
+    def _path(self, removal: Removal) -> Rounds[list[Stage]]:
+        if not self.tuner.num_moves:
+            (self.tuner,) = yield Tune(removal.wide, self.tuner, _FIRST_TUNING)
+        wide, (width, fan_out) = self.tuner, removal.units.outgoing.shape
+        (self.tuner,) = yield Tune(removal.narrow, removal.narrowed(wide), _LATER_TUNING)
+        num_stages = np.clip(_STAGES * (8 / width) ** _POWER, *_STAGE_LIMITS) * fan_out**0.5
+        path = removal.path(wide, self.tuner.tuning, math.ceil(self.effort * num_stages))
+        return path + [path[-1]._replace(enter=None, is_kept=True)] * KEPT_STAGES
+
+
+def _set_out(origin: Outcome, target: Target) -> _Lineages:
+    rows = _some_rows(origin, NUM_REPLICATES * _PARTICLES_EACH, 0)
+    points = narrowing.evaluated(target, positions_of(target, take(origin.points, rows)))
+    states = [
+        Replicate(take(points, own), equal_log_weights(_PARTICLES_EACH), 0.0, 0, 0)
+        for own in np.arange(len(rows)).reshape(NUM_REPLICATES, -1)
+    ]
+    return _Lineages(origin, states, np.zeros(NUM_REPLICATES))
+
+
+def _some_rows(outcome: Outcome, count: int, seed: int) -> np.ndarray:
+    return outcome.some_rows(count, np.random.default_rng(seed))
+
+
+def _resampled(state: Replicate, rng: np.random.Generator) -> tuple[Points, int]:
+    return take(state.points, population.resample(state.weights, _PARTICLES_EACH, rng)), 0
+
+
+def _outcome(target: Target, lineages: _Lineages) -> tuple[Outcome, np.ndarray]:
+    """That of the network which the replicates have reached, and its points' positions."""
+    origin, states, log_ratios, variance = lineages
+    assert origin.log_evidence is not None and origin.log_evidence_error is not None
+    ideal_error = math.sqrt(variance / len(states))
+    ratio = Estimate(log_mean(log_ratios), max(ideal_error, evidence.scatter(log_ratios)))
+    value = origin.log_evidence + ratio.value
+    points, weights = pooled(
+        [state._replace(log_evidence=own) for state, own in zip(states, log_ratios, strict=True)]
+    )
+    log_likelihood = points.log_likelihood.astype(float)
+    values = map_points(narrowing.values_and_log_priors, target, points.position)
+    del values[narrowing.LOG_PRIORS]
+    acceptance = min(mixing.worst_tenth(state.acceptance) for state in states)
+    num_nans = sum(state.num_nans for state in states)
+    finding = f"The replicates' ratios of evidences give an error of {ratio.error:.2f}."
+    outcome = Outcome(
+        points=values,
+        log_likelihood=log_likelihood,
+        weights=weights,
+        log_evidence=value,
+        log_evidence_error=math.hypot(origin.log_evidence_error, ratio.error),
+        diagnostics={
+            "kl_divergence": evidence.kl_divergence(log_likelihood, weights, value),
+            "effective_sample_size": evidence.effective_size(weights) / KEPT_STAGES,
+            "replicate_log_evidence": origin.log_evidence + log_ratios,
+            "acceptance": acceptance,
+            "num_nans": num_nans,
+        },
+        checks=(
+            Check("replicates", ratio.error <= _MOST_ERROR, ratio.error, finding, _REMEDY),
+            mixing.check_acceptance(acceptance, _REMEDY),
+            evidence.check_nans(num_nans),
+            _check_origin(origin),
+        ),
+    )
+    return outcome, points.position
+
+
+def _check_origin(origin: Outcome) -> Check:
+    failed = [check for check in origin.checks if not check.ok]
+    finding = "The wider network from which this evidence was measured "
+    finding += f"failed `{failed[0].name}`. {failed[0].finding}" if failed else "passed its checks."
+    return Check("origin", not failed, len(failed), finding, failed[0].remedy if failed else "")
