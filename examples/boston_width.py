@@ -1,4 +1,4 @@
-"""Evidence and test loss against width, beyond the 8 units at which Javid et al. (2020) stop.
+"""Evidence against width, beyond the 8 units at which Javid et al. (2020) stop.
 
 Stop it at any time, and run it again to resume. docs/boston.md has its findings.
 """
@@ -15,48 +15,36 @@ from boston.command import make_parser
 from boston.fits import DATA
 from boston.measurements import failed_checks
 
-SPLITS, WIDTHS = (1, 6, 7), (2, 4, 8, 20, 50)
+SPLITS, WIDEST, CHECKED = (1, 6, 7), 32, (2, 4, 8, 20, 32)
 
 
-def measure(directory: str) -> pd.DataFrame:
-    """One tanh layer under the layer prior, by default SMC."""
-    jobs = {
-        ("width", width, split): dict(
-            model=bnnz.MLP((width,)), x=x, y=y, backend="smc", seed=100 + split
-        )
-        for split in SPLITS
-        for x, y in [DATA[split][0]]
-        for width in WIDTHS
-    }
-    rows = []
-    for (_, width, split), result in bnnz.fit_many(jobs, directory=directory).items():
-        scores = result.score(*DATA[split][1])
-        rows.append(
-            {
-                "split": split,
-                "width": width,
-                "log_evidence": result.log_evidence,
-                "log_evidence_error": result.log_evidence_error,
-                "test_mse": scores["mse"],
-                "test_log_density": scores["log_density"],
-                "failed_checks": failed_checks(result),
-            }
-        )
-    return pd.DataFrame(rows)
+def measure(split: int, directory: Path) -> pd.DataFrame:
+    """One tanh layer under the layer prior: every width from one run, and some by separate runs."""
+    (x, y), test = DATA[split]
+    directory.mkdir(parents=True, exist_ok=True)
+    checkpoint = directory / f"widths_{split}"
+    widths = bnnz.compare_widths(bnnz.MLP((WIDEST,)), x, y, seed=split, checkpoint=checkpoint)
+    table = widths.table[["log_evidence", "log_evidence_error", "seconds"]].sort_index()
+    table["failed_checks"] = [failed_checks(widths.results[width]) for width in table.index]
+    for width in CHECKED:
+        checkpoint, network = directory / f"width_{width}_{split}", bnnz.MLP((width,))
+        apart = bnnz.fit(network, x, y, backend="smc", seed=100 + split, checkpoint=checkpoint)
+        table.loc[width, "test_mse"] = widths.results[width].score(*test)["mse"]
+        table.loc[width, "separate_log_evidence"] = apart.log_evidence
+        table.loc[width, "separate_error"] = apart.log_evidence_error
+        table.loc[width, "separate_failed_checks"] = failed_checks(apart)
+    return table.reset_index().assign(split=split)
 
 
 def draw(table: pd.DataFrame, folder: Path) -> None:
-    figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-    for (split, rows), style in zip(table.groupby("split"), ("o-", "s--", "^-."), strict=True):
-        below = rows["log_evidence"] - rows["log_evidence"].max()
-        errors = 2 * rows["log_evidence_error"]
-        left.errorbar(rows["width"], below, errors, fmt=style, label=f"Split {split}")
-        right.plot(rows["width"], rows["test_mse"], style)
-    for ax, label in ((left, "Log evidence, from the split's best"), (right, "Test MSE")):
-        ax.set(xscale="log", xlabel="Hidden units", ylabel=label)
-        ax.set_xticks(WIDTHS, map(str, WIDTHS))
-        ax.minorticks_off()
-    left.legend()
+    figure, axes = pyplot.subplots(1, len(SPLITS), figsize=(10, 3.2), layout="constrained")
+    for (split, rows), ax in zip(table.set_index("width").groupby("split"), axes, strict=True):
+        bnnz.plot.widths(rows.assign(ok=rows["failed_checks"].fillna("") == ""), ax=ax)
+        apart = rows["separate_log_evidence"], 2 * rows["separate_error"]
+        ax.errorbar(rows.index, *apart, fmt="s", color="C1", markersize=4, label="separate runs")
+        best = rows["log_evidence"].max()
+        ax.set(title=f"Split {split}", ylim=(best - 12, best + 2))
+        ax.legend(loc="lower right")
     figure.savefig(folder / "boston_width.png", dpi=90)
 
 
@@ -64,7 +52,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", bnnz.SamplingWarning)  # the table names the failed checks
-    table = measure(arguments.directory).round(3)
+    table = pd.concat([measure(split, Path(arguments.directory)) for split in SPLITS]).round(3)
     tables.write(table, "boston_width", arguments.output)
     draw(table, arguments.output)
     print(table.to_string(index=False))

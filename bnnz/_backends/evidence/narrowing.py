@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import logsumexp
 
 from bnnz._adaptation.diagonal import Diagonal
 from bnnz._adaptation.step_size import for_isokinetic
@@ -135,7 +134,7 @@ class Removal:
     ) -> tuple[Points, np.ndarray]:
         squares = self._squares(points.position)
         terms = -new * squares / 2
-        log_ratios = logsumexp(terms, axis=1) - logsumexp(-old * squares / 2, axis=1)
+        log_ratios = np.logaddexp.reduce(terms, 1) - np.logaddexp.reduce(-old * squares / 2, 1)
         chosen = np.argmax(terms + rng.gumbel(size=terms.shape), axis=1)
         return points._replace(position=self._put_last(points.position, chosen)), log_ratios
 

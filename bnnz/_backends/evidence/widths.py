@@ -18,7 +18,7 @@ from bnnz._backends.evidence.annealing import Annealing, Replicate, Stage, equal
 from bnnz._backends.evidence.modes.estimation import ModeStage
 from bnnz._backends.evidence.narrowing import BLOCK, Removal, Tune, Tuner
 from bnnz._backends.evidence.smc.outcome import replicate_variance
-from bnnz._backends.evidence.smc.replicates import KEPT_STAGES, pooled
+from bnnz._backends.evidence.smc.replicates import pooled
 from bnnz._compile.blocks import take
 from bnnz._diagnostics import evidence, mixing
 from bnnz._diagnostics.directions import Estimate, log_mean
@@ -28,9 +28,10 @@ from bnnz._kernels.population import Points
 from bnnz._target.target import Target, map_points, positions_of
 
 NUM_REPLICATES, _PARTICLES_EACH = 8, 16
-_FIRST_TUNING, _LATER_TUNING = 40, 10  # moves
-# The stages that remove one of 8 units. Narrower layers mix more slowly, and need more.
-_STAGES, _POWER, _STAGE_LIMITS = 250, 1.5, (16, 700)
+_FIRST_TUNING, _LATER_TUNING, _NUM_KEPT = 40, 10, 4  # moves
+# The stages that remove one of 8 units. Narrower layers mix more slowly, and need more, until their
+# modes part. No number of stages then serves, and the search for modes takes over.
+_STAGES, _POWER, _FEWEST_STAGES = 250, 1.5, 16
 _SEARCHED_WIDTH = 3  # up to which a layer has separate modes even where the checks pass
 _MOST_ERROR = 1.0  # nats, beyond which eight replicates understate their own error
 _REMEDY = "Raise effort, or fit this width on its own with backend='smc'."
@@ -82,9 +83,10 @@ class Narrowing:
             (self.tuner,) = yield Tune(removal.wide, self.tuner, _FIRST_TUNING)
         wide, (width, fan_out) = self.tuner, removal.units.outgoing.shape
         (self.tuner,) = yield Tune(removal.narrow, removal.narrowed(wide), _LATER_TUNING)
-        num_stages = np.clip(_STAGES * (8 / width) ** _POWER, *_STAGE_LIMITS) * fan_out**0.5
+        factor = (8 / width) ** _POWER if width > _SEARCHED_WIDTH else 1.0
+        num_stages = max(_STAGES * factor, _FEWEST_STAGES) * fan_out**0.5
         path = removal.path(wide, self.tuner.tuning, math.ceil(self.effort * num_stages))
-        return path + [path[-1]._replace(enter=None, is_kept=True)] * KEPT_STAGES
+        return path + [path[-1]._replace(enter=None, is_kept=True)] * _NUM_KEPT
 
 
 def _set_out(origin: Outcome, target: Target) -> _Lineages:
@@ -129,7 +131,7 @@ def _outcome(target: Target, lineages: _Lineages) -> tuple[Outcome, np.ndarray]:
         log_evidence_error=math.hypot(origin.log_evidence_error, ratio.error),
         diagnostics={
             "kl_divergence": evidence.kl_divergence(log_likelihood, weights, value),
-            "effective_sample_size": evidence.effective_size(weights) / KEPT_STAGES,
+            "effective_sample_size": evidence.effective_size(weights) / _NUM_KEPT,
             "replicate_log_evidence": origin.log_evidence + log_ratios,
             "acceptance": acceptance,
             "num_nans": num_nans,
