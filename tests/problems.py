@@ -14,6 +14,7 @@ import pytest
 from scipy import special, stats
 
 import bnnz
+from bnnz._backends.evidence.modes.estimation import ModeStage
 
 fit = partial(bnnz.fit, progress=False)
 fit_many = partial(bnnz.fit_many, progress=False)
@@ -152,3 +153,13 @@ def independent_draws(result):
     """A cautious count: a nested run's points share ancestors, which its own figure ignores."""
     size = min(result.diagnostics["effective_sample_size"], len(next(iter(result.draws.values()))))
     return size / 2 if "insertion_p_value" in result.diagnostics else size
+
+
+def without_search(monkeypatch):
+    """Leave an evidence run as it is, whatever modes it lacks."""
+
+    def unchanged(self, run, *arguments, **options):
+        yield from ()
+        return run
+
+    monkeypatch.setattr(ModeStage, "completed", unchanged)

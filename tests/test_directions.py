@@ -1,6 +1,7 @@
 """SMC's way back and its bounds, its diagonal metric, and the effort that it chooses."""
 
 import warnings
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +19,11 @@ from bnnz._backends.evidence.smc import budget, settings
 from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._diagnostics import directions, mixing
 from bnnz._diagnostics.directions import Estimate
+from bnnz._kernels import population
 from bnnz._kernels.isokinetic import Tuning
 from bnnz._running.driver import drive
 from bnnz._running.preparation import prepare
-from tests.problems import Conjugate, LogValue, assert_evidence, failed, fit
+from tests.problems import Conjugate, LogValue, assert_evidence, failed, fit, without_search
 
 PROBLEM = Conjugate(num_weights=6)
 
@@ -56,7 +58,7 @@ def test_a_loss_that_all_forward_replicates_share_is_flagged(monkeypatch):
         return [s._replace(log_evidence=s.log_evidence - loss) for s in advance(self, states)]
 
     monkeypatch.setattr(annealing.Annealing, "advance_group", leaking)
-    monkeypatch.setattr("bnnz._backends.audit.modes.MOST_SEARCHED_DIMENSIONS", 0)  # which mends it
+    without_search(monkeypatch)  # which would correct it
     with pytest.warns(bnnz.SamplingWarning, match="Annealing back"):
         result = PROBLEM.fit(backend)
     assert failed(result).keys() == {"directions"}
@@ -122,7 +124,7 @@ def test_a_run_is_given_the_error_that_its_lag_implies(monkeypatch):
         return smc_outcome(target, plan, [*map(lowered, forward)], reverse)
 
     monkeypatch.setattr(settings, "smc_outcome", lagging)
-    monkeypatch.setattr("bnnz._backends.audit.modes.MOST_SEARCHED_DIMENSIONS", 0)  # which mends it
+    without_search(monkeypatch)  # which would correct it
     result = PROBLEM.fit(bnnz.SMC(num_particles=1024))
     miss = PROBLEM.log_evidence() - result.log_evidence
     assert 4 * result.diagnostics["forward_error"] < miss < 4 * result.log_evidence_error
@@ -190,7 +192,13 @@ def test_a_dense_metric_is_chosen_only_where_it_pays(num_rows, ndim):
     """The inputs share a factor, whose correlations matter more as the rows pin the weights."""
     problem = Conjugate(num_weights=201, num_rows=num_rows, prior_sd=1.0)
     target = prepare(problem.model, problem.x, problem.y, None)[0]
-    knots = drive(pilot.piloted(target, None, 128), target, 0, "", False)
+    knots = drive(
+        pilot.piloted(target, partial(population.draw_prior, target), None, 128),
+        target,
+        0,
+        "",
+        False,
+    )
     assert {knot.tuning.whitener.ndim for knot in knots} == {ndim}
     assert knots[-1].beta == 1
 

@@ -71,11 +71,15 @@ class Report:
 
     @property
     def failures(self) -> str:
-        """The text of the run's warning: each failed check, with its remedy. Empty if `ok`."""
-        lines = [f"Failed check {check}" for check in self._checks if not check.ok]
-        return "\n".join(
-            [*lines, *[_ONLY_PREDICTIONS] * (not self.ok and self.predictions_settled)]
-        )
+        """The text of the run's warning: each failed check, and one remedy. Empty if `ok`.
+
+        The remedy is that of the first failure which puts the predictions in doubt, if any does.
+        """
+        if not (failed := [check for check in self._checks if not check.ok]):
+            return ""
+        lines = [f"Failed check {check.name}: {check.finding}" for check in failed]
+        lines.append(min(failed, key=lambda check: check.spares_predictions).remedy)
+        return "\n".join([*lines, *[_ONLY_PREDICTIONS] * self.predictions_settled])
 
     def __bool__(self) -> bool:
         return self.ok

@@ -69,9 +69,7 @@ class Component:
         return observed.weighted_terms(base, y, seen).reshape(self.shape[0], -1).sum(axis=1)
 
     def cdf(self, y: jax.Array) -> jax.Array | special_cdfs.Arguments:
-        """The marginal distribution function of y or of the class probabilities, to be finished."""
-        if self.num_classes is not None:
-            return (self.moments(None)[0] <= y).astype(y.dtype)
+        """The marginal distribution function of a y that holds numbers, to be finished."""
         base, y = self._uncensored, self._as_site(y)
         if self._has_two_ends:
             base = jax.tree.map(lambda parameter: jnp.expand_dims(parameter, -1), base)

@@ -1,7 +1,9 @@
 """A weighted mixture of several models' predictions, which may each have their own units."""
 
+import copy
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,15 +58,36 @@ class Blend:
         return mean, between + apart, within
 
     def log_prob(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
-        terms, counted = [], self._encoding.is_continuous(y) * (1.0 if seen is None else seen)
-        for weight, member in zip(self._weights, self._members, strict=True):
-            gains = -np.log(member.scale) * counted
-            own = member.mixture.log_prob(member.own(y), seen)
-            terms.append(np.log(weight) + own + gains.reshape(len(y), -1).sum(axis=1))
+        terms = [
+            np.log(weight) + member.mixture.log_prob(member.own(y), seen) + gains
+            for weight, member, gains in self._in_common_units(y, seen)
+        ]
         return np.logaddexp.reduce(terms, axis=0)
 
-    def cdf(self, y: np.ndarray) -> np.ndarray:
-        return np.tensordot(self._weights, [m.mixture.cdf(m.own(y)) for m in self._members], 1)
+    def weighted_log_probs(
+        self, y: np.ndarray, seen: np.ndarray | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for share, member, gains in self._in_common_units(y, seen):
+            for weights, terms in member.mixture.weighted_log_probs(member.own(y), seen):
+                yield share * weights, terms + gains
+
+    def cdf(self, *ys: np.ndarray) -> np.ndarray:
+        found = [member.mixture.cdf(*map(member.own, ys)) for member in self._members]
+        return np.tensordot(self._weights, found, 1)
+
+    def parts(self, size: int) -> Iterator["Blend"]:
+        """Only members that all divide their rows can be divided together."""
+        parts: list[Any] = [member.mixture.parts(size) for member in self._members]
+        firsts = [next(own) for own in parts]
+        if len({first.shape for first in firsts}) > 1:
+            yield self
+            return
+        for mixtures in itertools.chain([firsts], zip(*parts, strict=True)):
+            part = copy.copy(self)
+            pairs = zip(self._members, mixtures, strict=True)
+            part._members = [member._replace(mixture=mixture) for member, mixture in pairs]
+            part.shape = mixtures[0].shape
+            yield part
 
     def bounds(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         return self._members[0].mixture.bounds(y)
@@ -91,6 +114,14 @@ class Blend:
         for share, (mixture, shift, scale) in zip(self._weights, self._members, strict=True):
             for weights, (means, variances) in mixture.weighted_moments():
                 yield share * weights, (shift + scale * means, scale**2 * variances)
+
+    def _in_common_units(
+        self, y: np.ndarray, seen: np.ndarray | None
+    ) -> Iterator[tuple[float, _Member, np.ndarray]]:
+        """Each member's weight, and what its rows' log densities gain in the common units."""
+        counted = self._encoding.is_continuous(y) * (1.0 if seen is None else seen)
+        for weight, member in zip(self._weights, self._members, strict=True):
+            yield weight, member, (-np.log(member.scale) * counted).reshape(len(y), -1).sum(axis=1)
 
 
 def _units(encoding: Numbers | Labels) -> tuple[np.ndarray, np.ndarray]:

@@ -1,48 +1,118 @@
 """Predictions in the way that suits a model: on padded rows, or if it is heavy, block by block."""
 
+import copy
+import functools
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 
 from bnnz._compile.blocks import Blocks, even_size, join, take
 from bnnz._compile.cache import jit
 from bnnz._model.execution import POINT_KEY
 from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
-from bnnz._results.mixture import Mixture, Statistic, component, distribution
+from bnnz._results.mixture import Mixture, Statistic, component, distribution, evaluated
 from bnnz._target.data_checks import with_rows
 from bnnz._target.padding import padded_rows
 from bnnz._target.rows import treats_rows_alone
 from bnnz._target.target import Target
 
 _MOST_KEPT = 2**26  # numbers
+_MOST_ROWS = 256  # in one compiled call, so that every larger batch shares its code
+_LOG_MOST_VALUES = 23  # of a block of points on all the rows, in base 2
+_DISTRIBUTIONS = (dist.Distribution, dist.transforms.Transform)
+_ARE_KEPT: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
 
 
 def make_mixture(
     target: Target, points: dict[str, np.ndarray], weights: np.ndarray, x: Any
 ) -> Mixture:
     """A model's predictions at `x`, in the way that suits its size."""
-    if target.program.is_heavy(len(x)):
+    program = target.program
+    has_independent_rows = target.padding or (program.is_built_in and program.is_pure)
+    if program.is_heavy(min(len(x), _MOST_ROWS) if has_independent_rows else len(x)):
         return _Blockwise(target, points, weights, x)
-    return (_Padded if target.padding else Mixture)(target, points, weights, x)
+    return (_Independent if has_independent_rows else Mixture)(target, points, weights, x)
 
 
-class _Padded(Mixture):
-    """For a target whose rows are independent, so that batches of similar size share their code."""
+class _Independent(Mixture):
+    """For a model whose rows are independent, and so run in blocks of a few padded sizes.
+
+    In one of its `parts`, each block's distributions are kept, so that the network runs only once.
+    """
 
     def __init__(self, target: Target, points: Any, weights: np.ndarray, x: np.ndarray) -> None:
-        super().__init__(target, points, weights, padded_rows(x))
-        self.shape = (len(x), *self.shape[1:])
+        super().__init__(target, points, weights, x[:1])
+        self._most_points = self._block
+        self._kept: dict[tuple[bytes, int], Any] | None = None
+        self._set_rows(np.asarray(x), len(padded_rows(np.arange(min(len(x), _MOST_ROWS)))))
+
+    def parts(self, size: int) -> Iterator[Mixture]:
+        size, keeps = math.ceil(size / _MOST_ROWS) * _MOST_ROWS, _can_be_kept(self)
+        for start in range(0, len(self._table), size):
+            part = copy.copy(self)
+            part._kept = {} if keeps else None
+            part._set_rows(self._table[start : start + size], self._size)
+            yield part
+
+    def _set_rows(self, x: np.ndarray, size: int) -> None:
+        self._table, self._size, self.shape = x, size, (len(x), *self.shape[1:])
+        self._block = min(self._most_points, 2 ** max(0, _LOG_MOST_VALUES - len(x).bit_length()))
 
     def _blocks(
         self, statistic: Statistic, chosen: np.ndarray, argument: Any, per_draw: bool
     ) -> Iterator[tuple[np.ndarray, Any]]:
-        argument = argument if per_draw else jax.device_put(jax.tree.map(padded_rows, argument))
-        for draws, values in super()._blocks(statistic, chosen, argument, per_draw):
-            yield draws, take(values, np.s_[:, : self.shape[0]])
+        row_blocks, shape = Blocks.padded(self.shape[0], self._size), (self._size, *self.shape[1:])
+
+        def evaluate(places: np.ndarray) -> Any:
+            drawn, found = chosen[places], []
+            points = functools.cache(lambda: jax.device_put(take(self._points, drawn)))
+            for number, rows in enumerate(row_blocks.rows):
+                own = _fold_in(argument[places], number) if per_draw else take(argument, rows)
+                x = self._table[rows]
+                if self._kept is None or per_draw:
+                    found.append(
+                        evaluated(self.program, statistic, shape, per_draw, points(), x, own)
+                    )
+                    continue
+                if (key := (drawn.tobytes(), number)) not in self._kept:
+                    self._kept[key] = _distributions(self.program, points(), x)
+                found.append(_apply_each(self.program, statistic, shape, *self._kept[key], own))
+            return jax.tree.map(lambda *parts: np.hstack(parts)[:, : self.shape[0]], *found)
+
+        for places, values in Blocks.padded(len(chosen), self._block).map(evaluate):
+            yield chosen[places], values
+
+
+_fold_in = jax.jit(jax.vmap(jax.random.fold_in, (0, None)))
+
+
+def _can_be_kept(mixture: _Independent) -> bool:
+    """A distribution of a user's own class may lose attributes on its way out of compiled code."""
+    program = mixture.program
+    if program not in _ARE_KEPT:
+        classes: set[type] = set()
+
+        def note(node: Any) -> bool:
+            classes.add(type(node))
+            return False
+
+        point, x = jax.device_put((take(mixture._points, 0), padded_rows(mixture.x)))
+        require_unchanged(program)
+        jax.eval_shape(lambda: len(jax.tree.leaves(distribution(program, point, x), note)))
+        libraries = {
+            kind.__module__.partition(".")[0]
+            for kind in classes
+            if issubclass(kind, _DISTRIBUTIONS)
+        }
+        _ARE_KEPT[program] = libraries <= {"numpyro", "bnnz"}
+    return _ARE_KEPT[program]
 
 
 class _Blockwise(Mixture):
@@ -93,6 +163,23 @@ class _Blockwise(Mixture):
 def _distribution(program: Program, point: dict[str, jax.Array], x: jax.Array, rows: Any) -> Any:
     require_unchanged(program)
     return distribution(program, point, x[rows])
+
+
+@jit()
+def _distributions(program: Program, points: dict[str, jax.Array], x: jax.Array) -> Any:
+    """Each point's distribution, and any random numbers of its own."""
+    require_unchanged(program)
+    return jax.vmap(lambda point: distribution(program, point, x))(points), points.get(POINT_KEY)
+
+
+@jit("statistic", "shape")
+def _apply_each(
+    program: Program, statistic: Statistic, shape: Any, fns: Any, key_data: Any, argument: Any
+) -> Any:
+    def one(fn: Any, key_data: Any) -> Any:
+        return statistic(component(program, fn, shape, key_data), argument)
+
+    return jax.vmap(one)(fns, key_data)
 
 
 @jit("statistic", "shape")

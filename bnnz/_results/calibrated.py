@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -65,6 +66,9 @@ class _Corrected:
     def bounds(self, y: np.ndarray) -> None:
         """The automatic estimators have no censored rows."""
 
+    def parts(self, size: int) -> Iterator[Self]:
+        yield self
+
 
 class Stretched(_Corrected):
     """The averages of a `Blend`, under a `Spread`."""
@@ -84,8 +88,15 @@ class Stretched(_Corrected):
         plain = self._blend.log_prob(self._plain(y), seen)
         return plain + gains.reshape(len(y), -1).sum(axis=1)
 
-    def cdf(self, y: np.ndarray) -> np.ndarray:
-        return self._blend.cdf(self._plain(y))
+    def weighted_log_probs(
+        self, y: np.ndarray, seen: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        gains = -np.log(self._factor).reshape(len(y), -1).sum(axis=1)
+        blocks = self._blend.weighted_log_probs(self._plain(y), seen)
+        return ((weights, terms + gains) for weights, terms in blocks)
+
+    def cdf(self, *ys: np.ndarray) -> np.ndarray:
+        return self._blend.cdf(*map(self._plain, ys))
 
     def sample(self, count: int, seed: int, noise: bool = True) -> np.ndarray:
         return self._stretch(self._blend.sample(count, seed, noise))
@@ -116,8 +127,8 @@ class Sharpened(_Corrected):
         labels = np.where(seen, y.ravel(), 0).astype(int)
         return seen * np.log(self._powers[0][np.arange(len(y)), labels])
 
-    def cdf(self, y: np.ndarray) -> np.ndarray:
-        return sum((np.tensordot(w, draws <= y, 1) for w, draws in self._draws()), np.zeros(()))
+    def weighted_moments(self) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]]:
+        return ((weights, (draws, draws * (1 - draws))) for weights, draws in self._draws())
 
     def sample(self, count: int, seed: int, noise: bool = True) -> np.ndarray:
         draws = self._moved(self._blend.sample(count, seed, noise=False))

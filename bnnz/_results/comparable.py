@@ -54,7 +54,11 @@ def _difference(a: Fit, b: Fit) -> str | None:
     if a.target.temperature != b.target.temperature:
         return f"have different temperatures, {a.target.temperature} and {b.target.temperature}"
     own, other = (1.0 if f.target.row_weights is None else f.target.row_weights for f in (a, b))
-    if len(a.target.x) == len(b.target.x) and not np.allclose(own, other):
+    if (
+        len(a.target.x) == len(b.target.x)
+        and a.encoding.has_data == b.encoding.has_data
+        and not np.allclose(own, other)
+    ):
         return "were fitted with different sample_weight"
     if (first_kind := _kind_of_y(a)) != (second_kind := _kind_of_y(b)):
         return f"treat y differently: as {first_kind}, and as {second_kind}"
@@ -62,6 +66,8 @@ def _difference(a: Fit, b: Fit) -> str | None:
         columns = [getattr(getattr(fit.encoding, name), "columns", None) for fit in (a, b)]
         if columns[0] != columns[1]:
             return f"know the columns of {name} by different names, {columns[0]} and {columns[1]}"
+        if not (a.encoding.has_data and b.encoding.has_data):
+            continue
         first, second = (_in_users_units(fit, name) for fit in (a, b))
         if first.shape != second.shape or not _are_close(first, second):
             return f"were fitted to different data ({name})"

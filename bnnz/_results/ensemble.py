@@ -11,16 +11,19 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
+from bnnz._compile.blocks import take
 from bnnz._core import archive
 from bnnz._core.errors import SamplingWarning, each_warning_once, require_choice, warn
 from bnnz._diagnostics import settling
 from bnnz._diagnostics.report import Report, combined
-from bnnz._results import importance, scores, storage
+from bnnz._results import dependence, importance, scores, sharing, stacking, storage
 from bnnz._results.blend import Blend
 from bnnz._results.calibrated import Calibration
 from bnnz._results.comparable import require_comparable
+from bnnz._results.function import MeanFunction
+from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction
-from bnnz._results.result import Result
+from bnnz._results.result import Result, picked
 from bnnz._tables import arrays, frames, pairing
 from bnnz._tables.reading import Table
 
@@ -32,8 +35,9 @@ class Ensemble:
 
     Args:
         results: Results by name, or a list of them.
-        weights: "evidence" for each model's posterior probability, "equal", or your own numbers,
-            by name or in order. They are scaled to sum to 1.
+        weights: "evidence" for each model's posterior probability, "stacking" for the mixture
+            that best predicts each training row from the others (Yao et al. 2018); "equal"; or your
+            own numbers, by name or in order, which are scaled to sum to 1.
         prior: The models' prior probabilities, likewise by name or in order. By default equal.
 
     Attributes:
@@ -42,7 +46,8 @@ class Ensemble:
         log_evidence_error: Its standard error, if the members' are independent.
 
     Warns:
-        SamplingWarning: If the weights rest on the evidence of a run that failed a check.
+        SamplingWarning: If the weights rest on the evidence of a run that failed a check, or on
+            leave-one-out importance weights whose Pareto k is too high.
     """
 
     _calibration: Calibration | None = None  # only a file of format 2 has one
@@ -73,8 +78,11 @@ class Ensemble:
 
         if not isinstance(weights, str):
             shares = _shares("weights", weights, names)
+        elif weights == "stacking":
+            fits = {n: (r._parts, take(r._points, r._drawn)) for n, r in members.items()}
+            shares = stacking.by_leave_one_out(fits)
         else:
-            require_choice("weights", weights, ("evidence", "equal"))
+            require_choice("weights", weights, ("evidence", "equal", "stacking"))
             if weights == "evidence" and lacking:
                 raise ValueError(
                     f"Result {lacking[0]!r} has no evidence. Fit it with backend='smc' or "
@@ -102,46 +110,66 @@ class Ensemble:
         index = pd.Index(list(self._results), tupleize_cols=False)
         return pd.Series(self._shares, index, name="weight", copy=True)
 
-    def predict(self, x: Any, *, site: str | None = None) -> Prediction:
-        """The weighted mixture of the members' predictions at x, as from `Result.predict`."""
-        return self._predict(x, site, self._calibration)
+    def predict(self, x: Any, *, draws: Any = None, site: str | None = None) -> Prediction:
+        """The weighted mixture of the members' predictions at x, as from `Result.predict`.
+
+        `draws` picks among the ensemble's own draws. Those are the members', in proportion to their
+        weights, and shuffled if there are several members.
+        """
+        return self._predict(x, site, draws=draws)
 
     def _predict(
-        self,
-        x: Any,
-        site: str | None = None,
-        calibration: Calibration | None = None,
-        y: Any = None,
-        fresh: Any = (),
+        self, x: Any, site: str | None = None, y: Any = None, fresh: Any = (), draws: Any = None
     ) -> Prediction:
-        kept = self._shares > _NEGLIGIBLE
+        results, shares = list(self._results.values()), self._shares
+        chosen: dict[int, Any] = dict.fromkeys(np.flatnonzero(shares > _NEGLIGIBLE).tolist())
+        if draws is not None:
+            chosen = self._by_member(draws)[0]
+            shares = np.array([len(chosen.get(number, ())) for number in range(len(results))])
         tables: dict[Any, Table] = {}  # members that read x alike share one reading
         parts = []
         with each_warning_once():
-            for result in itertools.compress(self._results.values(), kept):
-                encoding = result._encoding.x
+            for number, own in chosen.items():
+                encoding = results[number]._encoding.x
                 if (key := (encoding.reader, encoding.allow_nan)) not in tables:
                     tables[key] = encoding.read(x)
-                parts.append(result._predict(tables[key], site=site, fresh=fresh, y=y))
+                parts.append(results[number]._predict(tables[key], own, site, fresh, y))
         encodings = [part._encoding for part in parts]
         mixtures: list[Any] = [part._mixture for part in parts]
-        blend = Blend(mixtures, encodings, self._shares[kept])
+        blend = Blend(mixtures, encodings, shares[list(chosen)])
         masks = tuple(mask for part in parts for mask in part._rows.masks)
-        mixture = calibration(blend) if calibration else blend
+        mixture = self._calibration(blend) if self._calibration else blend
         needs_y = any(part._rows.given for part in parts)
-        given = partial(self._predict, x, site, calibration) if needs_y else None
+        given = partial(self._predict, x, site, draws=draws) if needs_y else None
         return Prediction(mixture, encodings[0], parts[0]._rows._replace(masks=masks, given=given))
+
+    def function(self, *, draws: Any = None, site: str | None = None) -> MeanFunction:
+        """The function of `Result.function`, for the ensemble's draws. See `predict`."""
+        if self._calibration:
+            raise ValueError(
+                "This ensemble is from an older release, which recalibrated its predictions. Fit "
+                "it again to use function."
+            )
+        results, (chosen, order) = list(self._results.values()), self._by_member(draws)
+        return MeanFunction(
+            tuple(results[n]._member(own, site) for n, own in chosen.items()), order
+        )
 
     def score(self, x: Any, y: Any, *, site: str | None = None) -> dict[str, float]:
         """The scores of `Result.score`, for the mixture."""
         pairing.require_same_order(x, y)
-        return scores.score(self._predict(frames.inputs_for(x, y), site, self._calibration, y), y)
+        return scores.score(self._predict(frames.inputs_for(x, y), site, y), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """The table of `Result.importance`, for the mixture."""
-        return importance.importance(
-            partial(self._predict, fresh=None), next(iter(self._results.values()))._parts, x
-        )
+        return importance.importance(partial(self._predict, fresh=None), self._first_parts, x)
+
+    def partial_dependence(
+        self, column: Any, *, x: Any = None, grid: Any = None, prob: float = 0.9
+    ) -> pd.DataFrame:
+        """The table of `Result.partial_dependence`, for the mixture."""
+        predict = partial(self._predict, fresh=None)
+        return dependence.partial_dependence(predict, self._first_parts, column, x, grid, prob)
 
     def diagnose(self) -> Report:
         """The checks of the members that have any weight, and for chains, one of the mixture."""
@@ -153,19 +181,55 @@ class Ensemble:
         )
         return combined({name: result.diagnose() for name, result in members.items()}, whole)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the members and their weights to one file that `load` reads."""
-        parts = {name: result._parts for name, result in self._results.items()}
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        num_draws: int | None = None,
+        training_data: bool = True,
+    ) -> None:
+        """Write the members and their weights to one file. The options apply to each member.
+
+        They are as for `Result.save`.
+        """
+        parts = {
+            name: sharing.reduced(result._parts, result._drawn, num_draws, training_data)
+            for name, result in self._results.items()
+        }
         members = storage.Members(parts, self._shares, self._prior, self._calibration)
         storage.write_members(archive.as_path(path), members)
 
     def __repr__(self) -> str:
-        head = f"Ensemble of {len(self._results)} results"
+        head = f"Ensemble of {len(self._results)} result{'s' * (len(self._results) > 1)}"
         if self.log_evidence is not None:
             head += f", log evidence {self.log_evidence:.2f} ± {self.log_evidence_error:.2f}"
         head += f", {self._calibration}" if self._calibration else ""
         rows = [f"  {weight:.3f}  {name}" for name, weight in self.weights.nlargest(10).items()]
         return "\n".join([head, *rows])
+
+    @property
+    def _first_parts(self) -> Parts:
+        return next(iter(self._results.values()))._parts
+
+    def _by_member(self, draws: Any) -> tuple[dict[int, np.ndarray], np.ndarray]:
+        """Each member's numbers for the picked draws, and the order that undoes that grouping."""
+        sizes = np.array([len(result._drawn) for result in self._results.values()])
+        total = min(sizes.sum(), *(sizes / np.maximum(self._shares, _NEGLIGIBLE)))
+        counts = np.diff(np.round(total * np.cumsum(self._shares)), prepend=0).astype(int)
+        members = np.repeat(np.arange(len(sizes)), counts)
+        places = np.concatenate(
+            [np.arange(n) * size // max(n, 1) for n, size in zip(counts, sizes, strict=True)]
+        )
+        pool = np.arange(len(members))
+        rows = picked(np.random.default_rng(0).permutation(pool) if members.std() else pool, draws)
+        grouped = {n: places[rows][members[rows] == n] for n in np.unique(members[rows]).tolist()}
+        return grouped, np.argsort(np.argsort(members[rows], kind="stable"))
+
+
+def with_members(ensemble: Ensemble, results: Mapping[Any, Result]) -> Ensemble:
+    """The ensemble, with these results in place of its own, and the same weights."""
+    new = Ensemble(results, weights=ensemble._shares, prior=ensemble._prior)
+    return calibrated(new, ensemble._calibration)
 
 
 def calibrated(ensemble: Ensemble, calibration: Calibration | None) -> Ensemble:

@@ -18,19 +18,13 @@ _MOST_ROWS, _LEAST_PAIRS = 2000, 1000  # few rows are shuffled several times, to
 
 def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd.DataFrame:
     """The table that `Result.importance` describes."""
-    encoding, rng = parts.encoding.x, np.random.default_rng(0)
-    if len(encoding.row_shape) > 1:
-        raise ValueError(
-            f"Importance needs a table, but a row of x has shape {encoding.row_shape}."
-        )
-    training = np.asarray(parts.target.x)
-    rows = training if x is None else encoding.encode(x)
-    rows = rows if encoding.unknown_in(rows) is None else completions(training, rows)[0]
-    rows = encoding.decode(rows)
+    encoding, rng, rows = (
+        parts.encoding.x,
+        np.random.default_rng(0),
+        background(parts, x, _MOST_ROWS),
+    )
     if len(rows) < 2:
         raise ValueError("Importance needs two rows or more, to shuffle.")
-    if len(rows) > _MOST_ROWS:
-        rows = rows[rng.choice(len(rows), _MOST_ROWS, replace=False)]
     table, unit = rows.reshape(len(rows), -1), _unit(parts)
 
     places, names = pd.factorize(pd.Index(list(encoding.sources), tupleize_cols=False))
@@ -61,9 +55,28 @@ def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd
     ).sort_values("importance", ascending=False, kind="stable")
 
 
+def background(parts: Parts, x: Any, most: int) -> np.ndarray:
+    """Complete rows to average over, as numbers in the user's units: from x, or the training x."""
+    encoding, training = parts.encoding.x, np.asarray(parts.target.x)
+    if len(encoding.row_shape) > 1:
+        raise ValueError(f"This needs a table, but a row of x has shape {encoding.row_shape}.")
+    if x is None:
+        parts.require_data("Without x, this")
+    rows = training if x is None else encoding.encode(x)
+    if len(rows) > most:
+        rows = rows[np.random.default_rng(1).choice(len(rows), most, replace=False)]
+    rows = rows if encoding.unknown_in(rows) is None else completions(training, rows)[0]
+    return encoding.decode(rows)
+
+
 def _unit(parts: Parts) -> Any:
     """What makes the outputs' summed squares one figure."""
     if isinstance(encoding := parts.encoding.y, Labels):
         return 2**0.5  # what one class gains, another loses
-    sds = np.ravel(encoding.decode_spread(np.nanstd(parts.target.y, axis=0)))
+    sds = (
+        np.nanstd(parts.target.y, axis=0)
+        if parts.encoding.has_data
+        else np.ones(encoding.row_shape)
+    )
+    sds = np.ravel(encoding.decode_spread(sds))
     return 1.0 if len(sds) == 1 else np.where(sds > 0, sds, 1.0) * len(sds) ** 0.5

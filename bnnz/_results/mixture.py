@@ -152,7 +152,8 @@ class Mixture:
         self._copies = math.ceil(_RANDOM_DRAWS * np.sum(weights**2)) if repeats else 1
         kept = np.repeat(kept, self._copies)
         self.program, self.x, self.shape = program, jax.device_put(x), (len(x), *row_shape)
-        self._points = {name: values[kept] for name, values in points.items()}
+        is_whole = np.array_equal(kept, np.arange(len(weights)))
+        self._points = dict(points) if is_whole else take(points, kept)
         if is_random:
             rng = np.random.default_rng(0)
             self._points[POINT_KEY] = random_key_data(rng, len(kept))
@@ -177,19 +178,31 @@ class Mixture:
     def log_prob(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
         """Each row's log density, of the entries that are `seen`."""
         total = np.full(len(y), -np.inf)
-        for weights, values in self._weighted(Component.log_prob, (y, seen)):
+        for weights, values in self.weighted_log_probs(y, seen):
             peak = np.nan_to_num(values.max(axis=0), neginf=0.0)
             with np.errstate(divide="ignore"):
                 total = np.logaddexp(total, peak + np.log(weights @ np.exp(values - peak)))
         return total
 
-    def cdf(self, y: np.ndarray) -> np.ndarray:
-        """The marginal distribution function. Raises NotImplementedError if there is none."""
-        blocks = self._weighted(Component.cdf, np.asarray(y, jnp.result_type(float)))
-        return sum(
-            (np.tensordot(w, special_cdfs.finished(found), 1) for w, found in blocks),
-            start=np.zeros(()),
-        )
+    def weighted_log_probs(
+        self, y: np.ndarray, seen: np.ndarray | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Block by block, the points' weights, and each row's log density under each."""
+        return self._weighted(Component.log_prob, (y, seen))
+
+    def cdf(self, *ys: np.ndarray) -> np.ndarray:
+        """The marginal distribution function at each y, on a new leading axis.
+
+        Raises NotImplementedError if there is none.
+        """
+        total, argument = np.zeros(()), tuple(np.asarray(y, jnp.result_type(float)) for y in ys)
+        for weights, found in self._weighted(_cdfs, argument):
+            total = total + [np.tensordot(weights, special_cdfs.finished(f), 1) for f in found]
+        return total
+
+    def parts(self, size: int) -> Iterator["Mixture"]:
+        """Mixtures of successive rows, about `size` in each, for many passes over the points."""
+        yield self
 
     def summary(self, y: np.ndarray) -> Summary:
         """That of a y with NaN where it is missing, in one pass over the points."""
@@ -221,7 +234,7 @@ class Mixture:
 
     def pointwise(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
         """Each row's log density under each point, in their order if they weigh alike."""
-        blocks = self._weighted(Component.log_prob, (y, seen))
+        blocks = self.weighted_log_probs(y, seen)
         return np.concatenate([values for _, values in blocks])[:: self._copies]
 
     def weighted_moments(self) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]]:
@@ -234,13 +247,14 @@ class Mixture:
 
     def _weighted(self, statistic: Statistic, argument: Any) -> Iterator[tuple[np.ndarray, Any]]:
         everyone = np.arange(len(self._weights))
-        for rows, values in self._blocks(statistic, everyone, jax.device_put(argument), False):
+        for rows, values in self._blocks(statistic, everyone, argument, False):
             yield self._weights[rows], values
 
     def _blocks(
         self, statistic: Statistic, chosen: np.ndarray, argument: Any, per_draw: bool
     ) -> Iterator[tuple[np.ndarray, Any]]:
         """Block by block, some of the chosen points, and the statistic under each."""
+        argument = argument if per_draw else jax.device_put(argument)
 
         def evaluate(places: np.ndarray) -> Any:
             points, own = (
@@ -248,10 +262,14 @@ class Mixture:
                 argument[places] if per_draw else argument,
             )
             shape = (len(self.x), *self.shape[1:])
-            return _evaluate(self.program, statistic, shape, per_draw, points, self.x, own)
+            return evaluated(self.program, statistic, shape, per_draw, points, self.x, own)
 
         for places, values in Blocks.padded(len(chosen), self._block).map(evaluate):
             yield chosen[places], values
+
+
+def _cdfs(own: Component, ys: tuple[jax.Array, ...]) -> tuple[Any, ...]:
+    return tuple(map(own.cdf, ys))
 
 
 def _summary(own: Component, y: jax.Array) -> Summary:
@@ -263,7 +281,7 @@ def _summary(own: Component, y: jax.Array) -> Summary:
 
 
 @jit("statistic", "shape", "per_draw")
-def _evaluate(
+def evaluated(
     program: Program,
     statistic: Statistic,
     shape: tuple[int, ...],
@@ -272,6 +290,7 @@ def _evaluate(
     x: jax.Array,
     argument: Any,
 ) -> Any:
+    """A statistic under each point. Its argument is shared, or if `per_draw`, one for each."""
     require_unchanged(program)
     one = partial(statistic_at, program, statistic, shape)
     return jax.vmap(one, in_axes=(0, None, 0 if per_draw else None))(points, x, argument)

@@ -14,6 +14,8 @@ from bnnz._tables import pairing
 from bnnz._tables.encoding import Encoding
 from bnnz._target.target import Target
 
+THINNED = "num_draws_before_thinning"  # among the diagnostics of a result that was saved thinned
+
 
 class Parts(NamedTuple):
     """A finished run, in the model's units, and the encoding that leads to the user's."""
@@ -32,6 +34,7 @@ class Parts(NamedTuple):
 
     def contours(self) -> Contours:
         """Those of a nested run. Raises ValueError for any other."""
+        self.require_every_draw("This")
         if self.outcome.contours is None:
             raise ValueError(
                 f"{records.name_of(self.backend)} makes no nested run. Use backend='nested' or "
@@ -39,8 +42,23 @@ class Parts(NamedTuple):
             )
         return self.outcome.contours
 
+    def require_data(self, what: str) -> None:
+        """Raise ValueError if the result was saved without its training data."""
+        if not self.encoding.has_data:
+            raise ValueError(
+                f"{what} needs the training data, but this was saved with training_data=False."
+            )
+
+    def require_every_draw(self, what: str) -> None:
+        """Raise ValueError if the result was saved thinned."""
+        if THINNED in self.outcome.diagnostics:
+            raise ValueError(
+                f"{what} needs the whole run, but the result was saved with num_draws."
+            )
+
     def target_on(self, x: Any, y: Any) -> Target:
         """The target, for more sampling, if these are its data and the model is unchanged."""
+        self.require_data("More sampling")
         pairing.require_same_order(x, y)
         for name, table in (("x", x), ("y", y)):
             given, fitted = getattr(self.encoding, name).encode(table), getattr(self.target, name)
@@ -52,6 +70,7 @@ class Parts(NamedTuple):
 
     def live_target(self) -> Target:
         """The target, for more sampling, if the model is unchanged."""
+        self.require_data("More sampling")
         if self.target.program.x64 != jax.enable_x64.value:
             raise ValueError("jax_enable_x64 has changed since the fit. Restore it.")
         require_unchanged(self.target.program)

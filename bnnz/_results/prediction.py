@@ -6,18 +6,19 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import elementwise
 
 from bnnz._core.errors import require_count, require_flag, require_fraction, require_seed
 from bnnz._core.memory import require_memory
+from bnnz._results import information, quantiles
 from bnnz._results.blend import Blend
 from bnnz._results.calibrated import Sharpened, Stretched
-from bnnz._results.mixture import JUST_BELOW, Mixture
+from bnnz._results.mixture import Mixture
 from bnnz._tables import pairing
 from bnnz._tables.encoding import Numbers
 from bnnz._tables.labels import Labels
 
 _FALLBACK_DRAWS = 4000
+_MOST_KEPT = 2**19  # distributions, of one entry under one point
 
 
 class Rows(NamedTuple):
@@ -68,6 +69,24 @@ class Prediction:
         """The posterior standard deviation of the mean, which leaves out the noise."""
         return self._decode_spread(np.sqrt(self._moments[1]))
 
+    @property
+    def entropy(self) -> np.ndarray:
+        """Each row's total uncertainty: the entropy of its predictive distribution, in nats.
+
+        For a real y it is the differential entropy, in your units. It is exact for classes, and by
+        quadrature for one continuous output. Otherwise it is a mean over 2,000 draws.
+        """
+        return self._information[0]
+
+    @property
+    def mutual_information(self) -> np.ndarray:
+        """What each row's y would tell about the weights, in nats.
+
+        It is the part of `entropy` that is not noise, and the score of Bayesian active learning by
+        disagreement (Houlsby et al. 2011). It cannot exceed the log of the number of draws.
+        """
+        return self._information[1]
+
     def interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The central interval `(lower, upper)` that holds y with probability `prob`.
 
@@ -76,8 +95,13 @@ class Prediction:
         """
         require_fraction("prob", prob)
         levels = ((1 - prob) / 2, (1 + prob) / 2)
+        if self.classes is not None:
+            lower, upper = self._by_parts(lambda part: quantiles.of_probabilities(part, levels))
+            return lower, upper
         try:
-            lower, upper = (self._quantile(level) for level in levels)
+            lower, upper = self._by_parts(
+                lambda part: quantiles.of_values(part, levels, self._has_point_mass)
+            )
         except NotImplementedError:
             draws = self._mixture.sample(_FALLBACK_DRAWS, 0)
             lower, upper = np.quantile(draws, levels, axis=0, method="inverted_cdf")
@@ -116,9 +140,9 @@ class Prediction:
         counted = self._encoding.is_continuous(targets) * (1.0 if seen is None else seen)
         return self._mixture.log_prob(targets, seen) + self._encoding.log_jacobians(counted)
 
-    def _cdf_below(self, targets: np.ndarray) -> np.ndarray:
-        """The probability below encoded values of a real y, without any point mass at them."""
-        return self._mixture.cdf(targets - JUST_BELOW)
+    def _cdf(self, targets: np.ndarray) -> np.ndarray:
+        assert not isinstance(self._mixture, Sharpened)
+        return self._mixture.cdf(targets)[0]
 
     @property
     def _has_point_mass(self) -> bool:
@@ -148,49 +172,20 @@ class Prediction:
             self._encoding.decode_spread(values) if isinstance(self._encoding, Numbers) else values
         )
 
-    def _quantile(self, level: float) -> np.ndarray:
-        """Solve cdf = level in every entry at once."""
-        mean, between, within = (moment.ravel() for moment in self._moments)
-        centre = np.nan_to_num(mean, posinf=0.0, neginf=0.0)
-        spread = np.sqrt(between + within) + 1e-6 * np.abs(centre) + 1e-30
-        bounded = np.isfinite(spread)
-        spread, entries = np.where(bounded, spread, 1.0), np.arange(mean.size)
-
-        def excess(values: np.ndarray, entries: np.ndarray) -> np.ndarray:
-            everywhere = centre.copy()
-            everywhere[entries] = values
-            return (
-                self._mixture.cdf(everywhere.reshape(self._moments[0].shape)).ravel()[entries]
-                - level
-            )
-
-        # Cantelli's inequality brackets the quantile wherever the variance is finite.
-        odds = np.sqrt(level / (1 - level))
-        reaches = [-1.01 * spread / odds, 1.01 * spread * odds]
-        for reach in [] if bounded.all() else reaches:
-            while (
-                short := (reach * excess(centre + reach, entries) < 0) & (abs(reach) < 1e30)
-            ).any():
-                reach[short] *= 16
-        # A smooth cdf is solved to a tolerance in probability, since a skewed distribution's
-        # quantile can be far smaller than its sd. A staircase is followed to its jump.
-        if self._mixture.discrete:
-            tolerances = {"xatol": 0.01 if self.classes is None else 1e-4, "fatol": 0.0}
-        else:
-            tolerances = {"fatol": 2e-4 * min(level, 1 - level)}
-        quantile = np.zeros(self._moments[0].shape)
-        if self._has_point_mass:  # the entries whose quantile is the point mass need no search
-            is_in_jump = (self._cdf_below(quantile) < level) & (
-                level <= self._mixture.cdf(quantile)
-            )
-            entries = entries[~is_in_jump.ravel()]
-        bracket = tuple((centre + reach)[entries] for reach in reaches)
-        quantile.flat[entries] = elementwise.find_root(
-            excess, bracket, args=(entries,), tolerances={"xrtol": 1e-7, **tolerances}, maxiter=200
-        ).x
+    @cached_property
+    def _information(self) -> np.ndarray:
         if self.classes is not None:
-            return np.clip(quantile, 0.0, 1.0)
-        return np.round(quantile) + 0.0 if self._mixture.discrete else quantile
+            return information.of_classes(self._mixture)
+        if self._mixture.bounds(np.zeros(self._mixture.shape, np.float32)) is not None:
+            raise ValueError(
+                "The entropy of a censored y depends on its censoring, and is not given."
+            )
+        return self._by_parts(lambda part: information.of_values(part, self._encoding))
+
+    def _by_parts(self, function: Callable[[Any], np.ndarray]) -> np.ndarray:
+        """Of a function that makes many passes over the points, and has rows on its second axis."""
+        size = max(1, _MOST_KEPT // (self._mixture.num_points * math.prod(self._mixture.shape[1:])))
+        return np.hstack([function(part) for part in self._mixture.parts(size)])
 
 
 def some_means(prediction: Prediction, count: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bnnz._compile.blocks import count_rows
+from bnnz._core.errors import warn
 from bnnz._results import contexts, new_rows, unknown_inputs
 from bnnz._results.blockwise import make_mixture
 from bnnz._results.mixture import require_response
@@ -49,6 +50,11 @@ def predict_site(
         return Rows(table.row_index, (seen,), site.own_targets)
 
     if encoding.x.unknown_in(inputs) is not None:
+        if not encoding.has_data:
+            warn(
+                "Some inputs are missing or unknown. This result was saved without its training "
+                "data, so they are set to their means, and those rows' intervals are too narrow."
+            )
         kept = new_rows.without(target, points, dropped)
         blend = unknown_inputs.averaged(target, kept, weights, inputs, encoding.y)
         return Prediction(blend, encoding.y, rows_at(None))

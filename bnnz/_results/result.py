@@ -12,7 +12,7 @@ import pandas as pd
 
 from bnnz._backends.base import Backend, Outcome, traits_of
 from bnnz._backends.evidence.nested_run import has_added_modes, own_points, reweigh
-from bnnz._compile.blocks import take
+from bnnz._compile.blocks import count_rows, take
 from bnnz._core import archive
 from bnnz._core.errors import SamplingWarning, require_flag, warn
 from bnnz._core.temperature import Temperature
@@ -20,9 +20,10 @@ from bnnz._diagnostics.evidence import effective_size
 from bnnz._diagnostics.report import Report
 from bnnz._kernels import population
 from bnnz._networks.base import conventions_of
-from bnnz._results import importance, scores, storage
+from bnnz._results import dependence, importance, scores, sharing, storage
 from bnnz._results.anesthetic import to_anesthetic
 from bnnz._results.arviz import to_arviz
+from bnnz._results.function import MeanFunction, Member, member_of
 from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction
 from bnnz._results.predictor import predict_site
@@ -151,17 +152,36 @@ class Result:
     ) -> Prediction:
         points, weights = self._points, self._outcome.weights
         if draws is not None:
-            chosen = np.ravel(self._drawn[draws])
-            if not len(chosen):
-                raise ValueError(f"draws picks none of the {len(self._drawn)} draws.")
-            points, weights = take(points, chosen), None
+            points, weights = take(points, picked(self._drawn, draws)), None
+        return predict_site(self._site(site), points, weights, x, fresh, y)
+
+    def _site(self, site: str | None) -> Site:
         if site not in self._sites:
             self._sites[site] = find_site(self._target, self._encoding, site)
         for name in self._target.program.likelihood_factors:
             warn(f"Site {name!r} is a factor of the likelihood, which predictions leave out.")
         for name in self._target.program.undrawn[:1]:
             warn(f"Site {name!r} has no posterior draws, so predictions take it from its prior.")
-        return predict_site(self._sites[site], points, weights, x, fresh, y)
+        return self._sites[site]
+
+    def function(self, *, draws: Any = None, site: str | None = None) -> MeanFunction:
+        """A pure JAX function, from inputs to the mean of y under each draw, in your units.
+
+        It takes numbers of shape (rows, inputs), with the columns in their training order, and
+        gives (draws, rows), with a last axis for several outputs or classes. It works under `jit`,
+        `grad` and `vmap`, and inside another NumPyro model. It is also a pytree, so code that takes
+        it as an argument is not compiled again for a new fit to about as many rows. The arguments
+        are as for `predict`.
+
+        Raises:
+            ValueError: If x had categories or dates, or if the model ties its rows together or
+                draws random numbers to predict.
+        """
+        member = self._member(picked(np.arange(len(self._drawn)), draws), site)
+        return MeanFunction((member,), np.arange(count_rows(member.points)))
+
+    def _member(self, draws: np.ndarray, site: str | None) -> Member:
+        return member_of(self._site(site), take(self._points, self._drawn[draws]))
 
     def score(
         self,
@@ -204,6 +224,24 @@ class Result:
         """
         return importance.importance(partial(self._predict, fresh=None), self._parts, x)
 
+    def partial_dependence(
+        self, column: Any, *, x: Any = None, grid: Any = None, prob: float = 0.9
+    ) -> pd.DataFrame:
+        """The mean prediction over the rows, as one input is set to each value (Friedman 2001).
+
+        The table is indexed by the value, after any output or class. It has the posterior `mean`,
+        and the `lower` and `upper` ends of a central credible interval at each value. Where inputs
+        are correlated, some of the rows that it averages over are unlike any in the data.
+
+        Args:
+            column: The input's name, or its number if the columns have no names.
+            x: The rows to average over, of which up to 500 are used. By default the training rows.
+            grid: The values. By default a category's levels, or 25 across the input's range.
+            prob: The interval's probability.
+        """
+        predict = partial(self._predict, fresh=None)
+        return dependence.partial_dependence(predict, self._parts, column, x, grid, prob)
+
     def retemper(self, temperature: Temperature | float) -> "Result":
         """Reweigh a nested run to another likelihood temperature, with no new sampling.
 
@@ -242,6 +280,7 @@ class Result:
         """
         require_flag("log_likelihood", log_likelihood)
         require_flag("predictive", predictive)
+        self._parts.require_data("to_arviz")
         attributes: dict[str, Any] = {
             "backend": repr(self.backend),
             "likelihood_temperature": self.temperature.likelihood,
@@ -270,12 +309,26 @@ class Result:
             )
         return to_anesthetic(own_points(self._outcome), contours)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the result, with its training data, to one file that `load` reads.
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        num_draws: int | None = None,
+        training_data: bool = True,
+    ) -> None:
+        """Write the result to one file that `load` reads.
 
         A file already at `path` is replaced in one step, and survives if the writing fails.
+
+        Args:
+            path: The file.
+            num_draws: Keep at most this many of the draws, which makes a smaller file that predicts
+                sooner. The evidence and the verdict stay those of the whole run.
+            training_data: If false, keep only the columns' summaries, such as their means and the
+                names of their levels. The result still predicts, but cannot be sampled further.
         """
-        storage.write(archive.as_path(path), self._parts)
+        parts = sharing.reduced(self._parts, self._drawn, num_draws, training_data)
+        storage.write(archive.as_path(path), parts)
 
     def __repr__(self) -> str:
         lines = [f"Result of {self.backend!r}", f"  dimension     {self.dimension}"]
@@ -313,6 +366,13 @@ class Result:
     @property
     def _parts(self) -> Parts:
         return Parts(self._outcome, self._target, self._encoding, self.backend, self.seed)
+
+
+def picked(rows: np.ndarray, draws: Any) -> np.ndarray:
+    """The rows that a user's `draws` picks."""
+    if not len(chosen := rows if draws is None else np.ravel(rows[draws])):
+        raise ValueError(f"draws picks none of the {len(rows)} draws.")
+    return chosen
 
 
 def parts_of(result: Result) -> Parts:

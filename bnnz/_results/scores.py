@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bnnz._results.mixture import JUST_BELOW
 from bnnz._results.prediction import Prediction
 from bnnz._tables.labels import Labels
 
@@ -65,7 +66,7 @@ def covered(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
 
     def cdf(values: np.ndarray) -> np.ndarray:
         is_open = np.isinf(values)
-        return np.where(is_open, values > 0, prediction._mixture.cdf(np.where(is_open, 0, values)))
+        return np.where(is_open, values > 0, prediction._cdf(np.where(is_open, 0, values)))
 
     tails = (1 - np.reshape(probs, (-1, *[1] * y.ndim))) / 2
     starts, stops = tails, 1 - tails
@@ -80,8 +81,8 @@ def covered(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
 def _inside(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
     if not prediction._mixture.discrete:  # one cdf serves, where each quantile takes ten
         with contextlib.suppress(NotImplementedError):
-            up_to = prediction._mixture.cdf(encoded := prediction._encoding.encode(y))
-            below = prediction._cdf_below(encoded) if prediction._has_point_mass else up_to
+            up_to = prediction._cdf(encoded := prediction._encoding.encode(y))
+            below = prediction._cdf(encoded - JUST_BELOW) if prediction._has_point_mass else up_to
             return np.array([np.maximum(1 - 2 * up_to, 2 * below - 1) <= prob for prob in probs])
     return np.array([(low <= y) & (y <= high) for low, high in map(prediction.interval, probs)])
 

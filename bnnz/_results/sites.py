@@ -159,7 +159,12 @@ def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
     whole = target, encoding.y, encoding.imputation, found
     is_series = not program.response.joins_rows and is_autoregressive(target, matches[0])
     site = Site(
-        view, Encoding(encoding.x, part), view, *whole, columns, is_autoregressive=is_series
+        view,
+        dataclasses.replace(encoding, y=part, imputation=None),
+        view,
+        *whole,
+        columns,
+        is_autoregressive=is_series,
     )
     if program.response.is_weighted:
         point = some_points(target, 1)[0]

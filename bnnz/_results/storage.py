@@ -16,6 +16,7 @@ import numpy as np
 from bnnz._backends.base import Backend, Outcome
 from bnnz._compile.blocks import take
 from bnnz._core import archive
+from bnnz._core.memory import require_memory
 from bnnz._core.records import flatten, rebuild, typed
 from bnnz._model.adapters import for_tables
 from bnnz._model.inspection import inspect_model, require_model, require_unchanged
@@ -89,13 +90,15 @@ def _content(parts: Parts) -> dict[str, Any]:
     outcome, target, encoding, backend, seed = parts
     model, built_in = target.program.source, target.program.is_built_in
     require_unchanged(target.program)
+    rows = slice(None if encoding.has_data else 1)
     return {
         "written_by": _release(),
         "network": flatten(model) if built_in else None,
         "model_name": getattr(model, "__name__", type(model).__name__),
         "identity": None if built_in else flatten(identify(target, _probed_points(outcome))),
-        "x": np.asarray(target.x),
-        "y": np.asarray(target.y),
+        "x": np.asarray(target.x)[rows],
+        "y": np.asarray(target.y)[rows],
+        "num_rows": len(target.x),
         "row_weights": jax.device_get(target.row_weights),
         "temperature": dataclasses.astuple(target.temperature),
         "encoding": flatten(encoding),
@@ -159,6 +162,10 @@ def _parts(path: Path, content: Any, model: Any) -> Parts:
             typed(key, rebuild(content[key]), kind) for key, kind in _TYPES.items()
         )
         row_weights = typed("row_weights", content.get("row_weights"), np.ndarray | None)
+        if not encoding.has_data:
+            count = typed("num_rows", content["num_rows"], int)
+            require_memory({"the number of rows": count * (x.nbytes + y.nbytes)})
+            x, y = (np.repeat(row, count, axis=0) for row in (x, y))
         identity = _identity(content, outcome) if network is None else None
     except archive.DAMAGE as error:
         raise archive.damaged(path, KIND, error) from error

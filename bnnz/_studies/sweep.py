@@ -9,13 +9,14 @@ import pandas as pd
 
 from bnnz._backends.base import Backend, as_backend, traits_of
 from bnnz._core import records
-from bnnz._core.errors import SamplingWarning, require_choice, require_seed, warn
+from bnnz._core.errors import SamplingWarning, require_choice, require_flag, require_seed, warn
 from bnnz._running.job import make_job
 from bnnz._studies.folds import Fold, make_folds
 from bnnz._studies.held_out import require_test
 from bnnz._studies.tempered_fits import (
     FIGURES,
     PARTS,
+    VERDICT,
     Series,
     as_levels,
     distinct,
@@ -40,6 +41,7 @@ def sweep(
     executor: Any = None,
     progress: bool = True,
     allow_nan: bool = False,
+    keep_results: bool = False,
 ) -> pd.DataFrame:
     """Fit a model at each temperature, with each backend and seed, and score every fit.
 
@@ -57,19 +59,22 @@ def sweep(
         tempering: What a temperature applies to: "full", "likelihood" or "prior".
         backends: Names or settings. To compare settings of one backend, pass a dict of them.
         seeds: One run for each.
+        keep_results: Add the column `result`, with each fit's `Result`, or with `folds` a tuple of
+            them. Otherwise each is dropped once it is scored, which saves memory.
 
     Returns:
         One row per fit: `backend`, `tempering`, `temperature` and `seed`; the scores of
         `Result.score`; `log_evidence` and `log_evidence_error`; `kinetic_temperature`,
         `configurational_temperature`, `fraction_in_interval`, `r_hat` and `effective_sample_size`;
-        the verdict `ok`, with the failed checks in `warning`; and the `seconds` that the fit took.
-        What a backend does not measure is NaN. A run that ends in an error keeps its row, with the
-        message and no scores.
+        the verdicts `ok` and `predictions_settled`, with the failed checks in `warning`; and the
+        `seconds` that the fit took. What a backend does not measure is NaN. A run that ends in an
+        error keeps its row, with the message and no scores.
 
     Warns:
         SamplingWarning: Once, if any run failed a check.
     """
     require_choice("tempering", tempering, PARTS)
+    require_flag("keep_results", keep_results)
     levels, seeds = as_levels(temperatures), distinct("seeds", seeds, require_seed)
     series = [
         Series(
@@ -86,15 +91,18 @@ def sweep(
     if test is not None:
         require_test(test, base)
     held_out = make_folds(base, x, y, folds) if test is None else [Fold(base, test)]
-    cells = fit_and_score(held_out, series, tempering, directory, executor, progress)
+    cells = fit_and_score(held_out, series, tempering, directory, executor, progress, keep_results)
     rows = [
         {"backend": label, "tempering": tempering, "temperature": level, "seed": seed}
         | (pooled(scored) if test is None else scored[0].row)
         for (label, level, seed), scored in cells.items()
     ]
     table = pd.DataFrame(rows)
-    last = ["log_evidence", "log_evidence_error", *FIGURES, "ok", "warning", "seconds"]
+    last = ["log_evidence", "log_evidence_error", *FIGURES, *VERDICT]
     table = table.reindex(columns=[*table.columns.difference(last, sort=False), *last])
+    if keep_results:
+        fits = [tuple(fold.result for fold in scored) for scored in cells.values()]
+        table["result"] = pd.Series([own if test is None else own[0] for own in fits], dtype=object)
     if not table["ok"].all():
         first = table[~table["ok"]].iloc[0]
         warn(

@@ -28,6 +28,7 @@ FIGURES: dict[str, Callable[[Any], Any]] = {
     "r_hat": np.max,
     "effective_sample_size": np.min,
 }
+VERDICT = ("ok", "predictions_settled", "warning", "seconds")
 
 
 class Series(NamedTuple):
@@ -45,6 +46,7 @@ class Scored(NamedTuple):
     row: dict[str, Any]
     log_densities: Any = None
     overconfidence: Any = None
+    result: Result | None = None
 
 
 def tempered(job: Job, tempering: str, level: float) -> Job:
@@ -65,6 +67,7 @@ def fit_and_score(
     directory: Any,
     executor: Any,
     progress: bool,
+    keep_results: bool = False,
 ) -> dict[tuple[Any, float, int], list[Scored]]:
     """Each fold's figures, by label, temperature and seed."""
     jobs, plans = {}, {}
@@ -81,7 +84,10 @@ def fit_and_score(
     for ended in run_jobs(jobs, folder, executor, "Sweep", progress):
         if folder and ended.error is None and ended.result is None:
             ended = ended._replace(result=folder.load(ended.name, jobs[ended.name]))
-        found[ended.name] = list(_measure(ended, *plans[ended.name]))
+        found[ended.name] = [
+            scored if keep_results else scored._replace(result=None)
+            for scored in _measure(ended, *plans[ended.name])
+        ]
         if ended.error is not None and type(ended.error) is not SamplingError:
             faults.append(ended.error)
     if len(faults) == len(jobs):  # no sampler is to blame, and there is nothing to lose
@@ -98,6 +104,7 @@ def pooled(folds: list[Scored]) -> dict[str, Any]:
     rows = [fold.row for fold in folds]
     verdict = {
         "ok": all(row["ok"] for row in rows),
+        "predictions_settled": all(row["predictions_settled"] for row in rows),
         "warning": next((row["warning"] for row in rows if row["warning"]), ""),
         "seconds": sum(row["seconds"] for row in rows),
     }
@@ -139,7 +146,8 @@ def as_levels(temperatures: Any) -> tuple[float, ...]:
 def _measure(ended: Ended, served: tuple[float, ...], test: tuple[Any, Any]) -> Iterator[Scored]:
     seconds, warning = ended.receipt
     if ended.result is None:
-        yield from (Scored({"ok": False, "warning": warning, "seconds": seconds}) for _ in served)
+        verdict = dict(zip(VERDICT, (False, False, warning, seconds), strict=True))
+        yield from (Scored(verdict) for _ in served)
         return
     yield _describe(ended.result, test, seconds)
     for level in served[1:]:
@@ -158,6 +166,7 @@ def _describe(result: Result, test: tuple[Any, Any], seconds: float) -> Scored:
             "log_evidence_error": result.log_evidence_error,
         }
     means, log_densities = scores.score_rows(prediction, test[1])
-    verdict = {"ok": report.ok, "warning": report.failures, "seconds": seconds}
+    found = report.ok, report.predictions_settled, report.failures, seconds
+    verdict = dict(zip(VERDICT, found, strict=True))
     bins = None if prediction.classes is None else scores.overconfidence(prediction, test[1])
-    return Scored(means | figures | verdict, log_densities, bins)
+    return Scored(means | figures | verdict, log_densities, bins, result)

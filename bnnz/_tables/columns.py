@@ -113,6 +113,10 @@ class Column:
         features[is_unknown] = np.nan
         return features, notes
 
+    def features_at(self, numbers: np.ndarray) -> np.ndarray:
+        """Those of rows with these values, days, or positions of a level."""
+        return self._filled(self._expanded(numbers), np.isnan(numbers))
+
     def _numbers(self, values: pd.Series, automatic: bool) -> np.ndarray:
         """One number for each row: its value, its days, or its level's position. NaN is missing."""
         where = arrays.column_of("x", self.name)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +17,27 @@ from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Reader, Table, Targets
 
 _CONSTANT = 1e-14  # of a column's size: a smaller sd is only rounding
+
+
+class Scaling(NamedTuple):
+    """The arithmetic of `Numbers`, as a pytree that works on NumPy's arrays and on JAX's."""
+
+    shift: Any
+    scale: Any
+    constant: Any
+    features: Features | None
+
+    def encoded(self, numbers: Any) -> Any:
+        xp = numbers.__array_namespace__()
+        if self.constant is not None:
+            numbers = xp.where(self.constant, self.shift, numbers)
+        array = numbers if self.scale is None else (numbers - self.shift) / self.scale
+        if self.features is None:
+            return array
+        return xp.concat([array, self.features.of(numbers, array)], axis=1)
+
+    def decoded(self, array: Any) -> Any:
+        return array if self.scale is None else array * self.scale + self.shift
 
 
 @stored_as("Numbers")
@@ -107,11 +128,7 @@ class Numbers:
         array = array.reshape(len(array), *self.row_shape)
         if not self.keeps_integers and array.dtype.kind != "f":
             array = array.astype(np.float64)
-        if self.constant is not None and self.shift is not None:
-            array = np.where(self.changed_constants(array, 100 * _CONSTANT), self.shift, array)
-        numbers, array = array, array if self.scale is None else (array - self.shift) / self.scale
-        if self.features is not None:
-            array = np.hstack([array, self.features.of(numbers, array)])
+        array = self.scaling.encoded(array)
         dtype = jax.dtypes.canonicalize_dtype(float if array.dtype.kind == "f" else array.dtype)
         if dtype.kind == "f" and np.abs(ends(array.ravel())).max() > np.finfo(dtype).max:
             raise ValueError(f"{self.name} holds values too large for {dtype}. Rescale it.")
@@ -124,8 +141,12 @@ class Numbers:
 
     def decode(self, array: np.ndarray) -> np.ndarray:
         """Values in the user's units."""
-        array = self.without_features(array)
-        return array if self.scale is None else array * self.scale + self.shift
+        return self.scaling.decoded(self.without_features(array))
+
+    @property
+    def scaling(self) -> Scaling:
+        """The map from a table's numbers to the model's."""
+        return Scaling(self.shift, self.scale, self.constant, self.features)
 
     def without_features(self, encoded: np.ndarray) -> np.ndarray:
         """The part of encoded rows that holds the table's own numbers."""
@@ -215,8 +236,12 @@ class Imputation:
 @stored_as("Encoding")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Encoding:
-    """The encodings of the inputs and of the targets, as learned from the training data."""
+    """The encodings of the inputs and of the targets, as learned from the training data.
+
+    Unless it `has_data`, the result was saved without them, and each of its rows is their mean.
+    """
 
     x: Numbers
     y: Numbers | Labels
     imputation: Imputation | None = None
+    has_data: bool = True

@@ -1,7 +1,9 @@
 """A network's inputs, derived from a table's numbers by robust scaling and linear ramps."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import numpy as np
 from scipy import stats
 
@@ -14,6 +16,7 @@ _MOST_ROWS = 20_000  # from which the quantiles and moments are estimated
 
 
 @stored_as("Features")
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Features:
     """How to derive the inputs. Each array has one entry for each derived input on its last axis.
@@ -48,15 +51,21 @@ class Features:
             np.hstack([np.zeros((3, 0)), *ramps]),
         )
 
-    def of(self, numbers: np.ndarray, standardised: np.ndarray) -> np.ndarray:
-        """The inputs, from rows of numbers in the user's units and the same rows standardised."""
-        origins, widths, means, sds = self.scalings
-        scores = (np.arcsinh((numbers[:, self.scaled] - origins) / widths) - means) / sds
-        inputs = standardised.copy()
-        inputs[:, self.scaled] = scores / (1 + (scores / _CLIP) ** 4) ** 0.25
+    def of(self, numbers: Any, standardised: Any) -> Any:
+        """The inputs, from rows of numbers in the user's units and the same rows standardised.
+
+        The arrays may be NumPy's or JAX's.
+        """
+        xp, (origins, widths, means, sds) = numbers.__array_namespace__(), self.scalings
+        scores = (xp.asinh((numbers[:, self.scaled] - origins) / widths) - means) / sds
+        candidates = xp.concat([standardised, scores / (1 + (scores / _CLIP) ** 4) ** 0.25], axis=1)
+        # A scaled number takes the place of its standardised one.
+        count = standardised.shape[1]
+        moves = xp.arange(count)[:, None] == self.scaled
+        places = xp.arange(count) + moves @ (count + xp.arange(len(self.scaled)) - self.scaled)
         starts, stops, heights = self.ramps
         ramps = _ramp(numbers[:, self.ramped], starts, stops) - heights
-        return np.hstack([inputs, _RAMP_SIZE * ramps])
+        return xp.concat([candidates[:, places], _RAMP_SIZE * ramps], axis=1)
 
 
 def _scaling(values: np.ndarray) -> tuple[float, float, float, float]:
@@ -84,4 +93,4 @@ def _ramps(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _ramp(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    return np.clip((values - starts) / (stops - starts), 0, 1)
+    return ((values - starts) / (stops - starts)).clip(0, 1)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from bnnz._adaptation.diagonal import Diagonal
 from bnnz._backends.base import Outcome, Rounds
@@ -112,7 +113,7 @@ def _outcome(target: Target, lineages: _Lineages) -> tuple[Outcome, np.ndarray]:
     origin, states, log_ratios, variance = lineages
     assert origin.log_evidence is not None and origin.log_evidence_error is not None
     ideal_error = math.sqrt(variance / len(states))
-    ratio = Estimate(log_mean(log_ratios), max(ideal_error, evidence.scatter(log_ratios)))
+    ratio = Estimate(log_mean(log_ratios), max(ideal_error, float(stats.sem(log_ratios))))
     value = origin.log_evidence + ratio.value
     points, weights = pooled(
         [state._replace(log_evidence=own) for state, own in zip(states, log_ratios, strict=True)]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from bnnz._backends.base import Backend, warm_started
+from bnnz._backends.chains.excursions import without_excursions
 from bnnz._compile.blocks import count_rows, join, take
 from bnnz._core.errors import require_flag, require_positive
 from bnnz._networks.likelihoods import Classification, Likelihood
@@ -17,7 +18,6 @@ from bnnz._running.fit import run
 from bnnz._running.job import describe, make_job
 from bnnz._running.preparation import with_start
 from bnnz._studies.automatic import ridge, settings, targets, verdict
-from bnnz._studies.automatic.excursions import without_excursions
 from bnnz._studies.automatic.held_out import HeldOut
 from bnnz._studies.automatic.pilot import Pilot, Points, run_pilots
 from bnnz._studies.automatic.rows import read_rows

@@ -11,6 +11,7 @@ import numpy as np
 from bnnz._backends.base import Outcome
 from bnnz._compile.blocks import take
 
+REPLACED = "num_replaced_draws"  # among the diagnostics of a run that was so treated
 _FENCE = 3  # times the distance from a chain's median log-likelihood to its upper quartile
 
 
@@ -24,4 +25,5 @@ def without_excursions(outcome: Outcome, num_chains: int) -> Outcome:
         others = own[~is_low]
         own[is_low] = others[np.linspace(0, len(others) - 1, is_low.sum()).astype(int)]
     points, log_likelihood = take((outcome.points, by_chain.ravel()), rows.ravel())
-    return dataclasses.replace(outcome, points=points, log_likelihood=log_likelihood)
+    outcome = dataclasses.replace(outcome, points=points, log_likelihood=log_likelihood)
+    return outcome.adding([], **{REPLACED: int(np.sum(rows.ravel() != np.arange(rows.size)))})

@@ -1,0 +1,79 @@
+"""The weights under which a mixture of models best predicts rows that they have not seen."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from bnnz._core.errors import SamplingWarning, warn
+from bnnz._results.blockwise import make_mixture
+from bnnz._results.mixture import require_response
+from bnnz._results.parts import Parts
+from bnnz._results.sites import find_site
+
+_NUM_ITERATIONS = 1000
+_FEWEST_DRAWS = 100  # with fewer, there is no tail to fit
+_MOST_K = 0.7
+
+
+def stacking_weights(log_densities: np.ndarray, row_weights: np.ndarray | None) -> np.ndarray:
+    """From each model's log density of each row (Yao, Vehtari, Simpson and Gelman 2018)."""
+    weights = np.full(len(log_densities), 1 / len(log_densities))
+    log_densities = np.maximum(np.nan_to_num(log_densities, nan=-np.inf), -1e30)
+    log_densities -= log_densities.max(axis=0)
+    for _ in range(_NUM_ITERATIONS):  # expectation maximisation, of a concave function
+        shares = softmax(log_densities + np.log(weights + 1e-30)[:, None], axis=0)
+        weights = np.average(shares, axis=1, weights=row_weights)
+    return weights
+
+
+def by_leave_one_out(fits: Mapping[Any, tuple[Parts, dict[str, np.ndarray]]]) -> np.ndarray:
+    """The stacking weights of fits, each with its draws. Warns if a Pareto k is too high."""
+    log_densities, doubts = [], []
+    for name, (parts, draws) in fits.items():
+        own, is_unreliable = _leave_one_out(name, parts, draws)
+        log_densities.append(own)
+        doubts += [f"{is_unreliable.sum()} for {name!r}"] * bool(is_unreliable.any())
+    if doubts:
+        warn(
+            "The stacking weights may favour the most flexible model, since Pareto k is too high "
+            f"to leave out some of the {len(own)} rows: {', '.join(doubts)}. Use weights='equal'.",
+            SamplingWarning,
+        )
+    return stacking_weights(np.array(log_densities), parts.target.row_weights)
+
+
+def _leave_one_out(
+    name: Any, parts: Parts, draws: dict[str, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each training row's log density given the others, by PSIS (Vehtari et al. 2024)."""
+    from arviz_stats.base import array_stats  # slow to import
+
+    parts.require_data("Stacking")
+    site, count = find_site(parts.target, parts.encoding, None), len(next(iter(draws.values())))
+    target, predicting = site.target, site.target.program.predicting
+    is_tied = site.is_autoregressive or require_response(target.program).joins_rows
+    if is_tied or predicting.row_latents or site.reads_y or not target.program.is_pure:
+        raise ValueError(
+            f"Stacking needs independent rows with a fixed likelihood, and {name!r} has a series, "
+            "a latent for each row, or dropout. Choose the weights on held-out rows."
+        )
+    if count < _FEWEST_DRAWS:
+        raise ValueError(
+            f"Stacking needs {_FEWEST_DRAWS} draws of each member, and {name!r} has {count}."
+        )
+    x, y = np.asarray(target.x), np.asarray(target.y)
+    seen = ~np.isnan(y) if np.isnan(y).any() else None
+    terms = make_mixture(site.padded, draws, np.full(count, 1 / count), x).pointwise(y, seen)
+    terms = terms.astype(float).T
+    powers = np.ones(len(y)) if target.row_weights is None else np.asarray(target.row_weights)
+    # ArviZ takes log-likelihoods, and gives normalised weights for their reciprocals.
+    removed = terms * powers[:, None] / target.temperature.likelihood
+    varies, log_weights = np.ptp(removed, axis=1) > 0, np.full(terms.shape, -math.log(count))
+    log_weights[varies], shapes = array_stats.psislw(removed[varies])
+    log_weights -= logsumexp(log_weights, axis=1, keepdims=True)
+    counted = site.encoding.y.is_continuous(y) * (1.0 if seen is None else seen)
+    found = logsumexp(log_weights + terms, axis=1) + site.encoding.y.log_jacobians(counted)
+    return found, ~(shapes <= min(_MOST_K, 1 - 1 / math.log10(count)))
