@@ -25,6 +25,7 @@ from bnnz._studies.compare import BOUNDS, Comparison, tabulate
 from bnnz._studies.held_out import require_test
 from bnnz._target.padding import padded
 
+_FIRST_SHARE = 0.15
 _MOST_UNITS = 256  # in all: each removal compiles a network of its own
 
 
@@ -82,7 +83,7 @@ def compare_widths(
     readings: list[float] = [record.read_clock()]
 
     def rounds() -> Rounds[list[Outcome]]:
-        first = yield from sampler.rounds()
+        first = yield from _first_part(sampler.rounds())
         readings.append(record.read_clock())
         outcomes = [audit(first, sampler.target, widest.backend, widest.seed)]
         steps = widths.Narrowing(outcomes[0], targets, effort)
@@ -107,6 +108,18 @@ def compare_widths(
     if failures := comparison.diagnose().failures:
         warn(failures, SamplingWarning)
     return comparison
+
+
+def _first_part(rounds: Rounds[Outcome]) -> Rounds[Outcome]:
+    """The same rounds, which leave most of the progress bar to those that follow."""
+    states: Any = None
+    while True:
+        try:
+            current = rounds.send(states)
+        except StopIteration as end:
+            return end.value
+        current.span *= _FIRST_SHARE
+        states = yield current
 
 
 def _require_arguments(network: Any, effort: float, progress: bool) -> None:
