@@ -53,6 +53,7 @@ benchmarks: $(VENV)/.core
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/compilation.py
 	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/predictions.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/microcanonical.py
 

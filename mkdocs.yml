@@ -42,7 +42,7 @@ plugins:
 nav:
   - Start: index.md
   - choosing.md
-  - Predict: [tables.md, input.md, models.md, own_models.md, priors.md, results.md]
+  - Predict: [tables.md, input.md, models.md, own_models.md, priors.md, results.md, downstream.md]
   - Compare: [many.md, verdicts.md]
   - Temper: [temperature.md]
   - Running: [backends.md, clusters.md, format.md, ecosystem.md, datasets.md]

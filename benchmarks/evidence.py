@@ -12,13 +12,13 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # the tests hold the known answers
 
 import jax
-from studies import basins, hard, scaling, simulated, speed, verdicts
+from studies import hard, modes, scaling, simulated, speed, verdicts
 
 STUDIES = {
     "speed": speed.speed,
     "hard": hard.hard,
     "nested": hard.nested,
-    "basins": basins.basins,
+    "modes": modes.modes,
     "calibration": verdicts.calibration,
     "large": simulated.large,
     "starved": verdicts.starved,

@@ -11,12 +11,11 @@ import bnnz
 from bnnz._backends.base import Outcome
 from bnnz._backends.chains.excursions import without_excursions
 from bnnz._results.mixture import Summary
-from bnnz._results.stacking import stacking_weights
 from bnnz._running.job import make_job
 from bnnz._studies.automatic import settings, targets, verdict
 from bnnz._studies.automatic.held_out import HeldOut
 from bnnz._studies.automatic.rows import read_rows
-from bnnz._studies.automatic.stacking import member_weights
+from bnnz._studies.automatic.stacking import member_weights, stacking_weights
 from bnnz._studies.folds import make_folds
 from bnnz._tables.copies import original_rows
 from bnnz.sklearn import AutoBNNClassifier, AutoBNNRegressor

@@ -49,9 +49,14 @@ def test_entropy_is_in_the_users_units_and_an_ensembles_disagreement_is_informat
 
         return fit(model, x, y, backend="map")
 
-    apart = bnnz.Ensemble([at(-20.0), at(20.0)], weights="equal").predict(x[:2])
-    np.testing.assert_allclose(apart.mutual_information, np.log(2), atol=1e-3)
-    np.testing.assert_allclose(apart.entropy, np.log(2) + stats.norm.entropy(), atol=0.1)
+    members = [at(-20.0), at(20.0)]
+    for weights in ([0.5, 0.5], [0.45026, 0.54974]):  # the second puts a node between the modes
+        apart, choice = (
+            bnnz.Ensemble(members, weights=weights).predict(x[:2]),
+            stats.entropy(weights),
+        )
+        np.testing.assert_allclose(apart.mutual_information, choice, atol=0.01)
+        np.testing.assert_allclose(apart.entropy, choice + stats.norm.entropy(), atol=0.1)
 
 
 def test_a_coin_has_the_information_of_its_beta_posterior():

@@ -13,6 +13,7 @@ from scipy import integrate, special, stats
 import bnnz
 from bnnz._backends.evidence.modes import survey
 from bnnz._backends.evidence.modes.bridge import ModeSampler
+from bnnz._kernels.population import Points
 from bnnz._results.result import parts_of
 from tests.problems import assert_evidence, assert_identical, failed, fit, fit_function
 
@@ -220,3 +221,38 @@ def test_hmc_on_eight_schools(seed):
     result = fit(schools, errors, y, backend="hmc", seed=seed)
     assert result.diagnose().ok
     assert result.draws["tau"].mean() == pytest.approx(3.60, abs=4 * 3.2 / 1500**0.5)
+
+
+def test_chains_that_miss_a_broad_mode_with_a_poorer_fit_are_flagged():
+    def peak_and_hill(theta, x):
+        return jnp.logaddexp(3 - 3 * jnp.log1p((theta[0] / 3e-4) ** 2), -50 * (theta[0] - 1.7) ** 2)
+
+    result = fit_function(peak_and_hill, "hmc", 1, start={"theta": [0.0]})
+    assert result.draws["theta"].max() < 1
+    assert "modes" in failed(result)
+
+
+def test_many_small_modes_that_together_matter_are_flagged():
+    """Each of forty narrow modes has 1.5% of the broad one's mass."""
+    centres = np.array(
+        [(a, b) for a in np.linspace(0.2, 1.3, 5) for b in np.linspace(-1.2, 1.2, 8)]
+    )
+    broad, width = 2 * np.pi * 0.01 * np.exp(-0.5), 3e-5
+    heights = np.log(0.015 * broad / (np.pi * width**2 / 2)) + np.sum(centres**2, axis=1) / 2
+
+    def comb(theta, x):
+        narrow = heights - 3 * jnp.log1p(jnp.sum(((theta - centres) / width) ** 2, axis=1))
+        return jnp.logaddexp(narrow.max(), -50 * jnp.sum((theta - np.array([-1.0, 0.0])) ** 2))
+
+    assert "lower bound" in failed(fit_function(comb, "smc"))["modes"]
+
+
+def test_a_missed_mode_that_cannot_be_estimated_is_flagged(monkeypatch):
+    monkeypatch.setattr(survey.Survey, "refine", lambda *_: iter(()))
+    monkeypatch.setattr(ModeSampler, "draw", lambda self, rng, count: no_likelihood(self, count))
+    assert "lower bound" in failed(fit_function(two_normals, "smc", 5, x=SEPARATE))["modes"]
+
+
+def no_likelihood(sampler, count):
+    position = np.zeros((count, sampler.target.dimension), np.float32)
+    return Points(position, np.zeros(count), np.full(count, -np.inf)), 0

@@ -44,7 +44,9 @@ def calibration(folder: Path) -> None:
     spent = runs.groupby(["problem", "backend"])[["search_seconds", "cpu_seconds"]].sum()
     shares = spent.search_seconds / (spent.cpu_seconds - spent.search_seconds)
     overall = runs.search_seconds.sum() / (runs.cpu_seconds - runs.search_seconds).sum()
-    print(f"The audit adds {overall:.1%} in all; at most {shares.max():.1%}, on {shares.idxmax()}.")
+    print(
+        f"The search adds {overall:.1%} in all; at most {shares.max():.1%}, on {shares.idxmax()}."
+    )
     print("Failed checks:", runs.failed.explode().value_counts().to_dict())
 
 

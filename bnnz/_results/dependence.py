@@ -67,9 +67,9 @@ def _as_index(coding: Column, values: list[Any]) -> Any:
 
 def _grid(values: np.ndarray) -> np.ndarray:
     """The distinct values if they are few. Decoding has left rounding errors in them."""
-    digits = 5 - int(np.floor(np.log10(np.ptp(values) or 1.0)))
-    distinct = np.unique(values.round(digits)) + 0.0
     low, high = np.quantile(values, _ENDS)
+    digits = 5 - int(np.floor(np.log10(high - low or np.ptp(values) or 1.0)))
+    distinct = np.unique(values.round(digits)) + 0.0
     few = len(distinct) <= _NUM_VALUES
     return distinct if few else np.unique(np.linspace(low, high, _NUM_VALUES))
 

@@ -1,6 +1,6 @@
 """The entropy of a prediction, and the part of it that is due to the posterior."""
 
-from collections.abc import Iterator
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from bnnz._results import quantiles
 
 # The normal scores of the nodes, with their negatives.
 _SCORES = np.arange(0.125, 3.7, 0.25)
+_MOST_DISAGREEMENT = 0.05  # nats
 _NUM_SAMPLES, _BATCH = 2000, 100
 
 
@@ -30,33 +31,40 @@ def of_values(mixture: Any, encoding: Any) -> np.ndarray:
     The mutual information is the mean Kullback-Leibler divergence of the posterior, once y is seen,
     from the present one. That needs no difference of entropies, and is never negative.
     """
-    total, seen = np.zeros((2, mixture.shape[0])), np.ones(mixture.shape, bool)
-    for share, y in _nodes(mixture, is_smooth=encoding.point_masses is None):
-        log_density, mean_log_density = np.full(len(y), -np.inf), np.zeros(len(y))
-        for weights, terms in mixture.weighted_log_probs(y, seen):
-            terms = np.maximum(np.nan_to_num(terms.astype(float), nan=-np.inf), -1e30)
-            peak = terms.max(axis=0)
-            ratios = np.exp(terms - peak)
-            log_sum = np.logaddexp(log_density, peak + np.log(weights @ ratios))
-            mean_log_density *= np.exp(log_density - log_sum)
-            mean_log_density += np.exp(peak - log_sum) * (weights @ (ratios * terms))
-            log_density = log_sum
-        in_units = log_density + encoding.log_jacobians(encoding.is_continuous(y))
-        total += share * np.array([-in_units, np.maximum(mean_log_density - log_density, 0)])
-    return total
+    found = np.full((2, mixture.shape[0]), np.nan)
+    if encoding.point_masses is None and not mixture.discrete and len(mixture.shape) == 1:
+        with contextlib.suppress(NotImplementedError):
+            found = _by_quadrature(mixture, encoding)
+    if not np.isnan(found).any():
+        return found
+    draws = (y for seed in range(_NUM_SAMPLES // _BATCH) for y in mixture.sample(_BATCH, seed))
+    sampled = sum(_integrands(mixture, encoding, y) for y in draws) / _NUM_SAMPLES
+    return np.where(np.isnan(found), sampled, found)
 
 
-def _nodes(mixture: Any, is_smooth: bool) -> Iterator[tuple[float, np.ndarray]]:
-    """Weighted values of y: quantiles if each row is one continuous number, and otherwise draws."""
-    if is_smooth and not mixture.discrete and len(mixture.shape) == 1:
-        try:
-            pairs = [quantiles.of_values(mixture, (ndtr(-z), ndtr(z)), False) for z in _SCORES]
-        except NotImplementedError:
-            pass
-        else:
-            yield from zip(
-                np.repeat(softmax(-(_SCORES**2) / 2) / 2, 2), np.concatenate(pairs), strict=True
-            )
-            return
-    for seed in range(_NUM_SAMPLES // _BATCH):
-        yield from ((1 / _NUM_SAMPLES, y) for y in mixture.sample(_BATCH, seed))
+def _by_quadrature(mixture: Any, encoding: Any) -> np.ndarray:
+    """The trapezoid rule on the normal scores of y. It is NaN where alternate nodes disagree.
+
+    They do if the prediction has separate modes, between which the integrand is not smooth.
+    """
+    pairs = [quantiles.of_values(mixture, (ndtr(-z), ndtr(z)), False) for z in _SCORES]
+    nodes = [low for low, _ in pairs[::-1]] + [high for _, high in pairs]
+    values = np.array([_integrands(mixture, encoding, y) for y in nodes])
+    log_weights = -(np.concatenate([_SCORES[::-1], _SCORES]) ** 2) / 2
+    odd, even = (np.tensordot(softmax(log_weights[i::2]), values[i::2], 1) for i in range(2))
+    return np.where(np.abs(odd - even).max(axis=0) < _MOST_DISAGREEMENT, (odd + even) / 2, np.nan)
+
+
+def _integrands(mixture: Any, encoding: Any, y: np.ndarray) -> np.ndarray:
+    """Minus the log density of y, and the divergence of the posterior given y from the present."""
+    log_density, mean_log_density = np.full(len(y), -np.inf), np.zeros(len(y))
+    for weights, terms in mixture.weighted_log_probs(y, np.ones(mixture.shape, bool)):
+        terms = np.maximum(np.nan_to_num(terms.astype(float), nan=-np.inf), -1e30)
+        peak = terms.max(axis=0)
+        ratios = np.exp(terms - peak)
+        log_sum = np.logaddexp(log_density, peak + np.log(weights @ ratios))
+        mean_log_density *= np.exp(log_density - log_sum)
+        mean_log_density += np.exp(peak - log_sum) * (weights @ (ratios * terms))
+        log_density = log_sum
+    in_units = log_density + encoding.log_jacobians(encoding.is_continuous(y))
+    return np.array([-in_units, np.maximum(mean_log_density - log_density, 0)])

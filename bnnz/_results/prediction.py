@@ -74,7 +74,7 @@ class Prediction:
         """Each row's total uncertainty: the entropy of its predictive distribution, in nats.
 
         For a real y it is the differential entropy, in your units. It is exact for classes, and by
-        quadrature for one continuous output. Otherwise it is a mean over 2,000 draws.
+        quadrature for one smooth output. Otherwise it is a mean over 2,000 draws.
         """
         return self._information[0]
 
@@ -83,7 +83,8 @@ class Prediction:
         """What each row's y would tell about the weights, in nats.
 
         It is the part of `entropy` that is not noise, and the score of Bayesian active learning by
-        disagreement (Houlsby et al. 2011). It cannot exceed the log of the number of draws.
+        disagreement (Houlsby et al. 2011). It cannot exceed the log of the number of draws. Where a
+        prediction averages over a missing input or a new latent, it counts what y tells of those.
         """
         return self._information[1]
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy import optimize
 from scipy.special import logsumexp, softmax
 
 from bnnz._core.errors import SamplingWarning, warn
@@ -13,20 +14,30 @@ from bnnz._results.mixture import require_response
 from bnnz._results.parts import Parts
 from bnnz._results.sites import find_site
 
-_NUM_ITERATIONS = 1000
 _FEWEST_DRAWS = 100  # with fewer, there is no tail to fit
 _MOST_K = 0.7
 
 
-def stacking_weights(log_densities: np.ndarray, row_weights: np.ndarray | None) -> np.ndarray:
+def _best_mixture(log_densities: np.ndarray, row_weights: np.ndarray | None) -> np.ndarray:
     """From each model's log density of each row (Yao, Vehtari, Simpson and Gelman 2018)."""
-    weights = np.full(len(log_densities), 1 / len(log_densities))
-    log_densities = np.maximum(np.nan_to_num(log_densities, nan=-np.inf), -1e30)
-    log_densities -= log_densities.max(axis=0)
-    for _ in range(_NUM_ITERATIONS):  # expectation maximisation, of a concave function
-        shares = softmax(log_densities + np.log(weights + 1e-30)[:, None], axis=0)
-        weights = np.average(shares, axis=1, weights=row_weights)
-    return weights
+    densities, count = softmax(log_densities, axis=0), len(log_densities)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        mixed = np.maximum(weights @ densities, 1e-30)
+        return -np.average(np.log(mixed), 0, row_weights), -np.average(
+            densities / mixed, 1, row_weights
+        )
+
+    found = optimize.minimize(
+        loss,
+        np.full(count, 1 / count),
+        method="SLSQP",
+        jac=True,
+        bounds=[(0, 1)] * count,
+        constraints=optimize.LinearConstraint(np.ones(count), 1, 1),
+        tol=1e-14,
+    ).x.clip(0)
+    return found / found.sum()
 
 
 def by_leave_one_out(fits: Mapping[Any, tuple[Parts, dict[str, np.ndarray]]]) -> np.ndarray:
@@ -42,15 +53,13 @@ def by_leave_one_out(fits: Mapping[Any, tuple[Parts, dict[str, np.ndarray]]]) ->
             f"to leave out some of the {len(own)} rows: {', '.join(doubts)}. Use weights='equal'.",
             SamplingWarning,
         )
-    return stacking_weights(np.array(log_densities), parts.target.row_weights)
+    return _best_mixture(np.array(log_densities), parts.target.row_weights)
 
 
 def _leave_one_out(
     name: Any, parts: Parts, draws: dict[str, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each training row's log density given the others, by PSIS (Vehtari et al. 2024)."""
-    from arviz_stats.base import array_stats  # slow to import
-
     parts.require_data("Stacking")
     site, count = find_site(parts.target, parts.encoding, None), len(next(iter(draws.values())))
     target, predicting = site.target, site.target.program.predicting
@@ -69,11 +78,19 @@ def _leave_one_out(
     terms = make_mixture(site.padded, draws, np.full(count, 1 / count), x).pointwise(y, seen)
     terms = terms.astype(float).T
     powers = np.ones(len(y)) if target.row_weights is None else np.asarray(target.row_weights)
-    # ArviZ takes log-likelihoods, and gives normalised weights for their reciprocals.
     removed = terms * powers[:, None] / target.temperature.likelihood
-    varies, log_weights = np.ptp(removed, axis=1) > 0, np.full(terms.shape, -math.log(count))
-    log_weights[varies], shapes = array_stats.psislw(removed[varies])
+    log_weights, shapes = map(np.array, zip(*map(_smoothed, removed), strict=True))
     log_weights -= logsumexp(log_weights, axis=1, keepdims=True)
     counted = site.encoding.y.is_continuous(y) * (1.0 if seen is None else seen)
     found = logsumexp(log_weights + terms, axis=1) + site.encoding.y.log_jacobians(counted)
     return found, ~(shapes <= min(_MOST_K, 1 - 1 / math.log10(count)))
+
+
+def _smoothed(log_likelihoods: np.ndarray) -> tuple[np.ndarray, float]:
+    """The log weights that undo one row's likelihood, and the shape k of their tail."""
+    from arviz_stats.base import array_stats  # slow to import
+
+    try:
+        return array_stats.psislw(log_likelihoods)
+    except ValueError:  # the largest weights are all equal, so there is no tail to smooth
+        return -log_likelihoods, 0.0

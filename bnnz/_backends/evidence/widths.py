@@ -52,9 +52,7 @@ class Narrowing:
 
     def __init__(self, widest: Outcome, targets: Sequence[Target], effort: float) -> None:
         self.targets, self.effort = list(targets), effort
-        self.lineages = _set_out(widest, targets[0])
-        position = positions_of(targets[0], take(widest.points, _some_rows(widest, BLOCK, 1)))
-        self.tuner = Tuner(position, Diagonal.first(position, targets[0].site_sizes))
+        self.lineages, self.tuner = _set_out(widest, targets[0])
 
     def next_outcome(self) -> Rounds[Outcome]:
         """Remove one more unit."""
@@ -76,7 +74,7 @@ class Narrowing:
         stage = ModeStage(target)
         outcome = yield from stage.completed(outcome, position, is_ample=self.effort >= 1)
         if stage.parts:
-            self.lineages = _set_out(outcome, target)
+            self.lineages, self.tuner = _set_out(outcome, target)
         return outcome
 
     def _path(self, removal: Removal) -> Rounds[list[Stage]]:
@@ -90,14 +88,16 @@ class Narrowing:
         return path + [path[-1]._replace(enter=None, is_kept=True)] * _NUM_KEPT
 
 
-def _set_out(origin: Outcome, target: Target) -> _Lineages:
+def _set_out(origin: Outcome, target: Target) -> tuple[_Lineages, Tuner]:
     rows = _some_rows(origin, NUM_REPLICATES * _PARTICLES_EACH, 0)
     points = narrowing.evaluated(target, positions_of(target, take(origin.points, rows)))
     states = [
         Replicate(take(points, own), equal_log_weights(_PARTICLES_EACH), 0.0, 0, 0)
         for own in np.arange(len(rows)).reshape(NUM_REPLICATES, -1)
     ]
-    return _Lineages(origin, states, np.zeros(NUM_REPLICATES))
+    position = positions_of(target, take(origin.points, _some_rows(origin, BLOCK, 1)))
+    tuner = Tuner(position, Diagonal.first(position, target.site_sizes))
+    return _Lineages(origin, states, np.zeros(NUM_REPLICATES)), tuner
 
 
 def _some_rows(outcome: Outcome, count: int, seed: int) -> np.ndarray:

@@ -57,8 +57,10 @@ class ModeStage:
             return run
         survey = self.survey = self.survey or (yield from explored(self.target, run, position))
         is_rough = is_ample and (_fails_to_mix(run) or (run.log_evidence_error or 0) > _ROUGH)
-        is_due = is_rough or _worth_estimating(survey, run, position, is_rough)
-        if is_due and not self.is_done:
+        is_due = not self.is_done and (
+            is_rough or self._left_out(survey, run, position, run) > LEAST_SHARE
+        )
+        if is_due or (not self.is_done and _worth_estimating(survey, run, position, is_rough)):
             self.is_done = True
             yield from survey.complete(run)
             chosen = _worth_estimating(survey, run, position, is_rough)
@@ -68,13 +70,26 @@ class ModeStage:
                 aim = self.aim._replace(error=self.aim.error / share**0.5)
                 with contextlib.suppress(SamplingError):  # its region then keeps the run's mass
                     self.parts[number] = yield from ModeSampler(survey, number, aim).rounds()
-        if not self.parts:
-            finding = f"A search found no mode that the run lacks, among {len(survey.modes)}."
-            return run.adding([Check("modes", True, 0.0, finding, "")])
-        return self._combined(survey, run, position)
+        outcome, shares = (
+            self._combined(survey, run, position) if self.parts else (run, np.zeros(0))
+        )
+        left_out = self._left_out(survey, run, position, outcome)
+        error = math.hypot(outcome.log_evidence_error or 0.0, math.log1p(left_out))
+        check = self._check(survey, run, position, shares, left_out)
+        return dataclasses.replace(outcome, log_evidence_error=error).adding([check])
 
-    def _combined(self, survey: Survey, run: Outcome, position: np.ndarray) -> Outcome:
-        """The modes' own estimates in their regions, and the run's everywhere else."""
+    def _left_out(
+        self, survey: Survey, run: Outcome, position: np.ndarray, whole: Outcome
+    ) -> float:
+        assert run.log_evidence is not None and whole.log_evidence is not None
+        given = survey.shares_of(run, position) * math.exp(run.log_evidence - whole.log_evidence)
+        is_counted = np.isin(np.arange(len(given)), list(self.parts))
+        return survey.left_out(given, whole.log_evidence, is_counted)
+
+    def _combined(
+        self, survey: Survey, run: Outcome, position: np.ndarray
+    ) -> tuple[Outcome, np.ndarray]:
+        """The modes' own estimates in their regions and the run's elsewhere; the modes' shares."""
         assert run.weights is not None and run.log_evidence is not None
         rest = run.weights.copy()
         matters = rest > rest.max() * np.finfo(np.float32).eps
@@ -87,7 +102,7 @@ class ModeStage:
             )
         value, shares = float(logsumexp(logs)), softmax(logs)
         error = float(np.linalg.norm(shares * [o.log_evidence_error for o in outcomes]))
-        error = math.hypot(error, min(LEAST_SHARE, self.aim.error / 2))  # for the modes left out
+        error = math.hypot(error, min(LEAST_SHARE, self.aim.error / 2))  # for minor modes
         parts = [rest / (rest.sum() or 1), *(part.weights for part in self.parts.values())]
         weights = np.concatenate([share * part for share, part in zip(shares, parts, strict=True)])
         log_likelihood = np.concatenate([o.log_likelihood for o in outcomes])
@@ -110,22 +125,31 @@ class ModeStage:
             log_evidence=value,
             log_evidence_error=error,
             checks=_checks(outcomes, shares),
-        ).adding([self._check(survey, run, position, value, shares[1:])], **figures)
+        ).adding([], **figures), shares[1:]
 
     def _check(
-        self, survey: Survey, run: Outcome, position: np.ndarray, value: float, shares: np.ndarray
+        self,
+        survey: Survey,
+        run: Outcome,
+        position: np.ndarray,
+        shares: np.ndarray,
+        left_out: float,
     ) -> Check:
-        assert run.log_evidence is not None
-        is_rare = survey.counts(survey.climbers) < _FEWEST_CLIMBERS
-        if all(check.ok for check in run.checks if check.name == "replicates"):
-            is_rare &= survey.shares_of(run, position) < 1 - _MINOR  # or every replicate found it
-        is_complete = survey.is_exhausted and shares @ is_rare[list(self.parts)] < _MINOR
-        finding = (
-            f"{len(shares)} of the posterior's modes, with {shares.sum():.0%} of its mass, were "
-            f"estimated separately. That changed log Z by {value - run.log_evidence:+.2f}."
-        )
+        is_complete = left_out < _MINOR
+        if self.parts:
+            is_rare = survey.counts(survey.climbers) < _FEWEST_CLIMBERS
+            if all(check.ok for check in run.checks if check.name == "replicates"):
+                is_rare &= survey.shares_of(run, position) < 1 - _MINOR  # or all of them found it
+            is_complete &= survey.is_exhausted and shares @ is_rare[list(self.parts)] < _MINOR
+        finding = f"A search described {len(survey.modes)} of the posterior's modes. "
+        if self.parts:
+            finding += (
+                f"It estimated {len(shares)} separately, with {shares.sum():.0%} of the mass."
+            )
+        else:
+            finding += "None was added to the run."
         if not is_complete:
-            finding += " There are probably more such modes."
+            finding += " The result probably lacks others that matter."
         return Check("modes", bool(is_complete), float(shares.sum()), finding, _LOWER_BOUND)
 
 
@@ -144,7 +168,7 @@ def _worth_estimating(
     # Where the pilot finds far less than the run did, a region holds more than one mode.
     with np.errstate(divide="ignore"):
         is_covered = masses > run.log_evidence + np.log(given) - _MOST_EXCESS
-    shares = np.exp(masses - logsumexp([*masses, run.log_evidence]))
+    shares = np.exp(masses - max(logsumexp([-math.inf, *masses]), run.log_evidence))
     is_chosen = is_lacking | (is_covered & (errors < MOST_ERROR))
     return {n: shares[n] for n in np.flatnonzero(is_chosen & (shares > LEAST_SHARE)).tolist()}
 

@@ -54,11 +54,16 @@ class Mode(NamedTuple):
 
 
 def explored(target: Target, run: Outcome, position: np.ndarray) -> Rounds["Survey"]:
-    """A first survey: of the run's own mode, and of the most promising others."""
-    rows = run.some_rows(_NUM_OWN, np.random.default_rng(0))
-    survey = Survey(target, evaluated(target, position[rows]))
+    """A first survey: of the run's own mode, and of the most promising others.
+
+    A run from the prior does not miss a mode that fits clearly worse than its draws. Chains can.
+    """
+    rows = run.some_rows(_NUM_DRAWS, np.random.default_rng(0))
+    levels = run.log_likelihood[rows]
+    least = -math.inf if run.log_evidence is None else levels.mean() - _SDS * levels.std()
+    survey = Survey(target, evaluated(target, position[rows[:_NUM_OWN]]), least)
     yield from survey.climb(*_FIRST_SEARCH)
-    yield from survey.add_modes(run)
+    yield from survey.add_modes()
     return survey
 
 
@@ -75,9 +80,10 @@ class Survey:
         is_exhausted: Whether `complete` went on until it found no more mass.
     """
 
-    def __init__(self, target: Target, own: Points) -> None:
+    def __init__(self, target: Target, own: Points, least_log_likelihood: float) -> None:
         """`own` are draws of the run. The first one's mode is sampled first."""
         self.target, self.layers = target, units.units_of(target)
+        self.least_log_likelihood = least_log_likelihood  # of a candidate that is worth sampling
         self.log_copies = units.log_num_symmetries(self.layers)
         self.modes: list[Mode] = []
         self.masses = self.errors = np.zeros(0)
@@ -94,17 +100,12 @@ class Survey:
         self.climbers = np.concatenate([self.climbers, ends.position])
         self.candidates = join([self.candidates, take(ends, ~self._accounts_for(ends))])
 
-    def add_modes(self, run: Outcome) -> Rounds[None]:
-        """Sample the modes of the next few candidates, those of the highest likelihood first.
-
-        Annealing does not miss a mode that fits clearly worse than the run's draws.
-        """
-        levels = run.log_likelihood[run.some_rows(_NUM_DRAWS, np.random.default_rng(0))]
-        least = levels.mean() - _SDS * levels.std()
+    def add_modes(self) -> Rounds[None]:
+        """Sample the modes of the next few candidates, those of the highest likelihood first."""
         for _ in range(_BATCH):
             if self.modes:
                 order = np.argsort(-self.candidates.log_likelihood, kind="stable")
-                is_good = self.candidates.log_likelihood[order] > least
+                is_good = self.candidates.log_likelihood[order] > self.least_log_likelihood
                 self.candidates = take(self.candidates, order[is_good])
             if not len(self.candidates.position):
                 return
@@ -122,7 +123,7 @@ class Survey:
         yield from self.climb(*_FULL_SEARCH)
         for _ in range(_MOST_BATCHES):
             count = len(self.modes)
-            yield from self.add_modes(run)
+            yield from self.add_modes()
             masses = self.masses
             least = max(logsumexp(masses), run.log_evidence or 0.0) + math.log(LEAST_SHARE)
             self.is_exhausted = not len(self.candidates.position) or all(masses[count:] < least)
@@ -168,7 +169,6 @@ class Survey:
     def _pilot(self, number: int) -> Estimate:
         """By bridge sampling (Meng and Wong 1996)."""
         mode = self.modes[number]
-
         forward, reverse = (
             np.where(self.holds(number, points.position), self._log_ratios(mode, points), -math.inf)
             for points in (mode.proposals, mode.draws)
@@ -192,6 +192,18 @@ class Survey:
             given * min(run.own_error, MOST_ERROR), np.sqrt(share * (1 - share) / size)
         )
         return least - given > np.maximum(_RUN_ERRORS * error, LEAST_SHARE)
+
+    def left_out(self, given: np.ndarray, log_total: float, is_counted: np.ndarray) -> float:
+        """The mass that a result lacks, over its total, if it has `given` the regions these shares.
+
+        Of the modes that it has not counted apart, it lacks those with over twice their share. The
+        candidates that were never tried are taken to hold as much for each climber as those do.
+        """
+        least = np.exp(np.minimum(self.masses - _PILOT_ERRORS * self.errors - log_total, 50))
+        is_short = ~is_counted & (least > 2 * given)
+        num_untried = np.sum(self.candidates.log_likelihood > self.least_log_likelihood)
+        num_found = max(1, self.counts(self.climbers)[is_short].sum())
+        return float(np.sum((least - given)[is_short]) * (1 + num_untried / num_found))
 
     def _log_ratios(self, mode: Mode, points: Points) -> np.ndarray:
         """The log of the posterior's density, not normalised, over that of a mode's Student-t."""
