@@ -9,6 +9,7 @@ from matplotlib import pyplot
 from scipy import special, stats
 
 import bnnz
+from tests import quick
 from tests.problems import Conjugate, fit, independent_draws
 
 PROBLEM = Conjugate()
@@ -113,5 +114,15 @@ def test_partial_dependence_on_a_category_and_for_classes():
     pyplot.close("all")
     with pytest.raises(ValueError, match="one of the inputs"):
         result.partial_dependence("colour")
-    with pytest.raises(ValueError, match="never saw"):
+    with pytest.raises(ValueError, match="never seen"):
         result.partial_dependence("$kind$", grid=["z"])
+
+
+@quietly
+def test_a_weekly_cycle_does_not_pass_for_a_slow_one(monkeypatch):
+    quick.shrink(monkeypatch.setattr)
+    days = pd.date_range("2020-01-01", periods=160)
+    y = np.sin(2 * np.pi * np.arange(160) / 7) + np.random.default_rng(0).normal(0, 0.1, 160)
+    result = bnnz.sklearn.AutoBNNRegressor().fit(pd.DataFrame({"day": days}), y).result_
+    assert np.ptp(result.partial_dependence("day", grid=days[:14])["mean"]) > 1.5
+    assert np.ptp(result.partial_dependence("day")["mean"]) < 0.5

@@ -42,7 +42,7 @@ def test_it_gives_the_draws_that_predict_averages(network, y):
     assert means.shape == (20, *prediction.mean.shape)
     np.testing.assert_allclose(means.mean(axis=0), prediction.mean, rtol=1e-4, atol=1e-5)
     np.testing.assert_allclose(means.std(axis=0), prediction.epistemic_std, rtol=1e-2, atol=1e-4)
-    one = result.function(draws=7)(X.to_numpy())
+    one = result.function(draws=7)(X[X.columns[::-1]])
     np.testing.assert_allclose(one, [result.predict(X, draws=7).mean], rtol=1e-4, atol=1e-5)
 
 

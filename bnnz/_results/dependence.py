@@ -1,5 +1,6 @@
 """Partial dependence: the mean prediction over some rows, as one input is set to each value."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,11 @@ from bnnz._results.importance import background
 from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction, count_points, output_names, some_means
 from bnnz._tables import arrays
-from bnnz._tables.columns import Column, Columns
+from bnnz._tables.columns import PERIODS, Column, Columns
 from bnnz._tables.kinds import CATEGORY, DATE
 from bnnz._tables.reading import Table
 
+_LEAST_PER_CYCLE = 4  # values of the grid
 _NUM_DRAWS, _MOST_ROWS = 400, 500
 _NUM_VALUES, _ENDS = 25, (0.02, 0.98)  # of the default grid; and the quantiles that it spans
 
@@ -44,7 +46,7 @@ def partial_dependence(
     curves = []
     for setting in settings:
         changed = table.copy()
-        changed[:, is_own] = setting
+        changed[:, is_own] = np.where(np.isnan(setting), table[:, is_own], setting)
         prediction = predict(Table(changed.reshape(rows.shape)))
         means = some_means(prediction, min(_NUM_DRAWS, count_points(prediction)))
         curves.append(means.mean(axis=1, dtype=float).reshape(len(means), -1))
@@ -75,15 +77,23 @@ def _grid(values: np.ndarray) -> np.ndarray:
 
 
 def _coded_grid(coding: Column, features: np.ndarray, grid: Any) -> tuple[Any, np.ndarray]:
-    """The values of a coded column, and the features of each."""
+    """The values of a coded column, and the features of each. NaN leaves a row's own."""
     if grid is not None:
         settings, notes = coding.read(pd.Series(grid), automatic=True)
         if notes or np.isnan(settings).any():
-            raise ValueError(f"grid holds a value of {coding.name!r} that training never saw.")
+            fault = f"grid holds a value of {coding.name!r} that is missing, or never seen."
+            raise ValueError(" ".join([fault, *notes]))
         return _as_index(coding, list(grid)), settings
     if coding.kind == CATEGORY:
-        places = np.arange(len(coding.levels), dtype=float)
-        return _as_index(coding, list(coding.levels)), coding.features_at(places)
+        levels = pd.Series(coding.levels, dtype=object)
+        with contextlib.suppress(TypeError):  # levels of mixed types have no order
+            levels = levels.sort_values()
+        return _as_index(coding, list(levels)), coding.features_at(levels.index.to_numpy(float))
     numbers = _grid(features[:, 0])
     values = pd.to_datetime(numbers, unit="D").round("s") if coding.kind == DATE else numbers
-    return values, coding.features_at(numbers)
+    settings = coding.features_at(numbers)
+    # A cycle that the grid cannot follow would show as a false, slower one. It is averaged over.
+    for number, cycle in enumerate(coding.cycles):
+        if PERIODS[cycle] < _LEAST_PER_CYCLE * np.ptp(numbers) / len(numbers):
+            settings[:, 1 + 2 * number : 3 + 2 * number] = np.nan
+    return values, settings

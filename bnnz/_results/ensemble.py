@@ -20,7 +20,7 @@ from bnnz._results import dependence, importance, scores, sharing, stacking, sto
 from bnnz._results.blend import Blend
 from bnnz._results.calibrated import Calibration
 from bnnz._results.comparable import require_comparable
-from bnnz._results.function import MeanFunction
+from bnnz._results.function import MeanFunction, column_names
 from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction
 from bnnz._results.result import Result, picked
@@ -151,9 +151,8 @@ class Ensemble:
                 "it again to use function."
             )
         results, (chosen, order) = list(self._results.values()), self._by_member(draws)
-        return MeanFunction(
-            tuple(results[n]._member(own, site) for n, own in chosen.items()), order
-        )
+        members = tuple(results[n]._member(own, site) for n, own in chosen.items())
+        return MeanFunction(members, order, column_names(self._first_parts.encoding.x))
 
     def score(self, x: Any, y: Any, *, site: str | None = None) -> dict[str, float]:
         """The scores of `Result.score`, for the mixture."""

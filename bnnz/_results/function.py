@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import pandas as pd
 
 from bnnz._compile.cache import jit_inner
 from bnnz._model.component import Component
@@ -15,6 +16,7 @@ from bnnz._model.inspection import require_unchanged
 from bnnz._model.program import Program
 from bnnz._results.mixture import require_response, statistic_at
 from bnnz._results.sites import Site
+from bnnz._tables import frames
 from bnnz._tables.columns import Columns
 from bnnz._tables.encoding import Numbers, Scaling
 from bnnz._tables.kinds import EMPTY, NUMBER
@@ -46,8 +48,11 @@ class MeanFunction:
 
     members: tuple[Member, ...]
     order: Any
+    columns: tuple[Any, ...] | None = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: Any) -> jax.Array:
+        if isinstance(table := frames.as_pandas(x), pd.DataFrame):
+            x = np.asarray(frames.match_columns("x", table, self.columns), float)
         x, row_shape = jnp.asarray(x), self.members[0].row_shapes[0]
         if not x.ndim or (x.shape[1:] != row_shape and not {x.shape[1:], row_shape} <= {(), (1,)}):
             raise ValueError(
@@ -60,6 +65,11 @@ class MeanFunction:
 
     def __repr__(self) -> str:
         return f"<The mean of y as a JAX function, under each of {len(self.order)} draws>"
+
+
+def column_names(encoding: Numbers) -> tuple[Any, ...] | None:
+    """Those of the user's table, if it had any."""
+    return encoding.columns and tuple(dict.fromkeys(encoding.sources))
 
 
 def member_of(site: Site, points: dict[str, np.ndarray]) -> Member:

@@ -46,7 +46,7 @@ class Parts(NamedTuple):
         """Raise ValueError if the result was saved without its training data."""
         if not self.encoding.has_data:
             raise ValueError(
-                f"{what} needs the training data, but this was saved with training_data=False."
+                f"{what} needs the training data, which were left out by training_data=False."
             )
 
     def require_every_draw(self, what: str) -> None:

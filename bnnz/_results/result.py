@@ -23,7 +23,7 @@ from bnnz._networks.base import conventions_of
 from bnnz._results import dependence, importance, scores, sharing, storage
 from bnnz._results.anesthetic import to_anesthetic
 from bnnz._results.arviz import to_arviz
-from bnnz._results.function import MeanFunction, Member, member_of
+from bnnz._results.function import MeanFunction, Member, column_names, member_of
 from bnnz._results.parts import Parts
 from bnnz._results.prediction import Prediction
 from bnnz._results.predictor import predict_site
@@ -139,7 +139,8 @@ class Result:
         Args:
             x: Inputs like those of the fit. If it had none: a number of new rows, or None for the
                 training rows.
-            draws: A number, a slice or a list that picks some of `Result.draws`, to use alone.
+            draws: An index into `Result.draws`, to use those alone: `slice(100)` for the first
+                hundred, a list, or one integer for one draw.
             site: Which observed site to predict, if there are several.
             fresh: Latent sites to draw anew from their priors, as for groups that training never
                 saw. Independent latents for each row always are, unless x is the training x. In a
@@ -167,8 +168,9 @@ class Result:
     def function(self, *, draws: Any = None, site: str | None = None) -> MeanFunction:
         """A pure JAX function, from inputs to the mean of y under each draw, in your units.
 
-        It takes numbers of shape (rows, inputs), with the columns in their training order, and
-        gives (draws, rows), with a last axis for several outputs or classes. It works under `jit`,
+        It takes numbers of shape (rows, inputs), with the columns in their training order, or a
+        DataFrame, whose columns are matched by name. It gives an array of shape (draws, rows), with
+        a last axis for several outputs or classes. It works under `jit`,
         `grad` and `vmap`, and inside another NumPyro model. It is also a pytree, so code that takes
         it as an argument is not compiled again for a new fit to about as many rows. The arguments
         are as for `predict`.
@@ -178,7 +180,9 @@ class Result:
                 draws random numbers to predict.
         """
         member = self._member(picked(np.arange(len(self._drawn)), draws), site)
-        return MeanFunction((member,), np.arange(count_rows(member.points)))
+        return MeanFunction(
+            (member,), np.arange(count_rows(member.points)), column_names(self._encoding.x)
+        )
 
     def _member(self, draws: np.ndarray, site: str | None) -> Member:
         return member_of(self._site(site), take(self._points, self._drawn[draws]))
@@ -322,10 +326,11 @@ class Result:
 
         Args:
             path: The file.
-            num_draws: Keep at most this many of the draws, which makes a smaller file that predicts
-                sooner. The evidence and the verdict stay those of the whole run.
+            num_draws: Keep at most this many draws, and equally many from each chain. The file is
+                then smaller, and predicts sooner. The evidence and the verdict stay as they are.
             training_data: If false, keep only the columns' summaries, such as their means and the
-                names of their levels. The result still predicts, but cannot be sampled further.
+                names of their levels. The result still predicts, but cannot be sampled further. It
+                is not anonymous: a rare level, or a quantile, can be a single row's value.
         """
         parts = sharing.reduced(self._parts, self._drawn, num_draws, training_data)
         storage.write(archive.as_path(path), parts)
@@ -370,7 +375,13 @@ class Result:
 
 def picked(rows: np.ndarray, draws: Any) -> np.ndarray:
     """The rows that a user's `draws` picks."""
-    if not len(chosen := rows if draws is None else np.ravel(rows[draws])):
+    try:
+        chosen = rows if draws is None else np.ravel(rows[draws])
+    except IndexError as error:
+        raise IndexError(
+            f"draws must be an index into the {len(rows)} draws, such as slice(10), not {draws!r}."
+        ) from error
+    if not len(chosen):
         raise ValueError(f"draws picks none of the {len(rows)} draws.")
     return chosen
 

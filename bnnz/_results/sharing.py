@@ -10,6 +10,8 @@ from bnnz._compile.blocks import take
 from bnnz._core.errors import require_count, require_flag
 from bnnz._results.parts import THINNED, Parts
 from bnnz._results.sites import find_site
+from bnnz._tables.columns import Columns
+from bnnz._tables.encoding import Numbers
 
 
 def reduced(parts: Parts, drawn: np.ndarray, num_draws: Any, training_data: Any) -> Parts:
@@ -58,8 +60,18 @@ def _without_data(parts: Parts) -> Parts:
     x, y = (_mean_rows(np.asarray(table)) for table in (target.x, target.y))
     return parts._replace(
         target=dataclasses.replace(target, x=x, y=y, row_weights=None),
-        encoding=dataclasses.replace(parts.encoding, has_data=False),
+        encoding=dataclasses.replace(
+            parts.encoding, x=_without_rare_levels(parts.encoding.x), has_data=False
+        ),
     )
+
+
+def _without_rare_levels(encoding: Numbers) -> Numbers:
+    """Levels that share one dummy often name single rows, and a new level is read as they are."""
+    if not isinstance(reader := encoding.reader, Columns):
+        return encoding
+    columns = [dataclasses.replace(c, pooled=("(rare)",) * bool(c.pooled)) for c in reader.columns]
+    return dataclasses.replace(encoding, reader=dataclasses.replace(reader, columns=tuple(columns)))
 
 
 def _mean_rows(table: np.ndarray) -> Any:

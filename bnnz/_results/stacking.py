@@ -22,7 +22,7 @@ def _best_mixture(log_densities: np.ndarray, row_weights: np.ndarray | None) -> 
     """From each model's log density of each row (Yao, Vehtari, Simpson and Gelman 2018)."""
     densities, count = softmax(log_densities, axis=0), len(log_densities)
 
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(weights: np.ndarray) -> tuple[Any, np.ndarray]:
         mixed = np.maximum(weights @ densities, 1e-30)
         return -np.average(np.log(mixed), 0, row_weights), -np.average(
             densities / mixed, 1, row_weights
@@ -46,7 +46,7 @@ def by_leave_one_out(fits: Mapping[Any, tuple[Parts, dict[str, np.ndarray]]]) ->
     for name, (parts, draws) in fits.items():
         own, is_unreliable = _leave_one_out(name, parts, draws)
         log_densities.append(own)
-        doubts += [f"{is_unreliable.sum()} for {name!r}"] * bool(is_unreliable.any())
+        doubts += [f"{is_unreliable.sum()} rows in member {name!r}"] * bool(is_unreliable.any())
     if doubts:
         warn(
             "The stacking weights may favour the most flexible model, since Pareto k is too high "

@@ -55,7 +55,8 @@ def compare_widths(
 
     Returns:
         What `compare` returns, with widths for names. Each evidence is measured from that of the
-        next wider network, so neighbouring widths share most of their error.
+        next wider network, so neighbouring widths share most of their error. Where the search for
+        modes estimates a narrow network afresh, its error starts again.
 
     Warns:
         SamplingWarning: If any width fails a check.

@@ -20,7 +20,7 @@ from bnnz._tables.kinds import CATEGORY, DATE, EMPTY, NUMBER, TIME
 MOST_LEVELS = 10_000  # of one column under MLP, which refuses more
 MOST_AUTOMATIC_LEVELS = 1000  # with an effect of their own. Each costs as much time as a column
 _BYTES_PER_FEATURE = 32  # of one row, in the copies that standardising makes
-_PERIODS = {"year": 365.2425, "week": 7.0, "day": 1.0}  # in days
+PERIODS = {"year": 365.2425, "week": 7.0, "day": 1.0}  # in days
 
 
 @stored_as("Column")
@@ -137,7 +137,7 @@ class Column:
         if self.kind == CATEGORY:
             dummies = np.arange(len(self.levels) + bool(self.pooled))
             return (np.minimum(numbers, len(self.levels))[:, None] == dummies).astype(float)
-        angles = [math.tau * numbers / _PERIODS[cycle] for cycle in self.cycles]
+        angles = [math.tau * numbers / PERIODS[cycle] for cycle in self.cycles]
         return np.column_stack([numbers, *(f(a) for a in angles for f in (np.sin, np.cos))])
 
     def _filled(self, features: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
@@ -262,7 +262,7 @@ def _cycles_in(days: np.ndarray) -> tuple[str, ...]:
     if len(distinct := np.unique(days)) < 3:
         return ()
     span, spacing = np.ptp(distinct), np.diff(distinct).min()
-    return tuple(cycle for cycle, period in _PERIODS.items() if span >= period >= 3 * spacing)
+    return tuple(cycle for cycle, period in PERIODS.items() if span >= period >= 3 * spacing)
 
 
 def _rows(count: int) -> str:

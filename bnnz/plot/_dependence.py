@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from bnnz._results.ensemble import Ensemble
@@ -21,6 +22,7 @@ from bnnz.plot._shared import (
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MOST_LETTERS = 40  # that fit side by side under the axes
 _SPACING = 0.4  # of the distance between two levels, over which their outputs are spread
 
 
@@ -43,17 +45,23 @@ def partial_dependence(
     curves = list(table.groupby(level=0, sort=False)) if has_several else [(None, table)]
     for number, ((name, rows), (marker, line)) in enumerate(zip(curves, cycle(STYLES))):
         values, label = rows.index.get_level_values(-1), series_label(name) if has_several else None
-        if isinstance(values, pd.CategoricalIndex):
-            places = values.codes + _SPACING * ((number + 0.5) / len(curves) - 0.5)
+        if isinstance(values, pd.CategoricalIndex) or len(values) <= 2:
+            ticks, names = np.arange(len(values)), list(map(str, values))
+            places = ticks + _SPACING * ((number + 0.5) / len(curves) - 0.5)
             (drawn,) = ax.plot(places, rows["mean"], marker, label=label)
             ax.vlines(places, rows["lower"], rows["upper"], color=drawn.get_color())
-            ax.set_xticks(values.codes, map(str, values), parse_math=False)
-            ax.tick_params("x", labelrotation=90 * (len(values) > 6))
+            ax.set_xticks(ticks, names, parse_math=False)
+            ax.set_xlim(-0.5, len(values) - 0.5)
+            ax.tick_params("x", labelrotation=90 * (len("".join(names)) > _MOST_LETTERS))
         else:
             rows = rows.set_axis(values).sort_index()
             (drawn,) = ax.plot(rows.index, rows["mean"], linestyle=line, label=label)
             band = rows["lower"], rows["upper"]
             ax.fill_between(rows.index, *band, color=drawn.get_color(), alpha=0.25, linewidth=0)
+    if isinstance(values, pd.DatetimeIndex) and len(values) > 2:
+        from matplotlib.dates import ConciseDateFormatter
+
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
     if has_several:
         add_legend(ax)
     quantity = "probability" if table.index.names[0] == "class" and has_several else "prediction"
