@@ -93,8 +93,11 @@ def test_chains_in_different_modes_are_flagged_but_mirror_images_are_not():
 
     symmetric = fit(mirrored, [0.0], [4.0], backend=bnnz.HMC(num_chains=12, num_draws=300))
     assert symmetric.draws["w"].min() < -1 < 1 < symmetric.draws["w"].max()
-    with pytest.warns(bnnz.SamplingWarning, match="different modes"):
-        fit(mirrored, [0.0, 0.05], [4.0, 4.1], backend=bnnz.HMC(num_chains=12, num_draws=300))
+    with pytest.warns(bnnz.SamplingWarning, match="keeps to its own fit"):
+        apart = fit(
+            mirrored, [0.0, 0.05], [4.0, 4.1], backend=bnnz.HMC(num_chains=12, num_draws=300)
+        )
+    assert "different modes" in failed(apart)["r_hat"]
 
 
 @pytest.mark.parametrize("backend", ["hmc", bnnz.HMC(num_leapfrog=8)], ids=["nuts", "fixed length"])
@@ -153,8 +156,9 @@ def test_a_model_that_mixes_rows_keeps_the_full_batch():
 def test_a_direction_that_the_data_leave_open_is_watched():
     """Two equal columns: the chains cross the prior's width along their difference too slowly."""
     problem = Conjugate(num_weights=3, num_rows=200, prior_sd=30.0, noise_sd=0.02)
-    with pytest.warns(bnnz.SamplingWarning, match="r_hat.* Set num_cycles="):
-        fit(problem.model, problem.x[:, [0, 1, 2, 2]], problem.y, backend="sghmc")
+    with pytest.warns(bnnz.SamplingWarning, match="Failed check r_hat"):
+        result = fit(problem.model, problem.x[:, [0, 1, 2, 2]], problem.y, backend="sghmc")
+    assert "Set num_cycles=" in failed(result)["r_hat"]
 
 
 def test_each_thermometer_has_a_negative_control():

@@ -15,7 +15,7 @@ from scipy import special, stats
 import bnnz
 from bnnz._adaptation.diagonal import Diagonal
 from bnnz._backends.evidence import annealing, pilot, plan
-from bnnz._backends.evidence.smc import budget, settings
+from bnnz._backends.evidence.smc import budget, settings, tempering
 from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._diagnostics import directions, mixing
 from bnnz._diagnostics.directions import Estimate
@@ -108,7 +108,8 @@ def test_the_lag_ignores_replicates_that_began_on_a_floor(monkeypatch):
         reverse = [s._replace(log_evidence=s.log_evidence - 300) for s in reverse]
         return smc_outcome(target, plan, lifted + sunk, reverse)
 
-    monkeypatch.setattr(settings, "smc_outcome", floored)
+    monkeypatch.setattr(tempering, "smc_outcome", floored)
+    without_search(monkeypatch)
     result = PROBLEM.fit(bnnz.SMC(num_particles=1024))
     assert result.log_evidence_error == pytest.approx(result.diagnostics["forward_error"])
 
@@ -123,7 +124,7 @@ def test_a_run_is_given_the_error_that_its_lag_implies(monkeypatch):
         reverse = [lowered(reverse[0], -3.0), *map(lowered, reverse[1:])]
         return smc_outcome(target, plan, [*map(lowered, forward)], reverse)
 
-    monkeypatch.setattr(settings, "smc_outcome", lagging)
+    monkeypatch.setattr(tempering, "smc_outcome", lagging)
     without_search(monkeypatch)  # which would correct it
     result = PROBLEM.fit(bnnz.SMC(num_particles=1024))
     miss = PROBLEM.log_evidence() - result.log_evidence

@@ -87,7 +87,9 @@ def test_format_version(version, tmp_path):
         loaded = bnnz.load(DATA / f"format_{version}_{name}.bnnz", model=model)
         x = pd.DataFrame(PROBLEM.test_x[:2], columns=["a", "b", "c"])
         assert loaded.log_evidence == pytest.approx(figures["log_evidence"], abs=1e-9)
-        assert loaded.diagnose().failures == figures["failures"]
+        failures = loaded.diagnose().table.query("not ok").itertuples()
+        lines = [f"Failed check {row.check}: {row.finding} {row.remedy}" for row in failures]
+        assert lines == [line for line in figures["failures"].split("\n") if "Failed" in line]
         assert list(loaded.draws) == figures["sites"]
         np.testing.assert_allclose(loaded.predict(x).mean, figures["mean"], rtol=1e-4)
         with jax.enable_x64(True):

@@ -228,7 +228,9 @@ class TestRetemper:
         assert_anesthetic_agrees(result)
 
     def test_warns_when_the_run_cannot_serve(self, cold):
-        with pytest.warns(bnnz.SamplingWarning, match=r"(?s)stopped too early.*too few"):
+        with pytest.warns(
+            bnnz.SamplingWarning, match=r"(?s)stopped too early.*check effective_size"
+        ):
             result = cold.retemper(1e-8)
         assert not result.diagnose().ok
         assert result.retemper(1.0).diagnose().ok

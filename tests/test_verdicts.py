@@ -93,9 +93,9 @@ def test_further_moves_bring_draws_to_the_true_mean_in_many_dimensions(temperatu
     exact -= np.trace(problem.x @ covariance @ problem.x.T) / (2 * problem.noise_sd**2)
     target = prepare(problem.model, problem.x, problem.y, None)[0]
     draws = {"w": rng.multivariate_normal(mean, temperature * covariance, 2000)}
-    walk = drift._Walk(target, positions_of(target, draws), np.ones(2000), 4)
+    walk = drift._Walk(target, positions_of(target, draws), np.ones(2000))
     replicates = []
-    for replicate in range(walk.num_replicates):
+    for replicate in range(2):
         state = walk.start(replicate, jax.random.key(replicate))
         while walk.progress(state) < 1:
             state = walk.advance(state)
@@ -238,8 +238,9 @@ def test_bracket_where_half_the_prior_is_excluded():
 def test_bracket_contradicts_a_biased_run_and_doubts_its_own_haste():
     with pytest.warns(bnnz.SamplingWarning):
         result = fit(NETWORK, *TRAIN, backend=bnnz.Nested(num_moves=1, num_steps=1))
-    with pytest.warns(bnnz.SamplingWarning, match="Do not trust the result's error"):
+    with pytest.warns(bnnz.SamplingWarning, match="Failed check agreement"):
         found = bracket(result, *TRAIN)
+    assert "Do not trust the result's error" in failed(found)["agreement"]
     assert result.log_evidence < found.lower < REFERENCE.log_evidence
     with pytest.warns(bnnz.SamplingWarning, match="overlap"):
         bracket(result, *TRAIN, target_ess=1e-30)

@@ -9,6 +9,7 @@ import pandas as pd
 from bnnz._core.records import stored_as
 
 PREDICTIONS = "predictions"  # the name of the check on them
+_OF_THE_MODEL = ("precision", "nan", "censoring", "tempered_hierarchy")  # no effort passes these
 _ONLY_PREDICTIONS = (
     "The predictions have settled, but do not take the draws for the exact posterior."
 )
@@ -73,12 +74,13 @@ class Report:
     def failures(self) -> str:
         """The text of the run's warning: each failed check, and one remedy. Empty if `ok`.
 
-        The remedy is that of the first failure which puts the predictions in doubt, if any does.
+        A fault of the model comes first, since it can cause the others. Next is any failure that
+        puts the predictions in doubt.
         """
         if not (failed := [check for check in self._checks if not check.ok]):
             return ""
-        lines = [f"Failed check {check.name}: {check.finding}" for check in failed]
-        lines.append(min(failed, key=lambda check: check.spares_predictions).remedy)
+        first = min(failed, key=lambda c: (c.name not in _OF_THE_MODEL, c.spares_predictions))
+        lines = [f"Failed check {c if c is first else f'{c.name}: {c.finding}'}" for c in failed]
         return "\n".join([*lines, *[_ONLY_PREDICTIONS] * self.predictions_settled])
 
     def __bool__(self) -> bool:

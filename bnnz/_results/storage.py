@@ -162,8 +162,8 @@ def _parts(path: Path, content: Any, model: Any) -> Parts:
             typed(key, rebuild(content[key]), kind) for key, kind in _TYPES.items()
         )
         row_weights = typed("row_weights", content.get("row_weights"), np.ndarray | None)
+        count = typed("num_rows", content.get("num_rows", len(x)), int)
         if not encoding.has_data:
-            count = typed("num_rows", content["num_rows"], int)
             require_memory({"the number of rows": count * (x.nbytes + y.nbytes)})
             x, y = (np.repeat(row, count, axis=0) for row in (x, y))
         identity = _identity(content, outcome) if network is None else None

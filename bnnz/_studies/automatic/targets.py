@@ -54,7 +54,10 @@ def _dequantised(column: np.ndarray, mass: float | None) -> np.ndarray:
 def _prefers_log(
     column: np.ndarray, mass: float | None, inputs: np.ndarray, rows: np.ndarray
 ) -> bool:
-    """Whether ridge regression, with Laplace noise, predicts left-out rows clearly better so."""
+    """Whether ridge regression, with Laplace noise, predicts left-out rows clearly better so.
+
+    Where a point mass bounds y from below, the logarithm is what keeps the rest above it.
+    """
     excess = column - (mass or 0.0)
     if (excess < 0).any() or (is_positive := excess[rows] > 0).sum() < 2:
         return False
@@ -62,6 +65,8 @@ def _prefers_log(
     y /= np.exp(np.log(y).mean())  # so that the logarithm's Jacobian is 1
     if np.log(y).std() < _LEAST_LOG_SPREAD:
         return False
+    if mass is not None:
+        return True
     raw, log = (ridge.squared_residuals(inputs, own[:, None]) ** 0.5 for own in (y, np.log(y)))
     gains = raw - log
     return bool(gains.mean() > _ERRORS * gains.std() / len(gains) ** 0.5)

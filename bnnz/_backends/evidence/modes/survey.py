@@ -34,7 +34,7 @@ _SETTLING, _SAMPLING, _REFINING = (4, 6, 6), (4, 6, 10, 12, 24), (24, 48, 96)
 _BATCH, _MOST_BATCHES = 4, 6  # of candidates
 _SDS = 2  # of the run's log-likelihood, by which a candidate may fall short of its mean
 _PILOT_ERRORS, _RUN_ERRORS = 2, 3  # by which a mode's mass must exceed what the run gave it
-_RATIO_MARGIN = 1.0  # nats
+_RATIO_SPREADS, _RATIO_MARGIN = 3, 1.0  # by which a log ratio may exceed those of a mode's draws
 MOST_ERROR = 1.0  # nats, at which a pilot estimate is a guess. A huge error must not hide a mode
 
 
@@ -188,10 +188,10 @@ class Survey:
         least = np.exp(np.minimum(self.masses - _PILOT_ERRORS * self.errors - log_total, 50))
         share = np.minimum(least, 1)
         size = min(run.diagnostics.get("effective_sample_size", math.inf), _NUM_DRAWS)
-        error = np.hypot(
-            given * min(run.own_error, MOST_ERROR), np.sqrt(share * (1 - share) / size)
+        most = given * math.exp(_RUN_ERRORS * min(run.own_error, MOST_ERROR))
+        return least - most > np.maximum(
+            _RUN_ERRORS * np.sqrt(share * (1 - share) / size), LEAST_SHARE
         )
-        return least - given > np.maximum(_RUN_ERRORS * error, LEAST_SHARE)
 
     def left_out(self, given: np.ndarray, log_total: float, is_counted: np.ndarray) -> float:
         """The mass that a result lacks, over its total, if it has `given` the regions these shares.
@@ -223,7 +223,9 @@ class Survey:
         for number, mode in enumerate(self.modes):
             if self.errors[number] < MOST_ERROR:
                 own, ratios = (self._log_ratios(mode, part) for part in (mode.draws, points))
-                found |= (numbers == number) & (ratios <= own.max() + own.std() + _RATIO_MARGIN)
+                median, high = np.quantile(own, [0.5, 0.9], method="lower")  # a few may have left
+                most = high + _RATIO_SPREADS * (high - median) + _RATIO_MARGIN
+                found |= (numbers == number) & (ratios <= most)
             else:
                 found |= points.log_likelihood <= mode.draws.log_likelihood.max()
         return found
