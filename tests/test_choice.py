@@ -190,6 +190,6 @@ def test_folds_in_another_order_or_with_nothing_to_score_are_refused():
 
 
 def test_calibration_errors_of_opposite_signs_cancel_between_folds():
-    row = {"ece": 0.5, "ok": True, "warning": "", "seconds": 1.0}
+    row = {"ece": 0.5, "ok": True, "predictions_settled": True, "warning": "", "seconds": 1.0}
     folds = [Scored(row, np.zeros(2), sign * np.eye(10)[5]) for sign in (1, -1)]
     assert pooled(folds)["ece"] == 0

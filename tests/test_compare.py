@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 import bnnz
-from bnnz._backends.audit import modes
+from bnnz._backends.evidence.modes.estimation import ModeStage
 from bnnz._diagnostics import ranking
 from bnnz._diagnostics.report import Check
 from bnnz._studies import refinement
@@ -117,7 +117,7 @@ def test_a_time_limit_goes_to_the_contenders(backend, runs, tmp_path):
 
 def test_a_refuted_run_is_not_fitted_again_until_its_flag_goes(monkeypatch):
     refuted = [Check("modes", False, 1.0, "It missed a mode.", "")]
-    monkeypatch.setattr(modes, "checked", lambda outcome, *_: outcome.adding(refuted))
+    monkeypatch.setattr(ModeStage, "_check", lambda *_: refuted[0])
     with pytest.warns(bnnz.SamplingWarning, match="missed a mode"):
         table = compare({"a": PROBLEM.model, "b": PROBLEM.model}, time_limit=1e6).table
     assert table["effort"].tolist() == [1, 1]

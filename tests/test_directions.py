@@ -147,7 +147,10 @@ def test_the_way_back_has_the_same_ends_and_no_steep_stage(betas, target_ess):
 @given(st.integers(1, 2000), st.floats(1, 50), st.integers(1, 300))
 def test_a_harder_target_gets_fewer_particles_and_finer_stages(count, time, num_steps):
     target, betas = prepare(PROBLEM.model, PROBLEM.x, PROBLEM.y, None)[0], np.linspace(0, 1, count)
-    easy, hard = (budget.budget(target, knots_at(betas, t, num_steps)) for t in (1.0, time))
+    easy, hard = (
+        budget.budget(target, partial(population.draw_prior, target), knots_at(betas, t, num_steps))
+        for t in (1.0, time)
+    )
     assert 8 <= hard.num_particles <= easy.num_particles <= 128
     assert 0.98 <= easy.target_ess <= hard.target_ess < 1
 
@@ -160,7 +163,10 @@ def test_a_likelihood_that_is_mostly_zero_keeps_its_particles():
     slow = knots_at(np.linspace(0, 1, 300), time=30)
     for own, count in ((PROBLEM.model, 16), (model, 128)):
         target = prepare(own, PROBLEM.x, PROBLEM.y, None)[0]
-        assert budget.budget(target, slow).num_particles == count
+        assert (
+            budget.budget(target, partial(population.draw_prior, target), slow).num_particles
+            == count
+        )
 
 
 def test_only_a_default_run_is_repeated_more_slowly(monkeypatch):
@@ -231,7 +237,9 @@ def test_the_frozen_share_is_the_variance_that_stays_with_a_particle(share):
 
 
 @pytest.mark.parametrize("is_walled", [False, True])
-def test_particles_that_are_held_at_different_fits_are_flagged(is_walled):
+def test_particles_that_are_held_at_different_fits_are_flagged(is_walled, monkeypatch):
+    without_search(monkeypatch)
+
     def model(x, y=None):
         a = numpyro.sample("a", dist.Normal().expand([40]))
         # Ridges of different heights, with or without deep troughs between them.

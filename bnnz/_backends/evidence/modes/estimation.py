@@ -56,7 +56,9 @@ class ModeStage:
         if not ((is_sound or is_ample) and requirements.is_differentiable(self.target)):
             return run
         survey = self.survey = self.survey or (yield from explored(self.target, run, position))
-        is_rough = is_ample and (_fails_to_mix(run) or (run.log_evidence_error or 0) > _ROUGH)
+        # A sound nested run is kept whatever its error, for the sake of its contours.
+        is_coarse = run.contours is None and (run.log_evidence_error or 0) > _ROUGH
+        is_rough = is_ample and (_fails_to_mix(run) or is_coarse)
         is_due = not self.is_done and (
             is_rough or self._left_out(survey, run, position, run) > LEAST_SHARE
         )
@@ -84,7 +86,7 @@ class ModeStage:
         assert run.log_evidence is not None and whole.log_evidence is not None
         given = survey.shares_of(run, position) * math.exp(run.log_evidence - whole.log_evidence)
         is_counted = np.isin(np.arange(len(given)), list(self.parts))
-        return survey.left_out(given, whole.log_evidence, is_counted)
+        return survey.left_out(run, given, whole.log_evidence, is_counted)
 
     def _combined(
         self, survey: Survey, run: Outcome, position: np.ndarray

@@ -185,25 +185,33 @@ class Survey:
 
     def lacking(self, run: Outcome, given: np.ndarray, log_total: float) -> np.ndarray:
         """Which modes hold more mass than a run `given` these shares of its total can explain."""
-        least = np.exp(np.minimum(self.masses - _PILOT_ERRORS * self.errors - log_total, 50))
+        least, most = self._extremes(run, given, log_total)
         share = np.minimum(least, 1)
         size = min(run.diagnostics.get("effective_sample_size", math.inf), _NUM_DRAWS)
-        most = given * math.exp(_RUN_ERRORS * min(run.own_error, MOST_ERROR))
         return least - most > np.maximum(
             _RUN_ERRORS * np.sqrt(share * (1 - share) / size), LEAST_SHARE
         )
 
-    def left_out(self, given: np.ndarray, log_total: float, is_counted: np.ndarray) -> float:
+    def left_out(
+        self, run: Outcome, given: np.ndarray, log_total: float, is_counted: np.ndarray
+    ) -> float:
         """The mass that a result lacks, over its total, if it has `given` the regions these shares.
 
         Of the modes that it has not counted apart, it lacks those with over twice their share. The
         candidates that were never tried are taken to hold as much for each climber as those do.
         """
-        least = np.exp(np.minimum(self.masses - _PILOT_ERRORS * self.errors - log_total, 50))
-        is_short = ~is_counted & (least > 2 * given)
+        least, most = self._extremes(run, given, log_total)
+        is_short = ~is_counted & (least > 2 * most)
         num_untried = np.sum(self.candidates.log_likelihood > self.least_log_likelihood)
         num_found = max(1, self.counts(self.climbers)[is_short].sum())
         return float(np.sum((least - given)[is_short]) * (1 + num_untried / num_found))
+
+    def _extremes(
+        self, run: Outcome, given: np.ndarray, log_total: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The least share of each region by its pilot, and the most by the run, within errors."""
+        least = np.exp(np.minimum(self.masses - _PILOT_ERRORS * self.errors - log_total, 50))
+        return least, given * math.exp(_RUN_ERRORS * min(run.own_error, MOST_ERROR))
 
     def _log_ratios(self, mode: Mode, points: Points) -> np.ndarray:
         """The log of the posterior's density, not normalised, over that of a mode's Student-t."""
