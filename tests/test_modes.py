@@ -13,7 +13,6 @@ from scipy import integrate, special, stats
 import bnnz
 from bnnz._backends.evidence.modes import survey
 from bnnz._backends.evidence.modes.bridge import ModeSampler
-from bnnz._kernels.population import Points
 from bnnz._results.result import parts_of
 from tests.problems import assert_evidence, assert_identical, failed, fit, fit_function
 
@@ -248,11 +247,8 @@ def test_many_small_modes_that_together_matter_are_flagged():
 
 
 def test_a_missed_mode_that_cannot_be_estimated_is_flagged(monkeypatch):
-    monkeypatch.setattr(survey.Survey, "refine", lambda *_: iter(()))
-    monkeypatch.setattr(ModeSampler, "draw", lambda self, rng, count: no_likelihood(self, count))
+    def fail(*_):
+        raise bnnz.SamplingError
+
+    monkeypatch.setattr(ModeSampler, "judge", fail)
     assert "lower bound" in failed(fit_function(two_normals, "smc", 5, x=SEPARATE))["modes"]
-
-
-def no_likelihood(sampler, count):
-    position = np.zeros((count, sampler.target.dimension), np.float32)
-    return Points(position, np.zeros(count), np.full(count, -np.inf)), 0

@@ -9,7 +9,8 @@ import pandas as pd
 from bnnz._core.records import stored_as
 
 PREDICTIONS = "predictions"  # the name of the check on them
-_OF_THE_MODEL = ("precision", "nan", "censoring", "tempered_hierarchy")  # no effort passes these
+# Checks that no effort passes, and those that only pass on the warning of a failed fit.
+_CAUSES = ("precision", "nan", "censoring", "tempered_hierarchy", "finished", "runs")
 _ONLY_PREDICTIONS = (
     "The predictions have settled, but do not take the draws for the exact posterior."
 )
@@ -74,12 +75,12 @@ class Report:
     def failures(self) -> str:
         """The text of the run's warning: each failed check, and one remedy. Empty if `ok`.
 
-        A fault of the model comes first, since it can cause the others. Next is any failure that
+        A fault of the model or of a member comes first, since it can cause the others. Next is any failure that
         puts the predictions in doubt.
         """
         if not (failed := [check for check in self._checks if not check.ok]):
             return ""
-        first = min(failed, key=lambda c: (c.name not in _OF_THE_MODEL, c.spares_predictions))
+        first = min(failed, key=lambda c: (c.name not in _CAUSES, c.spares_predictions))
         lines = [f"Failed check {c if c is first else f'{c.name}: {c.finding}'}" for c in failed]
         return "\n".join([*lines, *[_ONLY_PREDICTIONS] * self.predictions_settled])
 
