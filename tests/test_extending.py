@@ -82,7 +82,9 @@ def test_both_go_through_a_sweep(network, tmp_path):
     assert table["log_density"][0] == alone.score(ROWS, COUNTS)["log_density"]
 
 
-def test_both_go_through_a_checkpoint(network, tmp_path):
+def test_both_go_through_a_checkpoint(network, tmp_path, monkeypatch):
+    monkeypatch.setattr("bnnz._backends.audit.modes._MOST_DIMENSIONS", 0)  # whose steps would count
+
     def run(**options):
         return fit(network, ROWS, COUNTS, backend="metropolis", **options)
 

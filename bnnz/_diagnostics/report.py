@@ -10,7 +10,7 @@ from bnnz._core.records import stored_as
 
 PREDICTIONS = "predictions"  # the name of the check on them
 # Checks that no effort passes, and those that only pass on the warning of a failed fit.
-_CAUSES = ("precision", "nan", "censoring", "tempered_hierarchy", "finished", "runs")
+_CAUSES = ("depth", "precision", "nan", "censoring", "tempered_hierarchy", "finished", "runs")
 _ONLY_PREDICTIONS = (
     "The predictions have settled, but do not take the draws for the exact posterior."
 )
@@ -75,8 +75,8 @@ class Report:
     def failures(self) -> str:
         """The text of the run's warning: each failed check, and one remedy. Empty if `ok`.
 
-        A fault of the model or of a member comes first, since it can cause the others. Next is any failure that
-        puts the predictions in doubt.
+        A fault of the model or of a member comes first, since it can cause the others. Next is any
+        failure that puts the predictions in doubt.
         """
         if not (failed := [check for check in self._checks if not check.ok]):
             return ""
