@@ -6,6 +6,7 @@ Stop it at any time, and run it again to resume. docs/boston.md has its findings
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from matplotlib import pyplot
 
@@ -37,22 +38,26 @@ def measure(split: int, directory: Path) -> pd.DataFrame:
 
 
 def draw(table: pd.DataFrame, folder: Path) -> None:
-    figure, axes = pyplot.subplots(1, len(SPLITS), figsize=(10, 3.2), layout="constrained")
-    for (split, rows), ax in zip(table.set_index("width").groupby("split"), axes, strict=True):
+    splits = table.set_index("width").groupby("split")
+    figure = pyplot.figure(figsize=(2 + 3.5 * len(splits), 3.4), layout="constrained")
+    for (split, rows), ax in zip(splits, np.ravel(figure.subplots(1, len(splits))), strict=True):
         bnnz.plot.widths(rows.assign(ok=rows["failed_checks"].fillna("") == ""), ax=ax)
         apart = rows["separate_log_evidence"], 2 * rows["separate_error"]
         ax.errorbar(rows.index, *apart, fmt="s", color="C1", markersize=4, label="separate runs")
         best = rows["log_evidence"].max()
-        ax.set(title=f"Split {split}", ylim=(best - 12, best + 2))
+        ax.set(title=f"Split {split}", ylim=(best - 16, best + 2))
         ax.legend(loc="lower right")
     figure.savefig(folder / "boston_width.png", dpi=90)
 
 
 def main() -> None:
     parser = make_parser(__doc__)
+    parser.add_argument("--splits", nargs="+", type=int, default=SPLITS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", bnnz.SamplingWarning)  # the table names the failed checks
-    table = pd.concat([measure(split, Path(arguments.directory)) for split in SPLITS]).round(3)
+    table = pd.concat(
+        [measure(split, Path(arguments.directory)) for split in arguments.splits]
+    ).round(3)
     tables.write(table, "boston_width", arguments.output)
     draw(table, arguments.output)
     print(table.to_string(index=False))
