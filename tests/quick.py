@@ -3,6 +3,7 @@
 import dataclasses
 
 import bnnz
+from bnnz._backends.evidence import widths
 from bnnz._running import job
 from bnnz._running.pool import scheduler
 from bnnz._running.pool.pools import Here
@@ -32,4 +33,6 @@ def shrink(patch=setattr):
         patch(module, "as_backend", quick)
     for name in ("_PILOT_STEPS", "_FINAL_STEPS"):
         patch(settings, name, (100, 50, 100))
+    patch(widths, "_STAGES", 2)
+    patch(widths, "_SEARCHED_WIDTH", 0)
     patch(scheduler, "make_pool", lambda given, size: make_pool(given, size) if given else Here())
