@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from bnnz._backends.audit import censoring, modes, rounding
+from bnnz._backends import rounding
+from bnnz._backends.audit import censoring, modes
 from bnnz._backends.base import Outcome, Rounds, Traits
 from bnnz._target.target import Target
 

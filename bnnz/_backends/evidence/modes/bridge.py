@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnz._backends.audit import rounding
+from bnnz._backends import rounding
 from bnnz._backends.base import Outcome, Rounds
 from bnnz._backends.evidence.annealing import Replicate
 from bnnz._backends.evidence.effort import Aim
