@@ -1,6 +1,7 @@
 """Modes that a run misses: an evidence backend adds them, and chains are flagged."""
 
 import ast
+import dataclasses
 import re
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from scipy import integrate, special, stats
 import bnnz
 from bnnz._backends.evidence.modes import survey
 from bnnz._backends.evidence.modes.bridge import ModeSampler
+from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._results.result import parts_of
 from tests.problems import assert_evidence, assert_identical, failed, fit, fit_function
 
@@ -252,3 +254,13 @@ def test_a_missed_mode_that_cannot_be_estimated_is_flagged(monkeypatch):
 
     monkeypatch.setattr(ModeSampler, "judge", fail)
     assert "lower bound" in failed(fit_function(two_normals, "smc", 5, x=SEPARATE))["modes"]
+
+
+def test_a_run_that_is_far_above_its_one_mode_is_flagged(monkeypatch):
+    def raised(*arguments):
+        outcome = smc_outcome(*arguments)
+        return dataclasses.replace(outcome, log_evidence=outcome.log_evidence + 4)
+
+    assert fit_function(two_normals, "smc", 5, x=EASY).diagnose().ok
+    monkeypatch.setattr("bnnz._backends.evidence.smc.tempering.smc_outcome", raised)
+    assert set(failed(fit_function(two_normals, "smc", 5, x=EASY))) == {"excess"}

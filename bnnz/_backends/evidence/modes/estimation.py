@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from bnnz._backends import requirements
+from bnnz._backends import requirements, rounding
 from bnnz._backends.base import Outcome, Rounds
 from bnnz._backends.evidence.effort import Aim
 from bnnz._backends.evidence.modes.bridge import ModeSampler
@@ -23,6 +23,7 @@ _AIM = Aim(error=0.15, most_effort=4)  # for each mode's share of the error
 _ROUGH = 0.5  # an error of the run that the modes' own estimates may improve on
 _MINOR = 0.1  # a share of the evidence whose estimate need not pass its checks
 _MOST_EXCESS = 3.0  # nats: an unbiased estimate is so much too high in under 5% of runs
+_EXCESS_ERRORS = 3
 _ERRORS = 2  # between the estimate and each of its bounds
 _FEWEST_CLIMBERS = 8  # where mass lies in modes that fewer reached, others were reached by none
 _LOWER_BOUND = "Read log Z as a lower bound. A network with wider layers has fewer separate modes."
@@ -78,7 +79,8 @@ class ModeStage:
         left_out = self._left_out(survey, run, position, outcome)
         error = math.hypot(outcome.log_evidence_error or 0.0, math.log1p(left_out))
         check = self._check(survey, run, position, shares, left_out)
-        return dataclasses.replace(outcome, log_evidence_error=error).adding([check])
+        excess = [] if self.parts else _check_excess(survey, run, position)
+        return dataclasses.replace(outcome, log_evidence_error=error).adding([check, *excess])
 
     def _left_out(
         self, survey: Survey, run: Outcome, position: np.ndarray, whole: Outcome
@@ -173,6 +175,23 @@ def _worth_estimating(
     shares = np.exp(masses - max(logsumexp([-math.inf, *masses]), run.log_evidence))
     is_chosen = is_lacking | (is_covered & (errors < MOST_ERROR))
     return {n: shares[n] for n in np.flatnonzero(is_chosen & (shares > LEAST_SHARE)).tolist()}
+
+
+def _check_excess(survey: Survey, run: Outcome, position: np.ndarray) -> list[Check]:
+    """Where one mode is the whole posterior, its pilot estimate can show that a run is too high."""
+    assert run.log_evidence is not None and run.log_evidence_error is not None
+    is_alone = (survey.shares_of(run, position) > 1 - _MINOR) & (survey.errors < MOST_ERROR)
+    if not is_alone.any():
+        return []
+    gap = run.log_evidence - float(survey.masses[is_alone][0])
+    if gap > _MOST_EXCESS:  # which may be the rounding of the prior's normaliser
+        gap += rounding.prior_shift(survey.target, survey.modes[is_alone.argmax()].draws.position)
+    error = math.hypot(run.log_evidence_error, survey.errors[is_alone][0])
+    finding = (
+        f"Bridge sampling at the one mode gives a log Z that differs by {-gap:+.2f} ± {error:.2f}."
+    )
+    remedy = "Fit again with more live points or particles."
+    return [Check("excess", gap <= max(_EXCESS_ERRORS * error, _MOST_EXCESS), gap, finding, remedy)]
 
 
 def _fails_to_mix(outcome: Outcome) -> bool:
