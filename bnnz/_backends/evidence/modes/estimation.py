@@ -25,7 +25,7 @@ _MINOR = 0.1  # a share of the evidence whose estimate need not pass its checks
 _MOST_EXCESS = 3.0  # nats: an unbiased estimate is so much too high in under 5% of runs
 _EXCESS_ERRORS = 3
 _ERRORS = 2  # between the estimate and each of its bounds
-_FEWEST_CLIMBERS = 8  # where mass lies in modes that fewer reached, others were reached by none
+_FEWEST_STARTS = 8  # where mass lies in modes that fewer reached, others were reached by none
 _LOWER_BOUND = "Read log Z as a lower bound. A network with wider layers has fewer separate modes."
 
 
@@ -60,10 +60,11 @@ class ModeStage:
         # A sound nested run is kept whatever its error, for the sake of its contours.
         is_coarse = run.contours is None and (run.log_evidence_error or 0) > _ROUGH
         is_rough = is_ample and (_fails_to_mix(run) or is_coarse)
-        is_due = not self.is_done and (
-            is_rough or self._left_out(survey, run, position, run) > LEAST_SHARE
-        )
-        if is_due or (not self.is_done and _worth_estimating(survey, run, position, is_rough)):
+        if not self.is_done and (
+            is_rough
+            or self._left_out(survey, run, position, run) > LEAST_SHARE
+            or _worth_estimating(survey, run, position, is_rough)
+        ):
             self.is_done = True
             yield from survey.complete(run)
             chosen = _worth_estimating(survey, run, position, is_rough)
@@ -141,7 +142,7 @@ class ModeStage:
     ) -> Check:
         is_complete = left_out < _MINOR
         if self.parts:
-            is_rare = survey.counts(survey.climbers) < _FEWEST_CLIMBERS
+            is_rare = survey.counts(survey.end_points) < _FEWEST_STARTS
             if all(check.ok for check in run.checks if check.name == "replicates"):
                 is_rare &= survey.shares_of(run, position) < 1 - _MINOR  # or all of them found it
             is_complete &= survey.is_exhausted and shares @ is_rare[list(self.parts)] < _MINOR

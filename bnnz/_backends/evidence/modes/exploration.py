@@ -1,4 +1,4 @@
-"""Climb from the prior to the posterior's peaks, and sample the modes around them.
+"""Optimise from draws of the prior to the posterior's peaks, and sample the modes around them.
 
 All the moves are the isokinetic ones that the run has compiled already. They adapt as they go,
 which does no harm: they only choose where to look, and how to anneal afterwards.
@@ -24,9 +24,9 @@ from bnnz._target.target import Target
 
 SIZE = 64  # of every population here, so that one compiled move serves
 # A population is chosen from as many draws of the prior as this much work allows. Early heights
-# say little in many dimensions, where the best modes are the slowest to climb.
+# say little in many dimensions, where the best modes are the slowest to reach.
 _WORK, _MOST_DRAWS = 2**24, 8192
-_HEAT_CLIMBS = 2  # after which three quarters drop out
+_EARLY_ASCENTS = 2  # after which three quarters drop out
 _MOST_STEPS = 40  # of a trajectory, which bounds the cost of a search that finds nothing
 _FIRST_STEP, _GROWTH, _RETREAT = 0.05, 1.3, 0.4  # in the prior's widths; after a gain; after a loss
 # Starts near the prior's centre find other modes than its draws do. They have this share of its
@@ -49,48 +49,48 @@ def long_steps(target: Target, step_size: float) -> int:
     return min(math.ceil(length / step_size), _MOST_STEPS)
 
 
-class Climbers(NamedTuple):
-    """Points, each one's step size, and the number of climbs that they have made as finalists."""
+class Ascent(NamedTuple):
+    """Points, each one's step size, and the number of ascents that they have made as finalists."""
 
     points: Points
     step_sizes: np.ndarray
     widths: np.ndarray
     seed: int
-    num_climbs: int = 0
+    num_ascents: int = 0
 
 
-class Climb(Round[Climbers]):
+class Optimise(Round[Ascent]):
     """Populations that start at the prior, and keep each trajectory that ends higher."""
 
     span = 0.1
 
-    def __init__(self, target: Target, num_populations: int, num_climbs: int) -> None:
-        self.target, self.num_replicates, self.num_climbs = target, num_populations, num_climbs
+    def __init__(self, target: Target, num_populations: int, num_ascents: int) -> None:
+        self.target, self.num_replicates, self.num_ascents = target, num_populations, num_ascents
         affordable = _WORK / (len(target.x) * target.program.footprint * target.dimension)
         self.num_draws = int(np.clip(affordable, SIZE, _MOST_DRAWS)) // SIZE * SIZE
 
-    def start(self, replicate: int, key: jax.Array) -> Climbers:
+    def start(self, replicate: int, key: jax.Array) -> Ascent:
         rng = np.random.default_rng(seed := host_seed(key))
         points, _ = population.draw_prior(self.target, rng, self.num_draws)
         position, widths = points.position.copy(), robust_widths(points.position)
         centre = np.median(position, axis=0)
         position[::4] = centre + _NEAR * (position[::4] - centre)
         step_sizes = np.full((self.num_draws, 1), _FIRST_STEP, position.dtype)
-        return Climbers(evaluated(self.target, position), step_sizes, widths, seed)
+        return Ascent(evaluated(self.target, position), step_sizes, widths, seed)
 
-    def advance(self, state: Climbers) -> Climbers:
+    def advance(self, state: Ascent) -> Ascent:
         if len(state.step_sizes) == SIZE:
-            return self._climbed(state, _MOST_STEPS)._replace(num_climbs=state.num_climbs + 1)
-        for _ in range(_HEAT_CLIMBS):
-            state = self._climbed(state, min(4 + self.target.dimension, _MOST_STEPS))
+            return self._ascended(state, _MOST_STEPS)._replace(num_ascents=state.num_ascents + 1)
+        for _ in range(_EARLY_ASCENTS):
+            state = self._ascended(state, min(4 + self.target.dimension, _MOST_STEPS))
         count = max(1, len(state.step_sizes) // 4 // SIZE) * SIZE
         best = np.argsort(-state.points.log_likelihood)[:count]
         return state._replace(points=take(state.points, best), step_sizes=state.step_sizes[best])
 
-    def progress(self, state: Climbers) -> float:
-        return state.num_climbs / self.num_climbs
+    def progress(self, state: Ascent) -> float:
+        return state.num_ascents / self.num_ascents
 
-    def _climbed(self, state: Climbers, num_steps: int) -> Climbers:
+    def _ascended(self, state: Ascent, num_steps: int) -> Ascent:
         """A trajectory that starts at rest turns uphill, and gathers momentum as it goes."""
         glide = partial(isokinetic.glide, self.target, _whitener(state.widths), num_steps)
         ends = in_blocks(lambda rows: glide(*rows), (state.points.position, state.step_sizes), SIZE)

@@ -10,7 +10,7 @@ from bnnz._backends.base import Outcome, Rounds
 from bnnz._backends.evidence.modes.exploration import (
     SIZE,
     Chains,
-    Climb,
+    Optimise,
     Sample,
     evaluated,
     fitted_to,
@@ -28,8 +28,8 @@ LEAST_SHARE = 0.02  # of the posterior: a smaller mode changes no answer by much
 # and this much more for the sake of few dimensions.
 _REACH, _LEAST_REACH = 8.0, 16.0
 _NUM_DRAWS, _NUM_OWN = 1024, 16  # for any share or pilot estimate; and the run's, as candidates
-_FIRST_SEARCH, _FULL_SEARCH = (4, 20), (12, 50)  # populations of climbers, and the climbs of each
-# Windows of moves: for climbers to leave their peaks, for a new mode, and for one that matters.
+_FIRST_SEARCH, _FULL_SEARCH = (4, 20), (12, 50)  # populations, and the ascents of each
+# Windows of moves: for end points to leave their peaks, for a new mode, and for one that matters.
 _SETTLING, _SAMPLING, _REFINING = (4, 6, 6), (4, 6, 10, 12, 24), (24, 48, 96)
 _BATCH, _MOST_BATCHES = 4, 6  # of candidates
 _SDS = 2  # of the run's log-likelihood, by which a candidate may fall short of its mean
@@ -62,7 +62,7 @@ def explored(target: Target, run: Outcome, position: np.ndarray) -> Rounds["Surv
     levels = run.log_likelihood[rows]
     least = -math.inf if run.log_evidence is None else levels.mean() - _SDS * levels.std()
     survey = Survey(target, evaluated(target, position[rows[:_NUM_OWN]]), least)
-    yield from survey.climb(*_FIRST_SEARCH)
+    yield from survey.optimise(*_FIRST_SEARCH)
     yield from survey.add_modes()
     return survey
 
@@ -75,7 +75,7 @@ class Survey:
 
     Attributes:
         masses, errors: Pilot estimates of the log mass of each region, with all its copies.
-        climbers: The positions at which the climbs from the prior ended.
+        end_points: Where the optimiser's runs from the prior ended.
         candidates: Points that no mode accounts for.
         is_exhausted: Whether `complete` went on until it found no more mass.
     """
@@ -87,17 +87,17 @@ class Survey:
         self.log_copies = units.log_num_symmetries(self.layers)
         self.modes: list[Mode] = []
         self.masses = self.errors = np.zeros(0)
-        self.climbers, self.candidates, self.is_exhausted = own.position[:0], own, False
+        self.end_points, self.candidates, self.is_exhausted = own.position[:0], own, False
 
-    def climb(self, num_populations: int, num_climbs: int) -> Rounds[None]:
-        """Climb from the prior, and let the climbers settle into the modes near their peaks."""
-        climbed = yield Climb(self.target, num_populations, num_climbs)
-        starts, widths = [state.points for state in climbed], climbed[0].widths
+    def optimise(self, num_populations: int, num_ascents: int) -> Rounds[None]:
+        """Optimise from the prior, and let the end points settle into the modes around them."""
+        optimised = yield Optimise(self.target, num_populations, num_ascents)
+        starts, widths = [state.points for state in optimised], optimised[0].widths
         settled = yield Sample(self.target, starts, widths, _SETTLING, are_apart=True)
         ends, whitener = join([state.points for state in settled]), settled[0].whitener
         ends = take(ends, np.isfinite(ends.log_likelihood))
         self.widths = np.diag(whitener) if whitener.ndim == 2 else whitener
-        self.climbers = np.concatenate([self.climbers, ends.position])
+        self.end_points = np.concatenate([self.end_points, ends.position])
         self.candidates = join([self.candidates, take(ends, ~self._accounts_for(ends))])
 
     def add_modes(self) -> Rounds[None]:
@@ -120,7 +120,7 @@ class Survey:
 
     def complete(self, run: Outcome) -> Rounds[None]:
         """Search harder, for as long as that finds more mass."""
-        yield from self.climb(*_FULL_SEARCH)
+        yield from self.optimise(*_FULL_SEARCH)
         for _ in range(_MOST_BATCHES):
             count = len(self.modes)
             yield from self.add_modes()
@@ -198,12 +198,12 @@ class Survey:
         """The mass that a result lacks, over its total, if it has `given` the regions these shares.
 
         Of the modes that it has not counted apart, it lacks those with over twice their share. The
-        candidates that were never tried are taken to hold as much for each climber as those do.
+        candidates that were never tried are taken to hold as much for each start as those do.
         """
         least, most = self._extremes(run, given, log_total)
         is_short = ~is_counted & (least > 2 * most)
         num_untried = np.sum(self.candidates.log_likelihood > self.least_log_likelihood)
-        num_found = max(1, self.counts(self.climbers)[is_short].sum())
+        num_found = max(1, self.counts(self.end_points)[is_short].sum())
         return float(np.sum((least - given)[is_short]) * (1 + num_untried / num_found))
 
     def _extremes(
