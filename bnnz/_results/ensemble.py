@@ -1,5 +1,6 @@
 """Several models of the same data, weighted into one."""
 
+import copy
 import itertools
 import math
 import os
@@ -161,7 +162,8 @@ class Ensemble:
 
     def importance(self, x: Any = None) -> pd.DataFrame:
         """The table of `Result.importance`, for the mixture."""
-        return importance.importance(partial(self._predict, fresh=None), self._first_parts, x)
+        plain = calibrated(copy.copy(self), None)  # it measures the networks' own functions
+        return importance.importance(partial(plain._predict, fresh=None), self._first_parts, x)
 
     def partial_dependence(
         self, column: Any, *, x: Any = None, grid: Any = None, prob: float = 0.9
