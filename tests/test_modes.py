@@ -264,3 +264,22 @@ def test_a_run_that_is_far_above_its_one_mode_is_flagged(monkeypatch):
     assert fit_function(two_normals, "smc", 5, x=EASY).diagnose().ok
     monkeypatch.setattr("bnnz._backends.evidence.smc.tempering.smc_outcome", raised)
     assert set(failed(fit_function(two_normals, "smc", 5, x=EASY))) == {"excess"}
+
+
+@pytest.mark.parametrize(("share", "is_lacking"), [(0.0, True), (1.0, False)])
+def test_a_guess_points_to_a_missed_mode_but_does_not_overrule_the_run(share, is_lacking):
+    """The pilot has no overlap, and puts the mode ten nats above the whole run."""
+    found = object.__new__(survey.Survey)
+    found.run = parts_of(fit_function(two_normals, "smc", 5, x=EASY)).outcome
+    found.masses, found.errors = np.array([10.0]), np.array([survey.MOST_ERROR])
+    found.shares = np.array([share])
+    assert found.lacking(found.shares, 0.0).tolist() == [is_lacking]
+
+
+@pytest.mark.slow
+def test_stacked_layers_of_two_units_are_flagged():
+    """The evidence of this network is at least -137."""
+    (train, _), network = bnnz.datasets.boston(split=7), bnnz.MLP((2, 2))
+    assert any(
+        "lower bound" in text for text in failed(fit(network, *train, backend="smc")).values()
+    )

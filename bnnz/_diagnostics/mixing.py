@@ -90,3 +90,8 @@ def worst_tenth(trace: Sequence[float] | np.ndarray) -> float:
     """The lowest mean over ten consecutive parts of a trace. An empty trace gives 1."""
     parts = np.array_split(np.asarray(trace), np.clip(len(trace) // 5, 1, 10))
     return float(min(np.mean(part) for part in parts)) if len(trace) else 1.0
+
+
+def has_failed(checks: Sequence[Check], names: Sequence[str] = CHECKS) -> bool:
+    """Whether any check of these names failed."""
+    return any(not check.ok and check.name in names for check in checks)

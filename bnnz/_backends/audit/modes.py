@@ -29,12 +29,12 @@ def check(run: Outcome, target: Target) -> Rounds[Check]:
         survey = yield from explored(target, run, position)
     except (SamplingError, NotImplementedError):
         return _passed("No search was made, since it needs draws from the prior.")
-    given, masses = survey.shares_of(run, position), survey.masses
+    given, masses = survey.shares, survey.masses
     if not np.isfinite(masses[given > 0]).any():
         return _passed("The search could not estimate the mass of the chains' own mode.")
     main = np.argmax(np.where(np.isfinite(masses), given, 0))
     log_total = masses[main] - np.log(given[main])
-    is_missed = survey.lacking(run, _LEAST_RATIO * given, log_total)
+    is_missed = survey.lacking(_LEAST_RATIO * given, log_total)
     if not is_missed.any():
         return _passed(f"A search found no mode that the chains lack, among {len(masses)}.")
     number = np.argmax(np.where(is_missed, masses, -np.inf))

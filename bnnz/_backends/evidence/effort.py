@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from bnnz._backends.base import Answer, Outcome, Round, Rounds, Sampler
 from bnnz._core.errors import require_positive
+from bnnz._diagnostics.mixing import has_failed
 from bnnz._diagnostics.report import Check
 
 _MOST_GROWTH = 16  # in one round
@@ -99,7 +100,7 @@ class Replicated(Sampler):
 
     def needs_mixing(self, outcome: Outcome) -> bool:
         """Whether slower replicates would serve better than more of them."""
-        return self._fails_to_mix(outcome)
+        return has_failed(outcome.checks, self.mixing_checks)
 
     def is_fair_part(self, states: list[Any]) -> bool:
         """Whether these replicates, which beat a deadline, can stand for those that did not."""
@@ -117,13 +118,11 @@ class Replicated(Sampler):
         start = self.clock()
         return (yield from rounds), self.clock() - start
 
-    def _fails_to_mix(self, outcome: Outcome) -> bool:
-        return any(not check.ok and check.name in self.mixing_checks for check in outcome.checks)
-
     def _growth(self, outcome: Outcome, mixing: float) -> float:
         """The factor by which to raise the effort, or 0 if the run is over."""
         shortfall = ((outcome.log_evidence_error or 0.0) / self.aim.error) ** 2
-        if shortfall <= 1 and not (self._fails_to_mix(outcome) and 2 * mixing <= _MOST_MIXING):
+        may_mix = has_failed(outcome.checks, self.mixing_checks) and 2 * mixing <= _MOST_MIXING
+        if shortfall <= 1 and not may_mix:
             return 0.0
         return min(max(1.2 * shortfall, 1.5), _MOST_GROWTH)
 

@@ -66,7 +66,7 @@ _LEAST_RISE = 1e-6  # of beta, so that the run ends even if one particle takes a
 _FADE = 0.97
 # A time above this is the start of a longer one, which the pilot is too brief to see.
 _LONG_AUTOCORRELATION = 4
-# A time above this is that of particles held in separate basins, which finer stages do not free.
+# A time above this is that of particles held in separate modes, which finer stages do not free.
 _FROZEN_AUTOCORRELATION = 16
 # The pilot also misses the slow modes of a rough target, which make the time up to so much longer.
 _MOST_HIDDEN = 3

@@ -83,7 +83,7 @@ class ModeSampler(Tempering):
         shift = log_mean(masses) + self.survey.log_copies
         shift -= rounding.prior_shift(self.survey.target, position)
         assert whole.log_evidence is not None and whole.log_evidence_error is not None
-        # Annealing errs low on the way out and high on the way back, so the truth lies between.
+        # Forward annealing errs low and reverse annealing high, so the truth lies between.
         lead = max(0.0, -log_mean(-whole.diagnostics["reverse_log_evidence"]) - whole.log_evidence)
         error = math.hypot(max(whole.log_evidence_error, evidence.scatter(masses)), lead)
         return dataclasses.replace(

@@ -57,44 +57,43 @@ class ModeStage:
         if not ((is_sound or is_ample) and requirements.is_differentiable(self.target)):
             return run
         survey = self.survey = self.survey or (yield from explored(self.target, run, position))
+        survey.examine(run, position)
         # A sound nested run is kept whatever its error, for the sake of its contours.
         is_coarse = run.contours is None and (run.log_evidence_error or 0) > _ROUGH
-        is_rough = is_ample and (_fails_to_mix(run) or is_coarse)
+        is_rough = is_ample and (mixing.has_failed(run.checks) or is_coarse)
         if not self.is_done and (
             is_rough
-            or self._left_out(survey, run, position, run) > LEAST_SHARE
-            or _worth_estimating(survey, run, position, is_rough)
+            or self._left_out(survey, run) > LEAST_SHARE
+            or _worth_estimating(survey, is_rough)
         ):
-            self.is_done = True
-            yield from survey.complete(run)
-            chosen = _worth_estimating(survey, run, position, is_rough)
-            for number in chosen:
-                yield from survey.refine(number)
-            for number, share in chosen.items():
-                aim = self.aim._replace(error=self.aim.error / share**0.5)
-                with contextlib.suppress(SamplingError):  # its region then keeps the run's mass
-                    self.parts[number] = yield from ModeSampler(survey, number, aim).rounds()
-        outcome, shares = (
-            self._combined(survey, run, position) if self.parts else (run, np.zeros(0))
-        )
-        left_out = self._left_out(survey, run, position, outcome)
+            yield from self._estimate_modes(survey, is_rough)
+        outcome, shares = self._combined(survey, position) if self.parts else (run, np.zeros(0))
+        left_out = self._left_out(survey, outcome)
         error = math.hypot(outcome.log_evidence_error or 0.0, math.log1p(left_out))
-        check = self._check(survey, run, position, shares, left_out)
-        excess = [] if self.parts else _check_excess(survey, run, position)
+        check = self._check(survey, shares, left_out)
+        excess = [] if self.parts else _check_excess(survey)
         return dataclasses.replace(outcome, log_evidence_error=error).adding([check, *excess])
 
-    def _left_out(
-        self, survey: Survey, run: Outcome, position: np.ndarray, whole: Outcome
-    ) -> float:
-        assert run.log_evidence is not None and whole.log_evidence is not None
-        given = survey.shares_of(run, position) * math.exp(run.log_evidence - whole.log_evidence)
-        is_counted = np.isin(np.arange(len(given)), list(self.parts))
-        return survey.left_out(run, given, whole.log_evidence, is_counted)
+    def _estimate_modes(self, survey: Survey, is_rough: bool) -> Rounds[None]:
+        self.is_done = True
+        yield from survey.complete()
+        chosen = _worth_estimating(survey, is_rough)
+        for number in chosen:
+            yield from survey.refine(number)
+        for number, share in chosen.items():
+            aim = self.aim._replace(error=self.aim.error / share**0.5)
+            with contextlib.suppress(SamplingError):  # its region then keeps the run's mass
+                self.parts[number] = yield from ModeSampler(survey, number, aim).rounds()
 
-    def _combined(
-        self, survey: Survey, run: Outcome, position: np.ndarray
-    ) -> tuple[Outcome, np.ndarray]:
+    def _left_out(self, survey: Survey, whole: Outcome) -> float:
+        assert survey.run.log_evidence is not None and whole.log_evidence is not None
+        given = survey.shares * math.exp(survey.run.log_evidence - whole.log_evidence)
+        is_counted = np.isin(np.arange(len(given)), list(self.parts))
+        return survey.left_out(given, whole.log_evidence, is_counted)
+
+    def _combined(self, survey: Survey, position: np.ndarray) -> tuple[Outcome, np.ndarray]:
         """The modes' own estimates in their regions and the run's elsewhere; the modes' shares."""
+        run = survey.run
         assert run.weights is not None and run.log_evidence is not None
         rest = run.weights.copy()
         matters = rest > rest.max() * np.finfo(np.float32).eps
@@ -132,19 +131,12 @@ class ModeStage:
             checks=_checks(outcomes, shares),
         ).adding([], **figures), shares[1:]
 
-    def _check(
-        self,
-        survey: Survey,
-        run: Outcome,
-        position: np.ndarray,
-        shares: np.ndarray,
-        left_out: float,
-    ) -> Check:
+    def _check(self, survey: Survey, shares: np.ndarray, left_out: float) -> Check:
         is_complete = left_out < _MINOR
         if self.parts:
             is_rare = survey.counts(survey.end_points) < _FEWEST_STARTS
-            if all(check.ok for check in run.checks if check.name == "replicates"):
-                is_rare &= survey.shares_of(run, position) < 1 - _MINOR  # or all of them found it
+            if all(check.ok for check in survey.run.checks if check.name == "replicates"):
+                is_rare &= survey.shares < 1 - _MINOR  # or all of them found it
             is_complete &= survey.is_exhausted and shares @ is_rare[list(self.parts)] < _MINOR
         finding = f"A search described {len(survey.modes)} of the posterior's modes. "
         if self.parts:
@@ -158,16 +150,14 @@ class ModeStage:
         return Check("modes", bool(is_complete), float(shares.sum()), finding, _LOWER_BOUND)
 
 
-def _worth_estimating(
-    survey: Survey, run: Outcome, position: np.ndarray, is_rough: bool
-) -> dict[int, float]:
+def _worth_estimating(survey: Survey, is_rough: bool) -> dict[int, float]:
     """The modes to estimate apart from the run, by number, and their rough shares of the mass.
 
     If the run lacks one, or is rough, those are all that matter and that a Student-t can cover.
     """
+    run, given, masses, errors = survey.run, survey.shares, survey.masses, survey.errors
     assert run.log_evidence is not None
-    given, masses, errors = survey.shares_of(run, position), survey.masses, survey.errors
-    is_lacking = survey.lacking(run, given, run.log_evidence)
+    is_lacking = survey.lacking(given, run.log_evidence)
     if not (is_rough or is_lacking.any()):
         return {}
     # Where the pilot finds far less than the run did, a region holds more than one mode.
@@ -178,10 +168,11 @@ def _worth_estimating(
     return {n: shares[n] for n in np.flatnonzero(is_chosen & (shares > LEAST_SHARE)).tolist()}
 
 
-def _check_excess(survey: Survey, run: Outcome, position: np.ndarray) -> list[Check]:
+def _check_excess(survey: Survey) -> list[Check]:
     """Where one mode is the whole posterior, its pilot estimate can show that a run is too high."""
+    run = survey.run
     assert run.log_evidence is not None and run.log_evidence_error is not None
-    is_alone = (survey.shares_of(run, position) > 1 - _MINOR) & (survey.errors < MOST_ERROR)
+    is_alone = (survey.shares > 1 - _MINOR) & (survey.errors < MOST_ERROR)
     if not is_alone.any():
         return []
     gap = run.log_evidence - float(survey.masses[is_alone][0])
@@ -193,10 +184,6 @@ def _check_excess(survey: Survey, run: Outcome, position: np.ndarray) -> list[Ch
     )
     remedy = "Fit again with more live points or particles."
     return [Check("excess", gap <= max(_EXCESS_ERRORS * error, _MOST_EXCESS), gap, finding, remedy)]
-
-
-def _fails_to_mix(outcome: Outcome) -> bool:
-    return any(not check.ok and check.name in mixing.CHECKS for check in outcome.checks)
 
 
 def _checks(outcomes: Sequence[Outcome], shares: np.ndarray) -> tuple[Check, ...]:

@@ -54,14 +54,8 @@ class Mode(NamedTuple):
 
 
 def explored(target: Target, run: Outcome, position: np.ndarray) -> Rounds["Survey"]:
-    """A first survey: of the run's own mode, and of the most promising others.
-
-    A run from the prior does not miss a mode that fits clearly worse than its draws. Chains can.
-    """
-    rows = run.some_rows(_NUM_DRAWS, np.random.default_rng(0))
-    levels = run.log_likelihood[rows]
-    least = -math.inf if run.log_evidence is None else levels.mean() - _SDS * levels.std()
-    survey = Survey(target, evaluated(target, position[rows[:_NUM_OWN]]), least)
+    """A first survey: of the run's own mode, and of the most promising others."""
+    survey = Survey(target, run, position)
     yield from survey.optimise(*_FIRST_SEARCH)
     yield from survey.add_modes()
     return survey
@@ -75,19 +69,32 @@ class Survey:
 
     Attributes:
         masses, errors: Pilot estimates of the log mass of each region, with all its copies.
+        run, shares: The run that is being examined, and the share of its draws in each region.
         end_points: Where the optimiser's runs from the prior ended.
         candidates: Points that no mode accounts for.
         is_exhausted: Whether `complete` went on until it found no more mass.
     """
 
-    def __init__(self, target: Target, own: Points, least_log_likelihood: float) -> None:
-        """`own` are draws of the run. The first one's mode is sampled first."""
+    def __init__(self, target: Target, run: Outcome, position: np.ndarray) -> None:
+        """`position` is that of each of the run's points. The run's own mode is sampled first."""
         self.target, self.layers = target, units.units_of(target)
-        self.least_log_likelihood = least_log_likelihood  # of a candidate that is worth sampling
         self.log_copies = units.log_num_symmetries(self.layers)
         self.modes: list[Mode] = []
         self.masses = self.errors = np.zeros(0)
-        self.end_points, self.candidates, self.is_exhausted = own.position[:0], own, False
+        self.examine(run, position)
+        draws = evaluated(target, self._run_draws)
+        self.end_points, self.is_exhausted = draws.position[:0], False
+        self.candidates = take(draws, slice(_NUM_OWN))
+        # A run from the prior does not miss a mode that fits clearly worse than its draws, so such
+        # candidates are not sampled. Chains can miss one.
+        mean, sd = draws.log_likelihood.mean(), draws.log_likelihood.std()
+        self.least_log_likelihood = -math.inf if run.log_evidence is None else mean - _SDS * sd
+
+    def examine(self, run: Outcome, position: np.ndarray) -> None:
+        """Compare the modes with this run from now on."""
+        self.run = run
+        self._run_draws = position[run.some_rows(_NUM_DRAWS, np.random.default_rng(0))]
+        self.shares = self.counts(self._run_draws) / _NUM_DRAWS
 
     def optimise(self, num_populations: int, num_ascents: int) -> Rounds[None]:
         """Optimise from the prior, and let the end points settle into the modes around them."""
@@ -118,14 +125,14 @@ class Survey:
                 self._set_modes([*self.modes, mode])
                 self.candidates = take(self.candidates, ~self._accounts_for(self.candidates))
 
-    def complete(self, run: Outcome) -> Rounds[None]:
+    def complete(self) -> Rounds[None]:
         """Search harder, for as long as that finds more mass."""
         yield from self.optimise(*_FULL_SEARCH)
         for _ in range(_MOST_BATCHES):
             count = len(self.modes)
             yield from self.add_modes()
             masses = self.masses
-            least = max(logsumexp(masses), run.log_evidence or 0.0) + math.log(LEAST_SHARE)
+            least = max(logsumexp(masses), self.run.log_evidence or 0.0) + math.log(LEAST_SHARE)
             self.is_exhausted = not len(self.candidates.position) or all(masses[count:] < least)
             if self.is_exhausted:
                 return
@@ -165,6 +172,7 @@ class Survey:
         """A new mode can take from the regions of the others."""
         self.modes = modes
         self.masses, self.errors = np.transpose([self._pilot(n) for n in range(len(modes))])
+        self.shares = self.counts(self._run_draws) / _NUM_DRAWS
 
     def _pilot(self, number: int) -> Estimate:
         """By bridge sampling (Meng and Wong 1996)."""
@@ -178,40 +186,36 @@ class Survey:
         value, error, _ = work.acceptance_ratio(forward, reverse[np.isfinite(reverse)])
         return Estimate(value + self.log_copies, min(error, MOST_ERROR))
 
-    def shares_of(self, run: Outcome, position: np.ndarray) -> np.ndarray:
-        """The share of a run's posterior that lies in each region."""
-        rows = run.some_rows(_NUM_DRAWS, np.random.default_rng(0))
-        return self.counts(position[rows]) / _NUM_DRAWS
-
-    def lacking(self, run: Outcome, given: np.ndarray, log_total: float) -> np.ndarray:
-        """Which modes hold more mass than a run `given` these shares of its total can explain."""
-        least, most = self._extremes(run, given, log_total)
+    def lacking(self, given: np.ndarray, log_total: float) -> np.ndarray:
+        """Which modes hold more mass than the run can explain, `given` these shares of it."""
+        least, most = self._extremes(given, log_total)
         share = np.minimum(least, 1)
-        size = min(run.diagnostics.get("effective_sample_size", math.inf), _NUM_DRAWS)
+        size = min(self.run.diagnostics.get("effective_sample_size", math.inf), _NUM_DRAWS)
         return least - most > np.maximum(
             _RUN_ERRORS * np.sqrt(share * (1 - share) / size), LEAST_SHARE
         )
 
-    def left_out(
-        self, run: Outcome, given: np.ndarray, log_total: float, is_counted: np.ndarray
-    ) -> float:
+    def left_out(self, given: np.ndarray, log_total: float, is_counted: np.ndarray) -> float:
         """The mass that a result lacks, over its total, if it has `given` the regions these shares.
 
         Of the modes that it has not counted apart, it lacks those with over twice their share. The
         candidates that were never tried are taken to hold as much for each start as those do.
         """
-        least, most = self._extremes(run, given, log_total)
+        least, most = self._extremes(given, log_total)
         is_short = ~is_counted & (least > 2 * most)
         num_untried = np.sum(self.candidates.log_likelihood > self.least_log_likelihood)
         num_found = max(1, self.counts(self.end_points)[is_short].sum())
         return float(np.sum((least - given)[is_short]) * (1 + num_untried / num_found))
 
-    def _extremes(
-        self, run: Outcome, given: np.ndarray, log_total: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The least share of each region by its pilot, and the most by the run, within errors."""
+    def _extremes(self, given: np.ndarray, log_total: float) -> tuple[np.ndarray, np.ndarray]:
+        """The least share of each region by its pilot, and the most by the run, within errors.
+
+        A pilot estimate that is only a guess can point to a mode that the run missed. It cannot
+        overrule the run about the mode that holds most of the run's own draws.
+        """
         least = np.exp(np.minimum(self.masses - _PILOT_ERRORS * self.errors - log_total, 50))
-        return least, given * math.exp(_RUN_ERRORS * min(run.own_error, MOST_ERROR))
+        least[(self.errors >= MOST_ERROR) & (self.shares > 0.5)] = 0
+        return least, given * math.exp(_RUN_ERRORS * min(self.run.own_error, MOST_ERROR))
 
     def _log_ratios(self, mode: Mode, points: Points) -> np.ndarray:
         """The log of the posterior's density, not normalised, over that of a mode's Student-t."""
