@@ -1,5 +1,6 @@
 """PolyChord: the real library where it is installed, and stand-ins for its failures."""
 
+import dataclasses
 import importlib.util
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from tests.problems import (
     Conjugate,
     assert_anesthetic_agrees,
     assert_evidence,
+    failed,
     fit,
     fit_function,
     needs_polychord,
@@ -154,10 +156,34 @@ def test_an_interrupted_run_goes_on_from_its_dead_points(tmp_path, monkeypatch):
 @needs_polychord
 @pytest.mark.parametrize("prior", ["fixed", "single", "layer"])
 def test_linear_models(prior):
-    result = fit(paper_network("", prior), *TRAIN, backend=bnnz.PolyChord(num_live=100))
+    result = fit(paper_network("", prior), *TRAIN, backend=bnnz.PolyChord(num_live=200))
+    assert "annealing" not in failed(result)
     assert_evidence(
         result, reference("linear_exact").set_index("split").loc[7, f"log_evidence_{prior}"]
     )
+
+
+@needs_polychord
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_a_run_that_is_two_nats_high_fails_the_check_against_annealing(monkeypatch):
+    outcome_of = _PolyChordSampler._outcome
+
+    def raised(self, state):
+        outcome = outcome_of(self, state)
+        return dataclasses.replace(outcome, log_evidence=outcome.log_evidence + 2)
+
+    monkeypatch.setattr(_PolyChordSampler, "_outcome", raised)
+    assert set(failed(PROBLEM.fit(bnnz.PolyChord(num_live=200)))) == {"annealing"}
+
+
+@pytest.mark.slow
+@needs_polychord
+@pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
+def test_a_run_on_a_hierarchical_network_is_right_or_flagged():
+    """Such runs are usually several nats high."""
+    result = fit(paper_network("2", "layer"), *TRAIN, backend=bnnz.PolyChord(num_live=100))
+    is_right = abs(result.log_evidence + 142.22) < 3 * result.log_evidence_error
+    assert is_right or "annealing" in failed(result)
 
 
 def test_a_checkpoint_leaves_out_the_phantom_points(tmp_path):

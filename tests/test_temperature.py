@@ -41,6 +41,8 @@ def test_conjugate_posterior(backend, temperature):
     if (backend, temperature) == ("nested", COLD[1]):
         # So far out in the prior, the unknown masses of 1,000 live points move a mean by 0.04 sd.
         backend = bnnz.Nested(num_live=4000)
+    if isinstance(backend, bnnz.PolyChord) and temperature.prior == 0.01:
+        backend = bnnz.PolyChord(num_live=4000, num_repeats=6)  # for the same reason
     result = PROBLEM.fit(backend, temperature=temperature)
     assert result.temperature == temperature
     mean, covariance = PROBLEM.posterior(temperature.likelihood, temperature.prior)
