@@ -21,24 +21,31 @@ def failed_checks(run: Any) -> str:
     return " ".join(checks["check"][~checks["ok"]])
 
 
+def describe(result: bnnz.Result, split: int) -> dict[str, Any]:
+    """The columns that one fit of a network gives."""
+    (train, test), scales = DATA[split], _prior_scales(result)
+    return {
+        **_evidence_and_loss(result, test),
+        "train_mse": _mse(result, train),
+        "dimension": result.dimension,
+        "num_scales": len(scales),
+        "scale": np.mean(scales) if scales else None,
+        "failed_checks": failed_checks(result),
+    }
+
+
 def _rows(fits: Fits, split: int) -> Iterator[dict[str, Any]]:
-    train, test = DATA[split]
+    _, test = DATA[split]
     results = {name: fits.best(name, split) for name in fits.names}
     for name, result in results.items():
         survey, refit = ("survey", name, split), ("refit", name, split)
-        scales = _prior_scales(result)
         yield {
             "kind": "network",
             "name": name,
-            **_evidence_and_loss(result, test),
-            "train_mse": _mse(result, train),
-            "dimension": result.dimension,
-            "num_scales": len(scales),
-            "scale": np.mean(scales) if scales else None,
+            **describe(result, split),
             "survey_log_evidence": fits.survey[survey].log_evidence
             if refit in fits.refit
             else None,
-            "failed_checks": failed_checks(result),
             "seconds": fits.survey.seconds[survey] + fits.refit.seconds.get(refit, 0),
         }
         if (adam := ("adam", name, split)) in fits.adam:
