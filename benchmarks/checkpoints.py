@@ -1,4 +1,4 @@
-"""What a checkpoint costs each JAX backend. docs/benchmarks.md has the current figures."""
+"""What a checkpoint costs each JAX backend. docs/reference/benchmarks.md has the figures."""
 
 import tempfile
 import time

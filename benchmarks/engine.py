@@ -1,7 +1,7 @@
 """What the samplers' machinery adds to plain JAX: in each step, at a first fit, and for a new row.
 
-docs/benchmarks.md has the method and the current figures. Rows are kept as they come: run it again
-to resume.
+docs/reference/benchmarks.md has the method and the current figures. Rows are kept as they come: run
+it again to resume.
 """
 
 import time

@@ -1,7 +1,8 @@
 """Measure the evidence backends: their speed, their verdicts and how they scale.
 
-docs/benchmarks.md has the method and the current figures. Rows are kept in a folder as they come,
-so run the same command again to resume, and delete the folder to start afresh. It needs Linux.
+docs/reference/benchmarks.md has the method and the current figures. Rows are kept in a folder as
+they come, so run the same command again to resume, and delete the folder to start afresh. It needs
+Linux.
 """
 
 import argparse
@@ -21,7 +22,7 @@ STUDIES = {
     "modes": modes.modes,
     "calibration": verdicts.calibration,
     "large": simulated.large,
-    "starved": verdicts.starved,
+    "low_effort": verdicts.low_effort,
     "scaling": scaling.scaling,
 }
 

@@ -1,6 +1,6 @@
 """Time SGHMC's step beside Optax's, and HMC beside NumPyro's NUTS; measure deep networks' memory.
 
-docs/benchmarks.md has the method and the current figures.
+docs/reference/benchmarks.md has the method and the current figures.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """`MCLMC`'s bias, its verdict, and its time against the rows.
 
-docs/benchmarks.md has the method and the current figures. Rows are kept as they come: run it again
-to resume.
+docs/reference/benchmarks.md has the method and the current figures. Rows are kept as they come: run
+it again to resume.
 """
 
 import resource

@@ -1,7 +1,7 @@
 """The time of intervals against that of means, and of a refit with a few more rows.
 
-docs/benchmarks.md has the method and the current figures. Rows are kept as they come: run it again
-to resume.
+docs/reference/benchmarks.md has the method and the current figures. Rows are kept as they come: run
+it again to resume.
 """
 
 import time

@@ -1,7 +1,7 @@
 """The automatic estimators on real tables, beside CatBoost, BART and a linear model.
 
-docs/tables.md has the method and the current figures. Each fit has a new process and one core, so
-its CPU time includes compilation. Rows are kept as they come: run it again to resume.
+docs/reference/benchmarks.md has the method and the current figures. Each fit has a new process and
+one core, so its CPU time includes compilation. Rows are kept as they come: run it again to resume.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """`AutoBNNRegressor()` on the UCI regression tables, beside its peers.
 
-docs/tables.md has the method and the current figures. Each fit has a new process and one core, so
-its CPU time includes compilation. Rows are kept as they come: run it again to resume.
+docs/reference/benchmarks.md has the method and the current figures. Each fit has a new process and
+one core, so its CPU time includes compilation. Rows are kept as they come: run it again to resume.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Minimise three test functions by Thompson sampling from a network, and by a Gaussian process.
 
-Stop it at any time, and run it again to resume. docs/downstream.md has the findings.
+Stop it at any time, and run it again to resume. docs/reference/benchmarks.md has the findings.
 """
 
 import argparse

@@ -28,13 +28,17 @@ PRIORS = {
 TEMPERATURES = (1.0, 0.7, 0.5, 0.3, 0.1)
 APPROACH = bnnz.SGHMC(batch_size=1024, cycle_length=500, num_burn_in=4, num_cycles=1, num_chains=2)
 # The priors whose runs go on from their first draws, and how. Wide weights need less friction.
-COAST = {"momentum_decay": 0.996, "cycle_length": 350, "num_burn_in": 2}
-FURTHER: dict[str, dict[str, Any]] = {"Layer hierarchy": COAST, "N(0, 1)": COAST, "He": {}}
+LOW_FRICTION = {"momentum_decay": 0.996, "cycle_length": 350, "num_burn_in": 2}
+FURTHER: dict[str, dict[str, Any]] = {
+    "Layer hierarchy": LOW_FRICTION,
+    "N(0, 1)": LOW_FRICTION,
+    "He": {},
+}
 ADAM, SEEDS = bnnz.MAP(learning_rate=0.003, batch_size=512, num_steps=4000), range(4)
 
 
 def stages(prior: str, num_rows: int) -> list[bnnz.SGHMC]:
-    """Minibatches, and then all the rows in each step, which sheds the heat that those left."""
+    """Minibatches, and then all the rows in each step, which removes their excess temperature."""
     whole = bnnz.SGHMC(
         batch_size=num_rows,
         preconditioner="directions",

@@ -26,7 +26,7 @@ def test_a_job_of_fit_many_has_the_arguments_and_defaults_of_fit():
 
 
 def test_the_reference_shows_every_public_name_and_no_other():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/reference/api.md").read_text(encoding="utf-8")
     shown = {pkgutil.resolve_name(path) for path in re.findall(r"^::: (\S+)", page, re.M)}
     assert shown == {item for items in public.sections().values() for item in items.values()}
 

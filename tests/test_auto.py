@@ -33,7 +33,7 @@ def regressor():
 def test_the_regressor_finds_the_curve_its_noise_and_the_idle_input(regressor):
     x, y, truth = table(2000, 1)
     scores = regressor.result_.score(x, y)
-    # A dozen parameters' worth of doubt, over 150 rows, would cost 0.04 nats a row.
+    # A dozen parameters' worth of uncertainty, over 150 rows, would cost 0.04 nats a row.
     assert scores["log_density"] > truth.logpdf(y).mean() - 0.15
     assert 0.85 < scores["coverage_90"] < 0.95
     assert np.corrcoef(regressor.predict(x, return_std=True)[1], truth.std())[0, 1] > 0.8

@@ -5,7 +5,7 @@ import pytest
 
 from examples import small_cold_posteriors, temperature_sweep
 
-# These runs are judged by their scores. Their verdicts are in docs/temperature.md.
+# These runs are judged by their scores. Their verdicts are in docs/reference/benchmarks.md.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")]
 
 

@@ -116,8 +116,8 @@ def test_a_time_limit_goes_to_the_contenders(backend, runs, tmp_path):
 
 
 def test_a_refuted_run_is_not_fitted_again_until_its_flag_goes(monkeypatch):
-    refuted = [Check("modes", False, 1.0, "It missed a mode.", "")]
-    monkeypatch.setattr(ModeStage, "_check", lambda *_: refuted[0])
+    failing = [Check("modes", False, 1.0, "It missed a mode.", "")]
+    monkeypatch.setattr(ModeStage, "_check", lambda *_: failing[0])
     with pytest.warns(bnnz.SamplingWarning, match="missed a mode"):
         table = compare({"a": PROBLEM.model, "b": PROBLEM.model}, time_limit=1e6).table
     assert table["effort"].tolist() == [1, 1]
@@ -143,7 +143,7 @@ def test_a_ranking_within_noise_says_so():
 
 
 def test_the_weights_errors_are_those_of_the_logistic_of_a_normal():
-    found = ranking.weigh(np.array([1.0, 0.0]), np.array([1.2, 1.6]))
+    found = ranking.model_weights(np.array([1.0, 0.0]), np.array([1.2, 1.6]))
     first, second = (
         integrate.quad(lambda d, k=k: special.expit(d) ** k * stats.norm.pdf(d, 1, 2), -20, 20)[0]
         for k in (1, 2)
@@ -155,7 +155,7 @@ def test_the_weights_errors_are_those_of_the_logistic_of_a_normal():
 @given(st.lists(st.tuples(st.floats(-1e4, 1e4), st.floats(0, 5)), min_size=1, max_size=8))
 def test_weights_and_probabilities_sum_to_one(rows):
     values, errors = np.array(sorted(rows, reverse=True)).T
-    found = ranking.weigh(values, errors)
+    found = ranking.model_weights(values, errors)
     np.testing.assert_allclose([found["weight"].sum(), found["probability_best"].sum()], 1)
     assert (found["weight_error"] <= 0.5 + 1e-9).all()
     assert found["within_noise"][0] != ranking.check_ranking(rows, values, errors).ok

@@ -314,8 +314,8 @@ def test_an_imputed_input_has_its_evidence():
         numpyro.sample("y", dist.Normal(slope() * filled), obs=y)
 
     def log_likelihood(a):
-        gaps = stats.norm.logpdf(Y[~SEEN], 0, np.hypot(1, a)[:, None]).sum(axis=1)
-        return plain(a, X[SEEN], Y[SEEN]) + gaps + stats.norm.logpdf(X[SEEN]).sum()
+        imputed = stats.norm.logpdf(Y[~SEEN], 0, np.hypot(1, a)[:, None]).sum(axis=1)
+        return plain(a, X[SEEN], Y[SEEN]) + imputed + stats.norm.logpdf(X[SEEN]).sum()
 
     x = np.where(SEEN, X, np.nan)
     with pytest.raises(ValueError, match="allow_nan=True"):

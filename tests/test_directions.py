@@ -1,4 +1,4 @@
-"""SMC's way back and its bounds, its diagonal metric, and the effort that it chooses."""
+"""SMC's reverse annealing and its bounds, its diagonal metric, and the effort that it chooses."""
 
 import warnings
 from functools import partial

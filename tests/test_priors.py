@@ -87,14 +87,14 @@ def test_heavy_tailed_networks(prior, weight, bias, tmp_path):
     residuals = y - grid[:, None, None] * x - grid[:, None]
     likelihood = stats.norm.pdf(residuals, 0, 0.5).prod(axis=-1)
     network = bnnz.MLP((), prior=prior, likelihood=bnnz.Regression(noise_scale=0.5))
-    for heat in (1, 0.5):
+    for level in (1, 0.5):
         masses = [
-            part.pdf(grid) ** (1 / heat)
+            part.pdf(grid) ** (1 / level)
             * 0.02
-            / integrate.quad(lambda w, p=part, t=heat: p.pdf(w) ** (1 / t), -np.inf, np.inf)[0]
+            / integrate.quad(lambda w, p=part, t=level: p.pdf(w) ** (1 / t), -np.inf, np.inf)[0]
             for part in (weight, bias)
         ]
-        temperature = bnnz.Temperature(prior=heat)
+        temperature = bnnz.Temperature(prior=level)
         result = fit(network, x, y, backend="smc", temperature=temperature, standardize=False)
         assert_evidence(result, np.log(masses[0] @ likelihood @ masses[1]))
     result.save(tmp_path / "saved")

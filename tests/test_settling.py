@@ -19,7 +19,7 @@ NETWORK = bnnz.MLP((16,), likelihood=bnnz.Regression(noise_rate=1e-4))
 
 
 def judged(means, variances=1.0):
-    found = settling.gaps(means, variances * np.ones(means.shape), False)
+    found = settling.differences(means, variances * np.ones(means.shape), False)
     return settling.check(found, EFFORT)
 
 
@@ -29,7 +29,7 @@ def test_the_gap_between_chains_is_the_rms_over_all_halvings():
     chains = means.mean(axis=1) / sd
     halves = [list(half) for half in itertools.combinations(range(4), 2)]
     squares = [(chains[h].mean(0) - np.delete(chains, h, 0).mean(0)) ** 2 for h in halves]
-    found = settling.gaps(means, np.ones(means.shape), True)
+    found = settling.differences(means, np.ones(means.shape), True)
     assert found.between_chains == pytest.approx(np.sqrt(np.mean(squares)))
 
 
@@ -56,9 +56,9 @@ def test_a_good_run_of_a_network_passes_and_a_starved_one_fails():
     good = fit(NETWORK, X, Y, backend="mclmc")
     grid = np.linspace(-2.9, 2.9, 100)
     assert np.std(good.predict(grid).mean - np.sin(3 * grid)) < 0.05
-    starved = bnnz.MCLMC(num_draws=20, thinning=10)
+    low_effort = bnnz.MCLMC(num_draws=20, thinning=10)
     with pytest.warns(bnnz.SamplingWarning, match="predictions"):
-        result = fit(NETWORK, X, Y, backend=starved)
+        result = fit(NETWORK, X, Y, backend=low_effort)
     assert not result.diagnose().predictions_settled
     assert "times" in failed(result)["predictions"]
 

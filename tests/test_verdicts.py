@@ -41,16 +41,16 @@ def bracket(result, x, y, **options):
 
 
 @pytest.mark.parametrize(
-    ("starved", "checks"),
+    ("low_effort", "checks"),
     [
         (bnnz.Nested(num_moves=1, num_steps=1), {"replicates", "drift", "travel", "insertion"}),
         (bnnz.SMC(target_ess=0.3, num_leapfrog=1), {"replicates", "travel"}),
         (bnnz.SMC(target_ess=0.05), {"weights"}),
     ],
 )
-def test_a_starved_run_is_flagged(starved, checks):
+def test_a_run_with_too_little_effort_is_flagged(low_effort, checks):
     with pytest.warns(bnnz.SamplingWarning, match="Raise"):
-        result = fit(NETWORK, *TRAIN, backend=starved)
+        result = fit(NETWORK, *TRAIN, backend=low_effort)
     assert checks <= failed(result).keys()
     assert "Failed check" in repr(result)
     assert result.log_evidence_error >= evidence.scatter(
@@ -127,17 +127,17 @@ def test_a_target_error_is_reached(kind):
 
 
 @pytest.mark.parametrize(
-    ("starved", "setting"),
+    ("low_effort", "setting"),
     [
         (bnnz.Nested(num_moves=1, num_steps=2), "num_moves"),
         (bnnz.SMC(target_ess=1e-4), "target_ess"),
     ],
 )
-def test_a_target_error_mends_a_starved_run(starved, setting):
+def test_a_target_error_repairs_a_run_with_too_little_effort(low_effort, setting):
     with pytest.warns(bnnz.SamplingWarning):
-        PROBLEM.fit(starved)
-    result = PROBLEM.fit(dataclasses.replace(starved, target_error=10))
-    assert getattr(result.backend, setting) > getattr(starved, setting)
+        PROBLEM.fit(low_effort)
+    result = PROBLEM.fit(dataclasses.replace(low_effort, target_error=10))
+    assert getattr(result.backend, setting) > getattr(low_effort, setting)
     assert_evidence(result, PROBLEM.log_evidence())
 
 

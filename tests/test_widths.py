@@ -76,10 +76,10 @@ def test_an_interrupted_run_is_resumed_and_its_results_are_saved(tmp_path, monke
 
 def test_a_removal_in_too_few_stages_is_flagged():
     (x, y), _ = bnnz.datasets.boston(split=7)
-    starved = bnnz.SMC(num_particles=32, target_ess=0.7, num_leapfrog=5)
+    low_effort = bnnz.SMC(num_particles=32, target_ess=0.7, num_leapfrog=5)
     with pytest.warns(bnnz.SamplingWarning):
         comparison = bnnz.compare_widths(
-            bnnz.MLP((2,)), x, y, backend=starved, effort=0.004, progress=False
+            bnnz.MLP((2,)), x, y, backend=low_effort, effort=0.004, progress=False
         )
     assert {"replicates", "origin"} <= set(failed(comparison.results[1]))
 

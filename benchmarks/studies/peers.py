@@ -90,7 +90,7 @@ def blackjax_smc(target: Target, num_particles: int, target_ess: float, num_leap
 
     Between stages the step is tuned to an acceptance of 0.7, and the diagonal mass to the
     particles' mean squared gradient. BlackJAX's own choice, their variance, measures the distance
-    between a network's mirror modes.
+    between a network's symmetric modes.
     """
 
     log_prior, log_likelihood = _densities(target)

@@ -11,8 +11,8 @@ from studies.records import Row, collect
 
 LINEAR = ["linear/fixed", "linear/single", "linear/layer"]
 NETWORKS = ["2/tanh/single", "2/tanh/layer", "2/tanh/input", "4/tanh/fixed", "4/relu/fixed"]
-STARVED_PROBLEMS = ["linear/layer", "2/tanh/layer", "2/tanh/input", "4/relu/fixed"]
-STARVED = {
+LOW_EFFORT_PROBLEMS = ["linear/layer", "2/tanh/layer", "2/tanh/input", "4/relu/fixed"]
+LOW_EFFORT = {
     "Nested": [
         {"num_moves": 1, "num_steps": 1},
         {"num_moves": 1, "num_steps": 4},
@@ -50,14 +50,14 @@ def calibration(folder: Path) -> None:
     print("Failed checks:", runs.failed.explode().value_counts().to_dict())
 
 
-def starved(folder: Path) -> None:
+def low_effort(folder: Path) -> None:
     """Runs with too few moves, live points or particles, and the checks that catch them."""
     jobs = [
         {"problem": name, "backend": backend, "variants": variants, "seeds": [0, 1]}
-        for name in STARVED_PROBLEMS
-        for backend, variants in STARVED.items()
+        for name in LOW_EFFORT_PROBLEMS
+        for backend, variants in LOW_EFFORT.items()
     ]
-    runs = scored(collect(folder / "starved.jsonl", _measure, jobs, cores=1))
+    runs = scored(collect(folder / "low_effort.jsonl", _measure, jobs, cores=1))
     runs["wrong"] = runs.errors_off.abs() > 3
     runs["caught"] = runs.wrong & runs.flagged
     by_variant = runs.groupby(["backend", "settings"], sort=False)

@@ -1,6 +1,7 @@
 """Files of plain values and arrays: a zip of one JSON manifest and NumPy's .npy files.
 
-docs/format.md describes the layout. Nothing is pickled, so reading a file runs no code from it.
+docs/reference/format.md describes the layout. Nothing is pickled, so reading a file runs no code
+from it.
 """
 
 import datetime

@@ -1,7 +1,7 @@
 """The table of the names under which dataclasses are stored.
 
 A name, and those of the fields, are part of the file format. They stay when a class is moved or
-renamed. docs/format.md lists them.
+renamed. docs/reference/format.md lists them.
 """
 
 import dataclasses

@@ -15,7 +15,7 @@ NOISE = 2.0  # combined errors
 REPEATED_NOISE = 2.7
 
 
-def weigh(values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
+def model_weights(values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
     """Models' weights and their uncertainty, from log evidences in descending order.
 
     The errors are taken as normal and independent. Weights are far from linear in them, so they

@@ -9,7 +9,7 @@ import numpy as np
 from bnnz._diagnostics.report import PREDICTIONS, Check
 
 # Between two halves, in predictive sds. The whole run then errs by half of this, which costs a
-# normal prediction 0.03 nats a row. docs/benchmarks.md has runs on both sides of it.
+# normal prediction 0.03 nats a row. docs/reference/benchmarks.md has runs on both sides of it.
 _MOST_GAP = 0.5
 _LEAST_DRAWS = 4  # of each chain
 
@@ -30,20 +30,20 @@ class Effort(NamedTuple):
         )
 
 
-class Gaps(NamedTuple):
+class Differences(NamedTuple):
     """How far two halves of the draws disagree: halves of the chains, and of each chain."""
 
     between_chains: float
     along_chains: float
 
     @classmethod
-    def among(cls, diagnostics: dict[str, Any]) -> "Gaps | None":
+    def among(cls, diagnostics: dict[str, Any]) -> "Differences | None":
         """Those in a run's diagnostics, if it has any."""
         found = [diagnostics.get(f"gap_{name}") for name in cls._fields]
         return None if None in found else cls(*found)  # type: ignore[arg-type]
 
 
-def gaps(means: np.ndarray, variances: np.ndarray, is_discrete: bool) -> Gaps | None:
+def differences(means: np.ndarray, variances: np.ndarray, is_discrete: bool) -> Differences | None:
     """From each draw's moments of y, of shape (chain, draw, entry). None if they are not finite.
 
     A gap is the rms over entries of the difference in mean, in predictive sds, and for a real y of
@@ -53,7 +53,7 @@ def gaps(means: np.ndarray, variances: np.ndarray, is_discrete: bool) -> Gaps | 
         return None
     num_chains, num_draws, _ = means.shape
     if num_draws < _LEAST_DRAWS:
-        return Gaps(math.nan, math.nan)
+        return Differences(math.nan, math.nan)
     offsets = means - means.mean(axis=(0, 1))
     squares = offsets**2 + variances
     total = np.maximum(squares.mean(axis=(0, 1)), np.finfo(float).tiny)
@@ -61,10 +61,12 @@ def gaps(means: np.ndarray, variances: np.ndarray, is_discrete: bool) -> Gaps | 
     first, second = (half.mean(axis=(1, 2)) for half in np.array_split(parts, 2, axis=2))
     # The mean square over every way of dividing the chains in two.
     between = 4 * parts.mean(axis=2).var(axis=1, ddof=num_chains > 1) / num_chains
-    return Gaps(*(float(np.sqrt(g.sum(axis=0).mean())) for g in (between, (first - second) ** 2)))
+    return Differences(
+        *(float(np.sqrt(g.sum(axis=0).mean())) for g in (between, (first - second) ** 2))
+    )
 
 
-def check(found: Gaps, effort: Effort) -> Check:
+def check(found: Differences, effort: Effort) -> Check:
     """Whether another run would predict alike, near the training rows."""
     between, along = found
     if math.isnan(between):
@@ -86,10 +88,10 @@ def check(found: Gaps, effort: Effort) -> Check:
     return Check(PREDICTIONS, max(found) <= _MOST_GAP, max(found), finding, remedy)
 
 
-def check_mixture(members: Sequence[Gaps], weights: np.ndarray) -> Check:
+def check_mixture(members: Sequence[Differences], weights: np.ndarray) -> Check:
     """Likewise for an ensemble. Its members' chains err independently, but may drift together."""
     between, along = np.transpose(members) * weights
-    found = Gaps(float(np.linalg.norm(between)), float(along.sum()))
+    found = Differences(float(np.linalg.norm(between)), float(along.sum()))
     finding = (
         f"The runs' two halves predict about {found.along_chains:.2f} predictive sd apart, and two "
         f"halves of their chains {found.between_chains:.2f}."

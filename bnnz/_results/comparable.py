@@ -30,12 +30,12 @@ def require_comparable(what: str, fits: Mapping[Any, Fit]) -> None:
         if fault := _difference(first, other):
             raise ValueError(f"{what} {first_name!r} and {name!r} {fault}.")
     for name, other in others:
-        if doubt := _doubt(first, other):
-            warn(f"{what} {first_name!r} and {name!r} {doubt}, so their evidences do not compare.")
+        if cause := _concern(first, other):
+            warn(f"{what} {first_name!r} and {name!r} {cause}, so their evidences do not compare.")
             break
 
 
-def _doubt(a: Fit, b: Fit) -> str | None:
+def _concern(a: Fit, b: Fit) -> str | None:
     """How they may explain other things than each other, from the same table."""
     responses = [fit.target.program.response for fit in (a, b)]
     if responses.count(None) == 1:

@@ -176,9 +176,13 @@ class Ensemble:
         """The checks of the members that have any weight, and for chains, one of the mixture."""
         used = self._shares > _NEGLIGIBLE
         members = dict(itertools.compress(self._results.items(), used))
-        gaps = [g for r in members.values() if (g := settling.Gaps.among(r.diagnostics))]
+        differences = [
+            g for r in members.values() if (g := settling.Differences.among(r.diagnostics))
+        ]
         whole = (
-            settling.check_mixture(gaps, self._shares[used]) if len(gaps) == used.sum() else None
+            settling.check_mixture(differences, self._shares[used])
+            if len(differences) == used.sum()
+            else None
         )
         return combined({name: result.diagnose() for name, result in members.items()}, whole)
 

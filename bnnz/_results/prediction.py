@@ -154,7 +154,7 @@ class Prediction:
         targets = self._encoding.encode(self._rows.pick(y))
         pairing.require_equal_rows(self._mixture.shape[0], len(targets))
         masks = [mask for find in self._rows.masks if (mask := find(y)) is not None]
-        masks += [~gaps] if (gaps := np.isnan(targets)).any() else []
+        masks += [~is_missing] if (is_missing := np.isnan(targets)).any() else []
         seen = np.all(masks, axis=0) if masks else None
         if isinstance(self._encoding, Labels) and self._encoding.has_fillers:
             shown = targets if seen is None else np.where(seen, targets, 0)

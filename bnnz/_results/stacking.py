@@ -42,15 +42,15 @@ def _best_mixture(log_densities: np.ndarray, row_weights: np.ndarray | None) -> 
 
 def by_leave_one_out(fits: Mapping[Any, tuple[Parts, dict[str, np.ndarray]]]) -> np.ndarray:
     """The stacking weights of fits, each with its draws. Warns if a Pareto k is too high."""
-    log_densities, doubts = [], []
+    log_densities, causes = [], []
     for name, (parts, draws) in fits.items():
         own, is_unreliable = _leave_one_out(name, parts, draws)
         log_densities.append(own)
-        doubts += [f"{is_unreliable.sum()} rows in member {name!r}"] * bool(is_unreliable.any())
-    if doubts:
+        causes += [f"{is_unreliable.sum()} rows in member {name!r}"] * bool(is_unreliable.any())
+    if causes:
         warn(
             "The stacking weights may favour the most flexible model, since Pareto k is too high "
-            f"to leave out some of the {len(own)} rows: {', '.join(doubts)}. Use weights='equal'.",
+            f"to leave out some of the {len(own)} rows: {', '.join(causes)}. Use weights='equal'.",
             SamplingWarning,
         )
     return _best_mixture(np.array(log_densities), parts.target.row_weights)

@@ -1,4 +1,4 @@
-"""A result's parts, to and from the file format of docs/format.md.
+"""A result's parts, to and from the file format of docs/reference/format.md.
 
 The names written here, and those of `records`, are the format. To change one, raise VERSION, and go
 on reading the older files in tests/data.

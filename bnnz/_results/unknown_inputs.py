@@ -16,12 +16,12 @@ _LEAST_POINTS = 8  # for each donor, if they are to share the posterior's points
 
 
 def completions(training: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Copies of x, whose gaps come from the training rows that are nearest in its other columns."""
-    rng, gaps = np.random.default_rng(0), np.isnan(x)
+    """Copies of x, with each missing value from the training rows nearest in the other columns."""
+    rng, is_missing = np.random.default_rng(0), np.isnan(x)
     candidates = rng.permutation(training)[:_MOST_CANDIDATES]  # so that ties fall at random
     copies = np.repeat(x[None], min(_NUM_DONORS, len(candidates)), axis=0)
-    for row in np.flatnonzero(gaps.any(axis=1)):
-        known = ~gaps[row]
+    for row in np.flatnonzero(is_missing.any(axis=1)):
+        known = ~is_missing[row]
         distances = cdist(x[None, row, known], candidates[:, known])[0]
         donors = candidates[np.argsort(distances, kind="stable")[: len(copies)]]
         copies[:, row, ~known] = donors[:, ~known]

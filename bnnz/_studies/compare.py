@@ -198,7 +198,9 @@ def tabulate(
         rows, pd.Index(list(jobs), name="name", tupleize_cols=False), list(fullest)
     )
     table = table.sort_values("log_evidence", ascending=False, kind="stable")
-    for place, (name, column) in enumerate(ranking.weigh(*_evidences(table)).items(), start=3):
+    for place, (name, column) in enumerate(
+        ranking.model_weights(*_evidences(table)).items(), start=3
+    ):
         blank = False if column.dtype == bool else np.nan
         table.insert(place, name, np.pad(column, (0, len(results.failures)), constant_values=blank))
     return table

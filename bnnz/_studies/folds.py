@@ -104,8 +104,8 @@ def _named(job: Job, labels: Any, *paired: Any) -> np.ndarray:
             f"folds must be a whole number, or a label for each row, not {reprlib.repr(labels)}. "
             "From a scikit-learn splitter, label each row with the number of its test set."
         )
-    if np.any(gaps := pd.isna(frames.as_array("folds", labels))):
-        raise ValueError(f"folds has no label for row {np.argmax(gaps)}. Give each row one.")
+    if np.any(is_missing := pd.isna(frames.as_array("folds", labels))):
+        raise ValueError(f"folds has no label for row {np.argmax(is_missing)}. Give each row one.")
     numbers, names = pd.factorize(arrays.as_labels("folds", labels))
     if len(numbers) != len(job.target.x) or len(names) < 2:
         raise ValueError(

@@ -22,7 +22,7 @@ from bnnz._target.statistics import with_statistics
 from bnnz._target.target import Target, Values, map_points, positions_of
 
 _WATCHED_ROWS = 16  # for R-hat, of which the worst counts
-_SETTLING_ENTRIES = 512  # of y or its classes, for the predictions' gaps, which are averages
+_SETTLING_ENTRIES = 512  # of y or its classes, for the predictions' differences, which are averages
 _COUNTS = ("num_divergences", "num_nans", "num_gradients")
 
 
@@ -126,15 +126,19 @@ def _with_mixing(
         if name in watched
     )
     r_hat, ess = convergence.r_hat_and_ess(np.moveaxis(series, 2, 0))
-    gaps = (
-        settling.gaps(moments[0], moments[1], response.discrete) if response and moments else None
+    differences = (
+        settling.differences(moments[0], moments[1], response.discrete)
+        if response and moments
+        else None
     )
-    checks = [settling.check(gaps, effort)] if gaps else []
-    if not (traits.is_biased and gaps):
+    checks = [settling.check(differences, effort)] if differences else []
+    if not (traits.is_biased and differences):
         checks[:0] = convergence.check_mixing(
             r_hat, ess, lambda times: effort.longer(times) + if_slow
         )
-    figures = {f"gap_{name}": gap for name, gap in gaps._asdict().items()} if gaps else {}
+    figures = (
+        {f"gap_{name}": gap for name, gap in differences._asdict().items()} if differences else {}
+    )
     return outcome.adding(checks, r_hat=r_hat, effective_sample_size=ess, **figures)
 
 

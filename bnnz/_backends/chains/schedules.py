@@ -67,7 +67,7 @@ class Cycles:
         falling = (steps >= self.first_sampling_step) & (self.schedule == "cosine")
         return np.where(falling, (1 + np.cos(np.pi * (steps % self.length) / self.length)) / 2, 1.0)
 
-    def heat_at_draw(self, decay: float) -> float:
+    def excess_at_draw(self, decay: float) -> float:
         """The share of a full step's heating by minibatch noise that is left at a cycle's end.
 
         The noise goes as the square of the step, and the friction only as the step.

@@ -1,1 +1,1 @@
-"""How a table is fitted when the user chooses nothing. docs/tables.md describes the method."""
+"""How a table is fitted when the user chooses nothing. See docs/explanations/automatic.md."""

@@ -25,7 +25,7 @@ from bnnz._target.target import Target, Values
 
 # Of the temperature, at the full step. An epoch's batches have noises that sum to zero, so the
 # positions, which take an epoch or more to relax, are heated far less than the momenta.
-_MOST_HEATING = 0.2
+_MOST_EXCESS = 0.2
 # Of the temperature too. Where a network fits nearly every row, one bad row can start a burst that
 # feeds itself. It is over before the next draw, so the kinetic thermometer would not show it.
 _BURST = 0.6
@@ -154,8 +154,8 @@ class ByDirection(Preconditioner):
 
     def _noisy_masses(self, state: Chain) -> directions.MassRule:
         """The tensor's mean curvature, and what the noise needs, as in `tuning.cool_step`."""
-        heat = tuning.unreadable_heat(np.array(list(self.sizes.values())))
-        heat = np.minimum(_MOST_HEATING, heat / self.cycles.heat_at_draw(self.decay))
+        heat = tuning.undetectable_excess(np.array(list(self.sizes.values())))
+        heat = np.minimum(_MOST_EXCESS, heat / self.cycles.excess_at_draw(self.decay))
         bearable = self._bearable(state.step)
         if self._is_arriving(state):
             # A chain that is still falling bears a share of its speed, or else it would crawl.

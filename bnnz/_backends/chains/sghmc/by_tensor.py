@@ -53,7 +53,7 @@ class ByTensor(Preconditioner):
             return state._replace(step_size=min(state.step_size, _SLACK * most))
         lenience = _LENIENCE ** min(_LENIENT_CYCLES, cycles_to_go)
         bearable = target.dynamics_temperature * lenience
-        sizes, heat = np.array(list(self.sizes.values())), self.cycles.heat_at_draw(self.decay)
+        sizes, heat = np.array(list(self.sizes.values())), self.cycles.excess_at_draw(self.decay)
         cool = tuning.cool_step(found, sizes, self.decay, bearable, heat)
         step = min(stable, max(cool, _LEAST_COOL_STEP * stable))
         return self.with_step(state, min(step, self._kink_step(found, target, lenience)))

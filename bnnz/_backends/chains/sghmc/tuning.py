@@ -21,7 +21,7 @@ _RESTART = (
     0.3  # the norm of the noise that lets it leave a direction that is no longer the stiffest
 )
 TURN = 0.6  # radians a step, of the fastest oscillation. At 2 it would diverge
-_MOST_HEATING = 0.05  # of the temperature, by minibatch noise: half of what a thermometer passes
+_MOST_EXCESS = 0.05  # of the temperature, by minibatch noise: half of what a thermometer passes
 
 
 class Survey(NamedTuple):
@@ -158,18 +158,18 @@ def stable_step(found: Survey) -> float:
     return TURN / float(np.sqrt(np.maximum(found.curvature, 1e-12)))
 
 
-def unreadable_heat(sizes: np.ndarray) -> np.ndarray:
+def undetectable_excess(sizes: np.ndarray) -> np.ndarray:
     """The share of the temperature by which tensors of these sizes may be too hot at a draw."""
-    return np.minimum(_MOST_HEATING, np.sqrt(2 / sizes))
+    return np.minimum(_MOST_EXCESS, np.sqrt(2 / sizes))
 
 
 def cool_step(
-    found: Survey, sizes: np.ndarray, decay: float, temperature: float, heat_at_draw: float
+    found: Survey, sizes: np.ndarray, decay: float, temperature: float, excess_at_draw: float
 ) -> float:
     """The step at which minibatch noise heats no tensor by a readable share of `temperature`.
 
     Noise of variance V adds h^2 V / (M (1 - decay^2)) to the temperature. A large tensor's
     thermometer is so fine that only the heat left at a draw is held to its resolution.
     """
-    allowed = temperature * np.minimum(_MOST_HEATING, unreadable_heat(sizes) / heat_at_draw)
+    allowed = temperature * np.minimum(_MOST_EXCESS, undetectable_excess(sizes) / excess_at_draw)
     return float(np.sqrt(np.min(allowed * (1 - decay**2) / np.maximum(found.noise, 1e-30))))
