@@ -1,4 +1,4 @@
-"""A nested run as anesthetic's samples."""
+"""Export a nested sampling run to anesthetic."""
 
 from typing import Any
 
@@ -17,8 +17,9 @@ def to_anesthetic(points: dict[str, np.ndarray], contours: Contours) -> Any:
         for name, values in points.items()
         for index in np.ndindex(values.shape[1:])
     ]
-    # anesthetic drops a point whose death is not above its birth. With the first births at minus
-    # infinity that would drop the excluded part of the prior, so then they stay NaN.
+    # anesthetic drops a point whose likelihood is not above its birth contour. If some points have
+    # zero likelihood, first birth contours of minus infinity would drop them, so in that case those
+    # contours stay NaN.
     birth = contours.birth
     if contours.death[0] > -np.inf:
         birth = np.where(np.isnan(birth), -np.inf, birth)

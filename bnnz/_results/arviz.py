@@ -27,7 +27,8 @@ Dims = dict[str, dict[int, str]]  # for each site, the names of those axes that 
 
 _LEADING = ("chain", "draw")
 _CODES = "_code"
-_PRIOR_DRAWS, _PRIOR_NUMBERS = 500, 10**7  # the most, and the most numbers in them all
+# The maximum number of prior draws, and of numbers in all those draws together.
+_PRIOR_DRAWS, _PRIOR_NUMBERS = 500, 10**7
 
 
 def to_arviz(
@@ -38,7 +39,7 @@ def to_arviz(
     with_log_likelihood: bool,
     with_predictive: bool,
 ) -> Any:
-    """What `Result.to_arviz` describes. `draws` are these `rows` of the run's points."""
+    """Implement `Result.to_arviz`. `rows` are the indices of `draws` among the run's points."""
     with needing_extra("arviz", "to_arviz"):
         import arviz
         import xarray
@@ -47,7 +48,7 @@ def to_arviz(
     labels = _labels(encoding) if conventions_of(program.source).dims else {}
 
     def dataset(arrays: Arrays, num_chains: int) -> Any:
-        """Arrays with no chains have no axis of draws."""
+        """Build a dataset. If `num_chains` is 0, the arrays have no chain or draw axis."""
         variables = {}
         for site, array in arrays.items():
             name, leading = _safe(site), _LEADING if num_chains else ()
@@ -72,7 +73,8 @@ def to_arviz(
         return dataset(_in_users_units(found, parts, 1), chains)
 
     if with_predictive and _is_light(target) and not program.undrawn:
-        with contextlib.suppress(NotImplementedError):  # of a distribution that has no draws
+        # raised by a distribution that cannot be sampled
+        with contextlib.suppress(NotImplementedError):
             groups["posterior_predictive"] = predictive(draws, chains)
             if program.has_proper_prior and not _has_bare_power(target):
                 count = int(np.clip(_PRIOR_NUMBERS // target.dimension, 1, _PRIOR_DRAWS))
@@ -84,7 +86,7 @@ def to_arviz(
 
 
 def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
-    """Each observed site's untempered log densities. Those of y are by row, in the user's units."""
+    """Each observed site's untempered log densities: for y, by row and in the user's units."""
     program, num_rows = target.program, len(target.y)
     if target.temperature.likelihood != 1 or not program.is_pure:
         warn(
@@ -93,9 +95,9 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
         )
     if any(num_rows in shape for _, shape in program.discrete):
         warn(
-            "ArviZ's loo is wrong for a model with a discrete latent for each row, since the "
-            "log-likelihoods are given its draws. Write the model with MixtureSameFamily, or pass "
-            "log_likelihood=False."
+            "ArviZ's loo is wrong for a model with a discrete latent for each row, because the "
+            "log-likelihoods are conditional on the draws of that latent. Write the model with "
+            "MixtureSameFamily, or pass log_likelihood=False."
         )
     response = program.response
     if response and response.joins_rows:
@@ -109,7 +111,7 @@ def _pointwise(draws: Arrays, target: Target, encoding: Encoding) -> Arrays:
         weights = weights_in(target, some_points(target, 1)[0])
     if _is_light(target):
         found = map_points(replicas.log_densities, target, draws)
-    else:  # y's alone, as at prediction: in blocks, with the draw's own statistics
+    else:  # evaluate y alone, as in prediction: in blocks, with each draw's batch statistics
         count = len(draws[program.latents[0].name])
         x, y = np.asarray(target.x), np.asarray(target.y)
         mixture = make_mixture(target, draws, np.full(count, 1 / count), x)
@@ -139,7 +141,7 @@ def _observed(parts: Parts) -> Arrays:
 
 
 def _in_users_units(arrays: Arrays, parts: Parts, num_leading: int) -> Arrays:
-    """Labels that are no numbers also come as codes, which ArviZ can plot."""
+    """Decode y. Non-numeric labels are also given as integer codes, which ArviZ can plot."""
     response, encoding = parts.target.program.response, parts.encoding.y
     if response is None:
         return arrays
@@ -154,7 +156,10 @@ def _in_users_units(arrays: Arrays, parts: Parts, num_leading: int) -> Arrays:
 
 
 def _sample_stats(parts: Parts, draws: Arrays, rows: np.ndarray) -> Arrays:
-    """Where the speed is constant or no momentum is kept, the energy is the potential alone."""
+    """ArviZ's sample statistics.
+
+    If the sampler has a constant speed or stores no momentum, the energy is the potential alone.
+    """
     outcome, target = parts.outcome, parts.target
     target = target if _is_light(target) or not target.program.is_built_in else head(target)
     log_prior = map_points(replicas.log_prior, target, draws)["log_prior"]
@@ -176,7 +181,10 @@ def _is_light(target: Target) -> bool:
 
 
 def _dims(target: Target) -> Dims:
-    """Axes are named by a built-in network, or by a user's plates and `infer["event_dims"]`."""
+    """Find the names of each site's axes.
+
+    They come from a built-in network, or from a user's plates and `infer["event_dims"]`.
+    """
     dims: Dims = {}
 
     def read(position: jax.Array) -> None:
@@ -215,5 +223,5 @@ def _labels(encoding: Encoding) -> dict[str, list[str]]:
 
 
 def _safe(name: str) -> str:
-    """A slash would start a netCDF group, and ArviZ keeps two names for itself."""
+    """Escape a name: a slash would start a netCDF group, and ArviZ reserves two names."""
     return f"{name}_" if name in _LEADING else name.replace("/", ".")

@@ -29,7 +29,7 @@ class _Member(NamedTuple):
 
 
 class Blend:
-    """The averages of a `Mixture`, over several of them, in the units of the first."""
+    """A weighted mixture of `Mixture`s, with the same interface, in the units of the first."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Blend:
         return np.tensordot(self._weights, found, 1)
 
     def parts(self, size: int) -> Iterator["Blend"]:
-        """Only members that all divide their rows can be divided together."""
+        """Split the rows into parts, but only if all members split them in the same way."""
         parts: list[Any] = [member.mixture.parts(size) for member in self._members]
         firsts = [next(own) for own in parts]
         if len({first.shape for first in firsts}) > 1:
@@ -118,7 +118,7 @@ class Blend:
     def _in_common_units(
         self, y: np.ndarray, seen: np.ndarray | None
     ) -> Iterator[tuple[float, _Member, np.ndarray]]:
-        """Each member's weight, and what its rows' log densities gain in the common units."""
+        """Yield each member with its weight and each row's log Jacobian to the common units."""
         counted = self._encoding.is_continuous(y) * (1.0 if seen is None else seen)
         for weight, member in zip(self._weights, self._members, strict=True):
             yield weight, member, (-np.log(member.scale) * counted).reshape(len(y), -1).sum(axis=1)

@@ -1,4 +1,4 @@
-"""Predictions in the way that suits a model: on padded rows, or if it is heavy, block by block."""
+"""Evaluate predictions on padded rows or, for a large model, one block at a time."""
 
 import copy
 import functools
@@ -23,9 +23,9 @@ from bnnz._target.padding import padded_rows
 from bnnz._target.rows import treats_rows_alone
 from bnnz._target.target import Target
 
-_MOST_KEPT = 2**26  # numbers
+_MOST_KEPT = 2**26  # the maximum number of values in the cache
 _MOST_ROWS = 256  # in one compiled call, so that every larger batch shares its code
-_LOG_MOST_VALUES = 23  # of a block of points on all the rows, in base 2
+_LOG_MOST_VALUES = 23  # log2 of the maximum number of points times rows in one block
 _DISTRIBUTIONS = (dist.Distribution, dist.transforms.Transform)
 _ARE_KEPT: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
 
@@ -42,9 +42,9 @@ def make_mixture(
 
 
 class _Independent(Mixture):
-    """For a model whose rows are independent, and so run in blocks of a few padded sizes.
+    """Predictions for a model with independent rows, which run in blocks of a few padded sizes.
 
-    In one of its `parts`, each block's distributions are kept, so that the network runs only once.
+    Each mixture from `parts` caches its blocks' distributions, so that the network runs only once.
     """
 
     def __init__(self, target: Target, points: Any, weights: np.ndarray, x: np.ndarray) -> None:
@@ -94,7 +94,10 @@ _fold_in = jax.jit(jax.vmap(jax.random.fold_in, (0, None)))
 
 
 def _can_be_kept(mixture: _Independent) -> bool:
-    """A distribution of a user's own class may lose attributes on its way out of compiled code."""
+    """Whether the model's distributions can be cached.
+
+    An instance of a user's own class may lose attributes when compiled code returns it.
+    """
     program = mixture.program
     if program not in _ARE_KEPT:
         classes: set[type] = set()
@@ -116,9 +119,9 @@ def _can_be_kept(mixture: _Independent) -> bool:
 
 
 class _Blockwise(Mixture):
-    """One draw, and one block of rows, at a time.
+    """Predictions for a large model, computed for one draw and one block of rows at a time.
 
-    Each block's distribution is kept if there is room, so that the network runs only once.
+    Each block's distribution is cached if there is room, so that the network runs only once.
     """
 
     def __init__(self, target: Target, *arguments: Any) -> None:
@@ -167,7 +170,7 @@ def _distribution(program: Program, point: dict[str, jax.Array], x: jax.Array, r
 
 @jit()
 def _distributions(program: Program, points: dict[str, jax.Array], x: jax.Array) -> Any:
-    """Each point's distribution, and any random numbers of its own."""
+    """Each point's distribution, and its PRNG key data if it has any."""
     require_unchanged(program)
     return jax.vmap(lambda point: distribution(program, point, x))(points), points.get(POINT_KEY)
 

@@ -1,4 +1,4 @@
-"""A mixture's predictions, with their spread or their class probabilities corrected."""
+"""Recalibration of a mixture's predictive variance or class probabilities."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -18,12 +18,12 @@ Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
 @stored_as("Spread")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spread:
-    """Each output is stretched about its predictive mean.
+    """A recalibration that rescales each output about its predictive mean.
 
     Attributes:
-        factor: The stretch, for each output.
-        reach: The predictive variance up to which the training rows vouch for it, in the first
-            member's units. Any more is doubt about a new kind of row, and is left as it is.
+        factor: The factor on each output's predictive standard deviation.
+        reach: The largest predictive variance that is rescaled, in the first member's units. Any
+            excess is uncertainty about rows unlike the training rows, and is left unchanged.
     """
 
     factor: np.ndarray
@@ -40,10 +40,10 @@ class Spread:
 @stored_as("Sharpness")
 @dataclasses.dataclass(frozen=True)
 class Sharpness:
-    """Each draw's odds are multiplied by the mixture's, raised to `power - 1`.
+    """A recalibration that multiplies each draw's odds by the mixture's odds to `power - 1`.
 
-    Where the draws agree, that raises the odds to `power`. Draws that are sure of different
-    classes go on disagreeing, which a power of their mean would hide.
+    Where the draws agree, this raises the odds to `power`. Draws that are confident of different
+    classes still disagree afterwards, which would be hidden by taking a power of their mean.
     """
 
     power: float
@@ -64,14 +64,14 @@ class _Corrected:
         self.shape, self.discrete, self.num_points = blend.shape, blend.discrete, blend.num_points
 
     def bounds(self, y: np.ndarray) -> None:
-        """The automatic estimators have no censored rows."""
+        """Return None, because the automatic estimators have no censored rows."""
 
     def parts(self, size: int) -> Iterator[Self]:
         yield self
 
 
 class Stretched(_Corrected):
-    """The averages of a `Blend`, under a `Spread`."""
+    """A `Blend` that is recalibrated by a `Spread`."""
 
     def __init__(self, blend: Blend, spread: Spread) -> None:
         super().__init__(blend)
@@ -112,7 +112,7 @@ class Stretched(_Corrected):
 
 
 class Sharpened(_Corrected):
-    """The averages of a `Blend` of class probabilities, under a `Sharpness`."""
+    """A `Blend` of class probabilities that is recalibrated by a `Sharpness`."""
 
     def __init__(self, blend: Blend, power: float) -> None:
         super().__init__(blend)

@@ -31,12 +31,15 @@ def require_comparable(what: str, fits: Mapping[Any, Fit]) -> None:
             raise ValueError(f"{what} {first_name!r} and {name!r} {fault}.")
     for name, other in others:
         if cause := _concern(first, other):
-            warn(f"{what} {first_name!r} and {name!r} {cause}, so their evidences do not compare.")
+            warn(
+                f"{what} {first_name!r} and {name!r} {cause}, so their evidences are not "
+                "comparable."
+            )
             break
 
 
 def _concern(a: Fit, b: Fit) -> str | None:
-    """How they may explain other things than each other, from the same table."""
+    """Describe any way in which two fits to the same table may model different quantities."""
     responses = [fit.target.program.response for fit in (a, b)]
     if responses.count(None) == 1:
         return "differ in whether they observe y itself or, with no Jacobian, a function of it"
@@ -65,7 +68,7 @@ def _difference(a: Fit, b: Fit) -> str | None:
     for name in ("x", "y"):
         columns = [getattr(getattr(fit.encoding, name), "columns", None) for fit in (a, b)]
         if columns[0] != columns[1]:
-            return f"know the columns of {name} by different names, {columns[0]} and {columns[1]}"
+            return f"use different names for the columns of {name}, {columns[0]} and {columns[1]}"
         if not (a.encoding.has_data and b.encoding.has_data):
             continue
         first, second = (_in_users_units(fit, name) for fit in (a, b))

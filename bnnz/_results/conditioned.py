@@ -1,7 +1,7 @@
-"""Predictions that depend on other rows: those of a series, or of a Gaussian process.
+"""Predictions that depend on other rows, as in a time series or a Gaussian process.
 
 The model runs on the known rows and the new ones together, and its distribution for the new ones is
-the prediction. That is costly, so each block of draws keeps its distributions while there is room.
+the prediction. That is costly, so each block of draws caches its distributions while there is room.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from bnnz._model.program import Program
 from bnnz._results.mixture import Mixture, Statistic, component, require_response, sites_at
 from bnnz._target.target import Target, Values
 
-_MOST_KEPT = 2**26  # numbers
+_MOST_KEPT = 2**26  # the maximum number of values in the cache
 _BLOCK_ELEMENTS = 2**24  # intermediate values in one compiled call
 
 
@@ -40,10 +40,10 @@ class Context:
     """All the rows that the model runs on.
 
     Attributes:
-        program: That of the whole model, which may observe several sites.
+        program: The program of the whole model, which may observe several sites.
         start, stop: The rows to predict. The others are training rows. `stop` is None unless the
             rows go on from the training rows, as a series does.
-        y: The values to run it with, or None. For a Gaussian process, those of the training rows.
+        y: The y that is passed to the model, or None. For a Gaussian process, the training y.
         filler: A typical row of y, which stands in for the values that are not yet drawn.
         sites: The observed sites in order, each with its columns of y.
         open_rows: The rows in which y has a NaN that must be drawn, in order.
@@ -61,7 +61,8 @@ class Context:
     imputed: str | None = None
 
 
-# From the predicted site's name, a point and a context: that site's distribution, and y as drawn.
+# Maps the predicted site's name, a point and a context to that site's distribution and any values
+# of y that were drawn.
 Law = Callable[[str, Values, Context], tuple[dist.Distribution, jax.Array | None]]
 
 
@@ -105,7 +106,7 @@ class _Kept(Mixture):
 
 
 class Continued(_Kept):
-    """Each row given those before it. Latents keep their fitted values on the training rows."""
+    """Predict each row given the earlier rows. Training rows keep their fitted latents."""
 
     def _law_for(self, statistic: Statistic) -> Law:
         return _continued
@@ -147,7 +148,8 @@ def _apply(
         fn, drawn = found
         own = component(program, fn, (total, *shape[1:]), key_data)
         values = statistic(own, argument if per_draw else jax.tree.map(padded, argument))
-        if statistic is Component.sample and drawn is not None:  # on which the later rows rest
+        # the later rows are conditional on these draws
+        if statistic is Component.sample and drawn is not None:
             drawn = drawn.reshape(values.shape)
             values = jnp.where(jnp.isnan(drawn), values, drawn).astype(values.dtype)
         return take(values, slice(first, first + shape[0]))
@@ -186,7 +188,7 @@ def _continued(name: str, point: Values, context: Context) -> tuple[Any, jax.Arr
 
 
 def _with_longer_latents(program: Program, name: str, point: Values, x: jax.Array) -> Values:
-    """The point with each latent for each row drawn for the new rows, given its fitted part."""
+    """Extend the point's per-row latents to the new rows, by drawing given the fitted values."""
     fitted = {n: point[n] for n in program.predicting.row_latents if n in point}
     if not fitted or len(x) == program.data[0].shape[0]:
         return point
@@ -207,7 +209,7 @@ def _extended(prior: Prior, fitted: jax.Array, fresh: jax.Array) -> jax.Array:
     """A draw from the prior, made to begin with the fitted values."""
     head, base = tuple(map(slice, fitted.shape)), prior.base
     if isinstance(base, dist.MultivariateNormal) and fitted.shape[-1] < fresh.shape[-1]:
-        # Of value = loc + L z, the fitted part fixes the first entries of z, and no others.
+        # In value = loc + L z, the fitted part fixes the first entries of z, and no others.
         root, count = jnp.broadcast_to(base.scale_tril, (*fresh.shape, fresh.shape[-1])), head[-1]
         change = solve_triangular(
             root[..., count, count], (fitted - fresh[head])[..., None], lower=True

@@ -1,8 +1,8 @@
 """Decide which other rows a prediction is conditioned on.
 
-Most models need none. A Gaussian process is conditioned on the training rows. In a series, new rows
-are a stretch of the training rows, or follow them, or else are another series that starts afresh.
-A column of x that rises through the training rows is taken to be the time, and tells which.
+Most models need none. A Gaussian process is conditioned on the training rows. In a series, the new
+rows are a stretch of the training rows, or follow them, or form a separate series. To decide which,
+any column of x that increases through the training rows is treated as the time.
 """
 
 import dataclasses
@@ -25,8 +25,9 @@ from bnnz._target.data_checks import with_rows
 from bnnz._target.rows import predicted_terms
 from bnnz._target.target import Target, Values
 
-_EVEN = 0.2  # the most that a step in time may differ from the first, as months do
-_MOST_CHANGE = 0.02  # nats a row. A Cholesky factor in float32 changes a little with its size
+_EVEN = 0.2  # the relative tolerance for equal time steps, which lets months count as equal
+# in nats per row. A float32 Cholesky factor changes slightly with the size of the matrix.
+_MOST_CHANGE = 0.02
 
 Points = dict[str, np.ndarray]
 
@@ -95,7 +96,7 @@ def _start(site: Site, x: np.ndarray) -> int | None:
 
 
 def _is_series(site: Site) -> bool:
-    """Of a model that ties its rows together. A latent process takes them in any order."""
+    """Whether a model with dependent rows is a series, and not a process with unordered rows."""
     return site.is_autoregressive or not site.target.program.predicting.is_process
 
 
@@ -108,22 +109,22 @@ def _time_columns(training: np.ndarray) -> np.ndarray:
 
 
 def _warn_unless_next(site: Site, rows: np.ndarray, start: int) -> None:
-    """The model takes the new rows as the very next ones, which only a time can confirm."""
+    """Warn if the new rows may not directly follow the earlier ones, as the model assumes."""
     count, name = len(site.target.x), require_response(site.target.program).name
     steps = np.diff(_flat(rows)[:, _time_columns(rows[:count])], axis=0)
     if not steps.shape[1] and start and site.target.program.predicting.row_latents:
         warn(
-            "The model's latents tie its rows together, as in a random walk, so these rows are "
-            "taken to follow the training rows. To say so yourself, give x a column of times. For "
-            f"a separate series, pass fresh={name!r}."
+            "The model's latents make its rows dependent, as in a random walk, so these rows are "
+            "taken to follow the training rows. To make the order explicit, give x a column of "
+            f"times. For a separate series, pass fresh={name!r}."
         )
     is_even = np.isclose(steps, steps[:1], _EVEN)
     is_regular = is_even[: count - 1].all(axis=0)
     if is_regular.any() and not is_even[:, is_regular].all():
         warn(
-            "The training rows are evenly spaced in x, and these rows do not go on at that "
-            "spacing. The model takes each row as the next step all the same, so include every "
-            "step up to the last that you want."
+            "The training rows are evenly spaced in x, but these rows do not continue at that "
+            "spacing. The model still treats each row as the next step, so include every step up "
+            "to the last one that you want to predict."
         )
 
 
@@ -144,7 +145,7 @@ def _known_y(
 
 
 def _with_y(site: Site, context: Context, y: np.ndarray, is_fitted: bool = False) -> Context:
-    """The context with this y. Its NaNs are drawn, but for those that the fit has imputed."""
+    """The context with this y. Its NaNs will be drawn, except those that the fit imputed."""
     is_open, fitted = np.isnan(y) & site.is_autoregressive, site.imputation
     if is_fitted and fitted and fitted.count:
         is_open.flat[np.flatnonzero(is_open)[: fitted.count]] = False

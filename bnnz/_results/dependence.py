@@ -16,7 +16,7 @@ from bnnz._tables.columns import PERIODS, Column, Columns
 from bnnz._tables.kinds import CATEGORY, DATE
 from bnnz._tables.reading import Table
 
-_LEAST_PER_CYCLE = 4  # values of the grid
+_LEAST_PER_CYCLE = 4  # the fewest grid values that can resolve one period of a cycle
 _NUM_DRAWS, _MOST_ROWS = 400, 500
 _NUM_VALUES, _ENDS = 25, (0.02, 0.98)  # of the default grid; and the quantiles that it spans
 
@@ -38,7 +38,10 @@ def partial_dependence(
         coding = encoding.reader.columns[names.index(column)]
         values, settings = _coded_grid(coding, table[:, is_own], grid)
     elif is_own.sum() > 1:
-        raise ValueError(f"{column!r} holds several numbers in each row, so it has no one curve.")
+        raise ValueError(
+            f"{column!r} holds several numbers in each row, so its partial dependence is not a "
+            "single curve."
+        )
     else:
         values = _grid(table[:, is_own]) if grid is None else arrays.as_numbers("grid", grid)
         settings = values[:, None]
@@ -68,7 +71,10 @@ def _as_index(coding: Column, values: list[Any]) -> Any:
 
 
 def _grid(values: np.ndarray) -> np.ndarray:
-    """The distinct values if they are few. Decoding has left rounding errors in them."""
+    """A default grid: the distinct values if they are few, and otherwise evenly spaced ones.
+
+    The values are rounded first, because decoding has left rounding errors in them.
+    """
     low, high = np.quantile(values, _ENDS)
     digits = 5 - int(np.floor(np.log10(high - low or np.ptp(values) or 1.0)))
     distinct = np.unique(values.round(digits)) + 0.0
@@ -77,11 +83,14 @@ def _grid(values: np.ndarray) -> np.ndarray:
 
 
 def _coded_grid(coding: Column, features: np.ndarray, grid: Any) -> tuple[Any, np.ndarray]:
-    """The values of a coded column, and the features of each. NaN leaves a row's own."""
+    """The grid of an encoded column, and each value's features. NaN keeps a row's own feature."""
     if grid is not None:
         settings, notes = coding.read(pd.Series(grid), automatic=True)
         if notes or np.isnan(settings).any():
-            fault = f"grid holds a value of {coding.name!r} that is missing, or never seen."
+            fault = (
+                f"grid holds a value of {coding.name!r} that is missing, or was never seen in "
+                "training."
+            )
             raise ValueError(" ".join([fault, *notes]))
         return _as_index(coding, list(grid)), settings
     if coding.kind == CATEGORY:
@@ -92,7 +101,7 @@ def _coded_grid(coding: Column, features: np.ndarray, grid: Any) -> tuple[Any, n
     numbers = _grid(features[:, 0])
     values = pd.to_datetime(numbers, unit="D").round("s") if coding.kind == DATE else numbers
     settings = coding.features_at(numbers)
-    # A cycle that the grid cannot follow would show as a false, slower one. It is averaged over.
+    # A cycle that is too fast for the grid would be aliased, so it is averaged over instead.
     for number, cycle in enumerate(coding.cycles):
         if PERIODS[cycle] < _LEAST_PER_CYCLE * np.ptp(numbers) / len(numbers):
             settings[:, 1 + 2 * number : 3 + 2 * number] = np.nan

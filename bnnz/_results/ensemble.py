@@ -1,4 +1,4 @@
-"""Several models of the same data, weighted into one."""
+"""A weighted mixture of several models of the same data."""
 
 import copy
 import itertools
@@ -32,22 +32,25 @@ _NEGLIGIBLE = 1e-9  # a member with less weight is left out of predictions
 
 
 class Ensemble:
-    """A mixture of fits to the same data at the same temperature.
+    """A weighted mixture of models that were fitted to the same data at the same temperature.
 
     Args:
-        results: Results by name, or a list of them.
-        weights: "evidence" for each model's posterior probability, "stacking" for the mixture
-            that best predicts each training row from the others (Yao et al. 2018); "equal"; or your
-            own numbers, by name or in order, which are scaled to sum to 1.
-        prior: The models' prior probabilities, likewise by name or in order. By default equal.
+        results: The members: a dict of results by name, or a list of results.
+        weights: "evidence" weights each model by its posterior probability. "stacking" maximises
+            the mixture's leave-one-out log predictive density (Yao et al. 2018). "equal" gives
+            equal weights. You can also pass your own numbers, as a dict by name or as a list, and
+            they are normalised to sum to 1.
+        prior: The models' prior probabilities, as a dict by name or a list. By default they are
+            equal.
 
     Attributes:
-        log_evidence: The log of the members' mean Z under `prior`, whatever the `weights`. None if
-            a member has no evidence.
-        log_evidence_error: Its standard error, if the members' are independent.
+        log_evidence: The log of the members' evidences averaged under `prior`. It does not depend
+            on `weights`. It is None if any member has no evidence.
+        log_evidence_error: The standard error of `log_evidence`, assuming that the members' errors
+            are independent.
 
     Warns:
-        SamplingWarning: If the weights rest on the evidence of a run that failed a check, or on
+        SamplingWarning: If the weights use the evidence of a run that failed a check, or
             leave-one-out importance weights whose Pareto k is too high.
     """
 
@@ -96,7 +99,7 @@ class Ensemble:
                 if (failed := [check.name for check in result._outcome.checks if not check.ok])
             }
             if weights == "evidence" and flagged:
-                message = f"The weights rest on runs that failed a check: {flagged}."
+                message = f"The weights use the evidence of runs that failed a check: {flagged}."
                 warn(message, SamplingWarning)
         self._shares, self._prior = shares, prior
 
@@ -112,10 +115,11 @@ class Ensemble:
         return pd.Series(self._shares, index, name="weight", copy=True)
 
     def predict(self, x: Any, *, draws: Any = None, site: str | None = None) -> Prediction:
-        """The weighted mixture of the members' predictions at x, as from `Result.predict`.
+        """Return the weighted mixture of the members' predictive distributions at x.
 
-        `draws` picks among the ensemble's own draws. Those are the members', in proportion to their
-        weights, and shuffled if there are several members.
+        The arguments are as for `Result.predict`, except that `draws` indexes the ensemble's own
+        draws. These are taken from the members in proportion to their weights, and are shuffled if
+        there are several members.
         """
         return self._predict(x, site, draws=draws)
 
@@ -145,7 +149,10 @@ class Ensemble:
         return Prediction(mixture, encodings[0], parts[0]._rows._replace(masks=masks, given=given))
 
     def function(self, *, draws: Any = None, site: str | None = None) -> MeanFunction:
-        """The function of `Result.function`, for the ensemble's draws. See `predict`."""
+        """Return the mean of y under each of the ensemble's draws, as a pure JAX function of x.
+
+        See `Result.function` for the function, and `predict` for the arguments.
+        """
         if self._calibration:
             raise ValueError(
                 "This ensemble is from an older release, which recalibrated its predictions. Fit "
@@ -156,24 +163,27 @@ class Ensemble:
         return MeanFunction(members, order, column_names(self._first_parts.encoding.x))
 
     def score(self, x: Any, y: Any, *, site: str | None = None) -> dict[str, float]:
-        """The scores of `Result.score`, for the mixture."""
+        """Score the mixture's predictions at x against y. See `Result.score`."""
         pairing.require_same_order(x, y)
         return scores.score(self._predict(frames.inputs_for(x, y), site, y), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:
-        """The table of `Result.importance`, for the mixture."""
+        """Return a table of each input's importance to the mixture. See `Result.importance`."""
         plain = calibrated(copy.copy(self), None)  # it measures the networks' own functions
         return importance.importance(partial(plain._predict, fresh=None), self._first_parts, x)
 
     def partial_dependence(
         self, column: Any, *, x: Any = None, grid: Any = None, prob: float = 0.9
     ) -> pd.DataFrame:
-        """The table of `Result.partial_dependence`, for the mixture."""
+        """Return the mixture's partial dependence on an input. See `Result.partial_dependence`."""
         predict = partial(self._predict, fresh=None)
         return dependence.partial_dependence(predict, self._first_parts, column, x, grid, prob)
 
     def diagnose(self) -> Report:
-        """The checks of the members that have any weight, and for chains, one of the mixture."""
+        """Report the checks of every member whose weight is not negligible.
+
+        For members that were sampled by Markov chains, the report also checks the whole mixture.
+        """
         used = self._shares > _NEGLIGIBLE
         members = dict(itertools.compress(self._results.items(), used))
         differences = [
@@ -193,9 +203,9 @@ class Ensemble:
         num_draws: int | None = None,
         training_data: bool = True,
     ) -> None:
-        """Write the members and their weights to one file. The options apply to each member.
+        """Write the members and their weights to one file that `load` reads.
 
-        They are as for `Result.save`.
+        The options are as for `Result.save`, and apply to each member.
         """
         parts = {
             name: sharing.reduced(result._parts, result._drawn, num_draws, training_data)
@@ -217,7 +227,7 @@ class Ensemble:
         return next(iter(self._results.values()))._parts
 
     def _by_member(self, draws: Any) -> tuple[dict[int, np.ndarray], np.ndarray]:
-        """Each member's numbers for the picked draws, and the order that undoes that grouping."""
+        """The selected draws' indices in each member, and the order that undoes this grouping."""
         sizes = np.array([len(result._drawn) for result in self._results.values()])
         total = min(sizes.sum(), *(sizes / np.maximum(self._shares, _NEGLIGIBLE)))
         counts = np.diff(np.round(total * np.cumsum(self._shares)), prepend=0).astype(int)
@@ -238,7 +248,7 @@ def with_members(ensemble: Ensemble, results: Mapping[Any, Result]) -> Ensemble:
 
 
 def calibrated(ensemble: Ensemble, calibration: Calibration | None) -> Ensemble:
-    """The ensemble, which from now on corrects its predictions."""
+    """Set the ensemble's recalibration in place, and return the ensemble."""
     ensemble._calibration = calibration
     return ensemble
 

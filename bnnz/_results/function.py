@@ -28,8 +28,9 @@ class Member:
     """Some draws of one model, and the maps between its units and the user's.
 
     Attributes:
-        places, fills: For each number that the model sees, the user's column that it comes from,
-            and its value where that is NaN. A place of -1 - j marks where column j is NaN.
+        places, fills: For each input of the model, the index of the user's column that it comes
+            from, and the value to use where that column is NaN. An index of -1 - j stands for the
+            missingness indicator of column j.
     """
 
     program: Program = dataclasses.field(metadata={"static": True})
@@ -44,7 +45,7 @@ class Member:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MeanFunction:
-    """See `Result.function`. `order` takes the members' draws to their places."""
+    """See `Result.function`. `order` permutes the members' draws into the requested order."""
 
     members: tuple[Member, ...]
     order: Any
@@ -68,12 +69,12 @@ class MeanFunction:
 
 
 def column_names(encoding: Numbers) -> tuple[Any, ...] | None:
-    """Those of the user's table, if it had any."""
+    """The column names of the user's table, if it had any."""
     return encoding.columns and tuple(dict.fromkeys(encoding.sources))
 
 
 def member_of(site: Site, points: dict[str, np.ndarray]) -> Member:
-    """Raises ValueError if the means are no fixed function of a table of numbers."""
+    """Build a `Member`. Raises ValueError unless the mean is a fixed function of numeric x."""
     program, encoding = site.padded.program, site.encoding
     _require_function(site)
     places = fills = None
@@ -82,7 +83,9 @@ def member_of(site: Site, points: dict[str, np.ndarray]) -> Member:
         places, fills = _numeric_columns(reader)
         row_shape = (len(reader.columns),)
     elif reader is not None:
-        raise ValueError("function needs an x that is one array, and not a dict or None.")
+        raise ValueError(
+            "function needs a model that was fitted with x as one array, not as a dict or None."
+        )
     y = encoding.y.scaling if isinstance(encoding.y, Numbers) else None
     shapes = row_shape, site.target.y.shape[1:]
     with jax.ensure_compile_time_eval():
@@ -93,12 +96,14 @@ def _require_function(site: Site) -> None:
     program = site.target.program
     predicting = program.predicting
     if site.is_autoregressive or predicting.ties_rows or require_response(program).joins_rows:
-        cause = "ties its rows together, as a series or a Gaussian process does"
+        cause = "has dependent rows, as a series or a Gaussian process does"
     elif predicting.is_random or predicting.row_latents or predicting.samples_moments:
         cause = "draws random numbers to predict its mean"
     else:
         return
-    raise ValueError(f"The model {cause}, so its mean is no fixed function of x. Use predict.")
+    raise ValueError(
+        f"The model {cause}, so there is no fixed function from x to its mean. Use predict."
+    )
 
 
 def _numeric_columns(reader: Columns) -> tuple[np.ndarray, np.ndarray]:

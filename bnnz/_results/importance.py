@@ -13,7 +13,8 @@ from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Table
 
 _NUM_DRAWS = 100
-_MOST_ROWS, _LEAST_PAIRS = 2000, 1000  # few rows are shuffled several times, to make so many pairs
+# A small table is shuffled repeatedly, until it gives at least _LEAST_PAIRS pairs of rows.
+_MOST_ROWS, _LEAST_PAIRS = 2000, 1000
 
 
 def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd.DataFrame:
@@ -24,7 +25,7 @@ def importance(predict: Callable[[Any], Prediction], parts: Parts, x: Any) -> pd
         background(parts, x, _MOST_ROWS),
     )
     if len(rows) < 2:
-        raise ValueError("Importance needs two rows or more, to shuffle.")
+        raise ValueError("importance needs two rows or more, because it shuffles the rows.")
     table, unit = rows.reshape(len(rows), -1), _unit(parts)
 
     places, names = pd.factorize(pd.Index(list(encoding.sources), tupleize_cols=False))
@@ -70,7 +71,7 @@ def background(parts: Parts, x: Any, most: int) -> np.ndarray:
 
 
 def _unit(parts: Parts) -> Any:
-    """What makes the outputs' summed squares one figure."""
+    """The divisor of each output that lets their squared effects be summed into one figure."""
     if isinstance(encoding := parts.encoding.y, Labels):
         return 2**0.5  # what one class gains, another loses
     sds = (

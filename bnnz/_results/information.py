@@ -1,4 +1,4 @@
-"""The entropy of a prediction, and the part of it that is due to the posterior."""
+"""The entropy of a prediction, and the part of it that is due to posterior uncertainty."""
 
 import contextlib
 from typing import Any
@@ -8,7 +8,7 @@ from scipy.special import entr, ndtr, softmax
 
 from bnnz._results import quantiles
 
-# The normal scores of the nodes, with their negatives.
+# The quadrature nodes are at these normal scores and their negatives.
 _SCORES = np.arange(0.125, 3.7, 0.25)
 _MOST_DISAGREEMENT = 0.05  # nats
 _NUM_SAMPLES, _BATCH = 2000, 100
@@ -26,10 +26,10 @@ def of_classes(mixture: Any) -> np.ndarray:
 
 
 def of_values(mixture: Any, encoding: Any) -> np.ndarray:
-    """Likewise for a y of numbers, as means over its predictive distribution.
+    """Each row's entropy and mutual information for a numeric y, as predictive expectations.
 
-    The mutual information is the mean Kullback-Leibler divergence of the posterior, once y is seen,
-    from the present one. That needs no difference of entropies, and is never negative.
+    The mutual information is the expected Kullback-Leibler divergence of the posterior given y from
+    the current posterior. That form needs no difference of entropies, and is never negative.
     """
     found = np.full((2, mixture.shape[0]), np.nan)
     if encoding.point_masses is None and not mixture.discrete and len(mixture.shape) == 1:
@@ -43,9 +43,10 @@ def of_values(mixture: Any, encoding: Any) -> np.ndarray:
 
 
 def _by_quadrature(mixture: Any, encoding: Any) -> np.ndarray:
-    """The trapezoid rule on the normal scores of y. It is NaN where alternate nodes disagree.
+    """Integrate by the trapezoid rule on the normal scores of y.
 
-    They do if the prediction has separate modes, between which the integrand is not smooth.
+    The result is NaN where the odd and the even nodes give different answers. That happens if the
+    prediction has separate modes, between which the integrand is not smooth.
     """
     pairs = [quantiles.of_values(mixture, (ndtr(-z), ndtr(z)), False) for z in _SCORES]
     nodes = [low for low, _ in pairs[::-1]] + [high for _, high in pairs]
@@ -56,7 +57,7 @@ def _by_quadrature(mixture: Any, encoding: Any) -> np.ndarray:
 
 
 def _integrands(mixture: Any, encoding: Any, y: np.ndarray) -> np.ndarray:
-    """Minus the log density of y, and the divergence of the posterior given y from the present."""
+    """Minus the log density of y, and the KL divergence by which y would move the posterior."""
     log_density, mean_log_density = np.full(len(y), -np.inf), np.zeros(len(y))
     for weights, terms in mixture.weighted_log_probs(y, np.ones(mixture.shape, bool)):
         terms = np.maximum(np.nan_to_num(terms.astype(float), nan=-np.inf), -1e30)

@@ -16,12 +16,13 @@ def load(path: str | os.PathLike[str], *, model: Model | Mapping[Any, Model] | N
     """Read the `Result` or `Ensemble` that `save` wrote, in this or any earlier release.
 
     Args:
-        path: The file. No code in it is run.
-        model: The function that was fitted, if it was your own. A built-in one rebuilds itself.
-            For an ensemble it may be a dict of them, by member.
+        path: The file to read. Loading never runs code from the file.
+        model: The model function that was fitted, if it was your own. A built-in network is rebuilt
+            from the file. For an ensemble, this may be a dict of functions by member name.
 
     Raises:
-        ValueError: If the file is damaged, foreign or newer, or `model` is not the one fitted.
+        ValueError: If the file is damaged, is not a bnnz result or has a newer format, or if
+            `model` is not the model that was fitted.
     """
     found = storage.read(archive.as_path(path), model)
     if not isinstance(found, storage.Members):

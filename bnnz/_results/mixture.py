@@ -1,7 +1,8 @@
-"""Averages over a posterior of a model's distribution for y, in the model's units.
+"""Posterior averages of a model's distribution for y, in the model's units.
 
-Nothing of size draws by rows is kept. Each average runs the model again on a block of draws at a
-time, and on all the rows, since a user's model may mix them. blockwise.py serves heavy models.
+No array of size draws by rows is stored. Each average runs the model again, on one block of draws
+at a time and on all the rows, since in a user's model one row may depend on others. Large models
+are handled in blockwise.py.
 """
 
 import math
@@ -33,19 +34,21 @@ from bnnz._model.program import Program, Response
 from bnnz._target.target import Target
 
 _BLOCK_ELEMENTS, _MOST_POINTS = 2**21, 256  # in one compiled call
-_NEGLIGIBLE = 1e-6  # the lightest points, which together weigh this little, are left out
-_RANDOM_DRAWS = 8000  # effective ones, of what a model draws anew to predict: an sd to 0.8%
-JUST_BELOW = 1e-30  # a step down from a point mass at zero, which passes no other probability
-PRIOR_TEMPERATURE = "/temperature"  # in a point: that at which to draw the latents that it lacks
+_NEGLIGIBLE = 1e-6  # the points of least weight are dropped, up to this total weight
+# The effective number of draws of anything that a model samples at prediction. It estimates a
+# standard deviation to 0.8%.
+_RANDOM_DRAWS = 8000
+JUST_BELOW = 1e-30  # a step below a point mass at zero, too small to pass any other probability
+# The name, within a point, of the temperature at which to draw the latents that it lacks.
+PRIOR_TEMPERATURE = "/temperature"
 
 Statistic = Callable[[Component, Any], Any]
 
 
 class Summary(NamedTuple):
-    """How rows were predicted: their log densities, and each entry's mean.
+    """Each row's log predictive density, and each entry's predictive mean.
 
-    For a real y there are also the probabilities below each entry, and up to it, which differ at a
-    point mass.
+    For a real-valued y, `below` is P(Y < y) and `up_to` is P(Y <= y). They differ at a point mass.
     """
 
     log_prob: Any
@@ -58,8 +61,9 @@ def require_response(program: Program) -> Response:
     """The site that predicts y. Raises ValueError if the model has none."""
     if program.response is None:
         raise ValueError(
-            "This needs exactly one site that observes y itself, and the model observes parts or "
-            "functions of y. Use one site with obs=y, with a TransformedDistribution if need be."
+            "This needs exactly one site that observes y itself, but the model observes parts or "
+            "functions of y. Use one site with obs=y, with a TransformedDistribution if "
+            "necessary."
         )
     return program.response
 
@@ -105,7 +109,7 @@ def sites_at(
 
 
 def component(program: Program, fn: Any, shape: Any, key_data: jax.Array | None) -> Component:
-    """The response's distribution under one point, which has these random numbers, if any."""
+    """The response's distribution under one point, with the point's PRNG key data if any."""
     if math.prod(fn.shape()) > math.prod(shape):
         raise ValueError(
             f"For a y of shape {shape}, the model gives a distribution of {fn.shape()}."
@@ -201,11 +205,11 @@ class Mixture:
         return total
 
     def parts(self, size: int) -> Iterator["Mixture"]:
-        """Mixtures of successive rows, about `size` in each, for many passes over the points."""
+        """Split the rows into mixtures of about `size` rows, for making many passes over them."""
         yield self
 
     def summary(self, y: np.ndarray) -> Summary:
-        """That of a y with NaN where it is missing, in one pass over the points."""
+        """Compute the `Summary` of y in one pass over the points. NaN marks a missing value."""
         blocks = [values for _, values in self._weighted(_summary, y)]
         found, weights = join(blocks), self._weights
         log_prob = logsumexp(found.log_prob + np.log(weights)[:, None], axis=0)
@@ -228,12 +232,12 @@ class Mixture:
         return np.concatenate([v for _, v in self._blocks(Component.sample, chosen, keys, True)])
 
     def some_means(self, count: int) -> np.ndarray:
-        """The mean of y under each of `count` points, so chosen that they weigh alike."""
+        """The mean of y under `count` points, resampled systematically to have equal weights."""
         levels = (np.arange(count) + 0.5) / count
         return self._means(np.searchsorted(np.cumsum(self._weights), levels))
 
     def pointwise(self, y: np.ndarray, seen: np.ndarray | None) -> np.ndarray:
-        """Each row's log density under each point, in their order if they weigh alike."""
+        """Each row's log density under each point. Equally weighted points keep their order."""
         blocks = self.weighted_log_probs(y, seen)
         return np.concatenate([values for _, values in blocks])[:: self._copies]
 

@@ -1,4 +1,4 @@
-"""Whether a fitted model can predict some rows, and which of their targets count."""
+"""Check whether a fitted model can predict given rows, and find which targets are scored."""
 
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ _MIXES: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
 
 
 def fresh_sites(target: Target, asked: Any) -> set[str]:
-    """The sites that the user asks to draw anew. The observed one starts a series afresh."""
+    """The sites that the user asks to redraw. Naming the observed site starts a new series."""
     program = target.program
     names = [*(latent.name for latent in program.latents), *dict(program.discrete)]
     asked = {asked} if isinstance(asked, str) else set(asked)
@@ -38,7 +38,7 @@ def fresh_sites(target: Target, asked: Any) -> set[str]:
 
 
 def unfitted(target: Target, x: np.ndarray) -> set[str]:
-    """The latents for each row, unless these are the rows that they were fitted to."""
+    """The names of the per-row latents, or an empty set if x is the training x."""
     return set(() if are_training_rows(target, x) else target.program.predicting.row_latents)
 
 
@@ -53,7 +53,7 @@ def without(
 
 
 def latents_tie_rows(target: Target) -> bool:
-    """Whether it has latents for each row that reach other rows too, as a random walk's do."""
+    """Whether the model has per-row latents that also affect other rows, as in a random walk."""
     predicting = target.program.predicting
     if not predicting.row_latents or predicting.ties_rows or predicting.is_process:
         return bool(predicting.row_latents)
@@ -65,12 +65,12 @@ def latents_tie_rows(target: Target) -> bool:
 
 
 def warn_of_other_targets(target: Target, y: np.ndarray, start: int) -> None:
-    """For a y of the training rows from `start` on, whose latents were fitted to their own y."""
+    """Warn if y differs from the training y (from row `start` on) that the latents fitted."""
     names, fitted = target.program.predicting.row_latents, np.asarray(target.y)[start:][: len(y)]
     if names and not are_same(y[: len(fitted)], fitted):
         warn(
-            f"x holds training rows, which keep their fitted {names[0]!r}, but y is another. "
-            f"If these are new cases, pass fresh={list(names)}."
+            f"x holds training rows, which keep their fitted {names[0]!r}, but y is another set "
+            f"of values than in training. If these are new cases, pass fresh={list(names)}."
         )
 
 
@@ -87,7 +87,8 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
         except SIZE_ERRORS as error:
             raise ValueError(
                 f"The model cannot take {len(x)} rows. It has the {len(target.x)} training rows "
-                f"written into it, as in a plate's size or an array of error bars. {_ANY_ROWS}"
+                "hard-coded, for example in a plate's size or an array of error bars. "
+                f"{_ANY_ROWS}"
             ) from error
     is_tied = response.joins_rows or program.predicting.ties_rows or latents_tie_rows(target)
     is_tied |= response.name in program.reads_y
@@ -99,8 +100,8 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
     elif program.predicting.takes_any_rows and not is_tied and _mixes_rows(target):
         warn(
             "The model's prediction for a row depends on the other rows of x, as it would with "
-            "x.mean() or a lag. Here those are not the training rows. Unless you mean that, "
-            "compute such things beforehand, or pass standardize=True."
+            "x.mean() or a lag, and here those are not the training rows. Unless you intend "
+            "that, compute such quantities beforehand, or fit with standardize=True."
         )
     if program.looks_up:
         _require_unchanged_once(target, x)
@@ -108,29 +109,30 @@ def require_rows(target: Target, x: np.ndarray, is_fresh: bool = False) -> None:
 
 
 def warn_if_unconditioned(target: Target, x: np.ndarray, is_series: bool) -> None:
-    """Warn if the model ties its rows together, since these are predicted without the others."""
+    """Warn if the model's rows are dependent, since these are predicted without the others."""
     program, response = target.program, require_response(target.program)
     if response.joins_rows:
         warn(
-            f"Site {response.name!r} observes all the rows as one event, and bnnz cannot condition "
-            "that on the training rows' y, so the predictions tend to the prior's mean. It can for "
-            "a MultivariateNormal or MultivariateStudentT whose entries are each computed from "
-            "their own rows of x."
+            f"Site {response.name!r} observes all the rows as one event, and bnnz cannot "
+            "condition that on the training rows' y, so the predictions tend to the prior mean. "
+            "Conditioning works for a MultivariateNormal or MultivariateStudentT whose entries "
+            "are each computed from their own rows of x."
         )
     elif not are_training_rows(target, x) and (
         is_series or program.predicting.ties_rows or latents_tie_rows(target)
     ):
         warn(
-            "The model ties its rows together, as a series or a latent process does, but these "
-            "rows start afresh from the prior: they do not come after the training rows, or bnnz "
-            "cannot extend the model beyond those. To forecast, pass the training x with the new "
-            "rows after it, or fit all the rows, with the unknown y as NaN and allow_nan=True. To "
-            f"confirm that this is a separate series, pass fresh={response.name!r}."
+            "The model's rows are dependent, as in a series or a latent process, but these rows "
+            "start afresh from the prior. Either they do not come after the training rows, or "
+            "bnnz cannot extend the model beyond those. To forecast, pass the training x "
+            "followed by the new rows, or fit all the rows with the unknown y as NaN and "
+            "allow_nan=True. To confirm that this is a separate series, pass "
+            f"fresh={response.name!r}."
         )
 
 
 def warn_of_unread_targets(target: Target) -> None:
-    """The model was fitted with a distribution that a prediction cannot compute."""
+    """Warn that the fitted distribution uses values of y that are unavailable at prediction."""
     warn(
         f"The distribution of site {require_response(target.program).name!r} is computed from y, "
         "and not only from its earlier rows. Predictions use what the model does when y is None."
@@ -145,9 +147,9 @@ def require_scores(target: Target, x: np.ndarray, y: np.ndarray) -> None:
 
 
 def seen_entries(target: Target, x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
-    """The entries of y that the model's mask lets count, or None if it has none.
+    """The entries of y that the model's mask includes, or None if the model has no mask.
 
-    A mask may be computed from y. But one that holds for the training rows alone is not for others.
+    A mask may be computed from y. A mask that fits only the training rows is not applied to others.
     """
     if not require_response(target.program).is_weighted or target.program.is_built_in:
         return None
@@ -174,7 +176,7 @@ def are_same(a: Any, b: Any) -> bool:
 
 @jit_once()
 def _require_unchanged_once(target: Target, x: jax.Array) -> None:
-    """Once for each shape of x, as the checks that follow it trace the model only then."""
+    """Check once per shape of x, since the later checks trace the model only once per shape."""
     require_unchanged(target.program)
 
 

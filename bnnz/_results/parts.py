@@ -1,4 +1,4 @@
-"""What a `Result` is made of, as the other packages see it."""
+"""The contents of a `Result`, as the other subpackages see them."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ THINNED = "num_draws_before_thinning"  # among the diagnostics of a result that 
 
 
 class Parts(NamedTuple):
-    """A finished run, in the model's units, and the encoding that leads to the user's."""
+    """A finished run in the model's units, and the encoding that maps to the user's units."""
 
     outcome: Outcome
     target: Target
@@ -28,17 +28,17 @@ class Parts(NamedTuple):
 
     @property
     def log_jacobian(self) -> float:
-        """What the tempered log-likelihood gains on going to the user's units."""
+        """The term that converts the tempered log-likelihood to the user's units."""
         total = self.encoding.y.total_log_jacobian(len(self.target.y))
         return total / self.target.temperature.likelihood
 
     def contours(self) -> Contours:
-        """Those of a nested run. Raises ValueError for any other."""
+        """The likelihood contours of a nested sampling run. Raises ValueError for other runs."""
         self.require_every_draw("This")
         if self.outcome.contours is None:
             raise ValueError(
-                f"{records.name_of(self.backend)} makes no nested run. Use backend='nested' or "
-                "'polychord'."
+                f"There is no nested run in a result of {records.name_of(self.backend)}. Fit with "
+                "backend='nested' or 'polychord'."
             )
         return self.outcome.contours
 
@@ -46,14 +46,16 @@ class Parts(NamedTuple):
         """Raise ValueError if the result was saved without its training data."""
         if not self.encoding.has_data:
             raise ValueError(
-                f"{what} needs the training data, which were left out by training_data=False."
+                f"{what} needs the training data, but the result was saved with "
+                "training_data=False."
             )
 
     def require_every_draw(self, what: str) -> None:
         """Raise ValueError if the result was saved thinned."""
         if THINNED in self.outcome.diagnostics:
             raise ValueError(
-                f"{what} needs the whole run, but the result was saved with num_draws."
+                f"{what} needs all the draws of the run, but the result was saved with num_draws, "
+                "which thins them."
             )
 
     def target_on(self, x: Any, y: Any) -> Target:

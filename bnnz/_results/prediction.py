@@ -18,14 +18,17 @@ from bnnz._tables.encoding import Numbers
 from bnnz._tables.labels import Labels
 
 _FALLBACK_DRAWS = 4000
-_MOST_KEPT = 2**19  # distributions, of one entry under one point
+# the maximum number of cached distributions, counted as entries of y times points
+_MOST_KEPT = 2**19
 
 
 class Rows(NamedTuple):
-    """The pandas index of x, and for each model what finds the entries of a y that count.
+    """What a prediction knows about its rows.
 
-    `pick` takes a site's own targets out of a y that has those of several. If the model needs y to
-    score it, as a series does, `given` predicts each row given the earlier rows of that y.
+    `index` is the pandas index of x. `masks` has one function per model, which finds the entries of
+    y that are scored. `pick` extracts one site's targets from a y that covers several sites. If the
+    model needs y for scoring, as a series does, `given` predicts each row given the earlier rows of
+    y.
     """
 
     index: Any = None
@@ -35,10 +38,11 @@ class Rows(NamedTuple):
 
 
 class Prediction:
-    """The distribution of y at some inputs: a mixture over the posterior. See `Result.predict`.
+    """The posterior predictive distribution of y at some inputs. See `Result.predict`.
 
-    Arrays have one row per input, and one column per output if there are several. For classes,
-    `mean`, `std`, `epistemic_std` and `interval` have one column for each of `classes`.
+    Arrays have one row per row of x, and one column per output if there are several. In
+    classification, `mean`, `std`, `epistemic_std` and `interval` have one column for each of
+    `classes`.
     """
 
     def __init__(
@@ -61,38 +65,41 @@ class Prediction:
 
     @property
     def std(self) -> np.ndarray:
-        """The standard deviation of y, noise included, or of each class's 0/1 indicator."""
+        """The predictive standard deviation of y with its noise, or of each class indicator."""
         return self._decode_spread(np.sqrt(self._moments[1] + self._moments[2]))
 
     @property
     def epistemic_std(self) -> np.ndarray:
-        """The posterior standard deviation of the mean, which leaves out the noise."""
+        """The posterior standard deviation of the mean of y, which excludes the noise."""
         return self._decode_spread(np.sqrt(self._moments[1]))
 
     @property
     def entropy(self) -> np.ndarray:
         """Each row's total uncertainty: the entropy of its predictive distribution, in nats.
 
-        For a real y it is the differential entropy, in your units. It is exact for classes, and by
-        quadrature for one smooth output. Otherwise it is a mean over 2,000 draws.
+        For a real-valued y it is the differential entropy, in your units. It is exact for classes,
+        and computed by quadrature for one output with a smooth density. Otherwise it is a Monte
+        Carlo estimate from 2,000 draws.
         """
         return self._information[0]
 
     @property
     def mutual_information(self) -> np.ndarray:
-        """What each row's y would tell about the weights, in nats.
+        """The mutual information between each row's y and the model's parameters, in nats.
 
-        It is the part of `entropy` that is not noise, and the score of Bayesian active learning by
-        disagreement (Houlsby et al. 2011). It cannot exceed the log of the number of draws. Where a
-        prediction averages over a missing input or a new latent, it counts what y tells of those.
+        It is the part of `entropy` that is not due to noise, and is the score used in Bayesian
+        active learning by disagreement (Houlsby et al. 2011). It cannot exceed the log of the
+        number of draws. If a prediction averages over a missing input or a newly drawn latent, it
+        includes the information about those too.
         """
         return self._information[1]
 
     def interval(self, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """The central interval `(lower, upper)` that holds y with probability `prob`.
+        """Return the central predictive interval `(lower, upper)` of probability `prob`.
 
-        The ends are the mixture's quantiles; for classes, those of the class probabilities. A
-        likelihood with no `cdf` method has them estimated from 4,000 draws.
+        The ends are quantiles of the predictive distribution of y. In classification they are
+        posterior quantiles of the class probabilities. If the likelihood has no `cdf` method, they
+        are estimated from 4,000 draws.
         """
         require_fraction("prob", prob)
         levels = ((1 - prob) / 2, (1 + prob) / 2)
@@ -109,18 +116,19 @@ class Prediction:
         return self._decode(lower), self._decode(upper)
 
     def log_prob(self, y: Any) -> np.ndarray:
-        """The log predictive density, or probability, of each row of y.
+        """Return the log predictive density, or log probability, of each row of y.
 
-        An entry that is masked or missing is left out, so a row with no other has 0. In an
-        autoregressive series, each row's density is given the rows before it.
+        Masked or missing entries are left out, so a row with no observed entry gets 0. In an
+        autoregressive series, each row's density is conditional on the rows before it.
         """
         pairing.check_pairing(self._rows.index, y, refuses=False)
         return self._given(y)._log_prob(y, self._seen(y))
 
     def sample(self, n: int, seed: int = 0, *, noise: bool = True) -> np.ndarray:
-        """`n` draws of y or of the labels, on a new leading axis. Each is joint over the rows.
+        """Return `n` draws of y or of the class labels, along a new leading axis.
 
-        With `noise=False` each is one network's function: its mean, or its class probabilities.
+        Each draw is joint over the rows. With `noise=False`, each draw is instead the mean of y, or
+        the class probabilities, under one posterior draw of the parameters.
         """
         require_flag("noise", noise)
         require_count("n", n)
@@ -179,18 +187,22 @@ class Prediction:
             return information.of_classes(self._mixture)
         if self._mixture.bounds(np.zeros(self._mixture.shape, np.float32)) is not None:
             raise ValueError(
-                "The entropy of a censored y depends on its censoring, and is not given."
+                "The entropy is not available for a censored y, because it depends on the "
+                "censoring."
             )
         return self._by_parts(lambda part: information.of_values(part, self._encoding))
 
     def _by_parts(self, function: Callable[[Any], np.ndarray]) -> np.ndarray:
-        """Of a function that makes many passes over the points, and has rows on its second axis."""
+        """Apply a function to the rows in parts, and join its results along their second axis.
+
+        This is for functions that make many passes over the points.
+        """
         size = max(1, _MOST_KEPT // (self._mixture.num_points * math.prod(self._mixture.shape[1:])))
         return np.hstack([function(part) for part in self._mixture.parts(size)])
 
 
 def some_means(prediction: Prediction, count: int) -> np.ndarray:
-    """The means of `count` networks that weigh alike, in the user's units."""
+    """The means of `count` equally weighted networks, in the user's units."""
     return prediction._decode(prediction._mixture.some_means(count))
 
 

@@ -24,10 +24,10 @@ def predict_site(
     fresh: Any,
     y: Any = None,
 ) -> Prediction:
-    """What `Result.predict` describes. With no weights, the points count equally.
+    """Implement `Result.predict`. If `weights` is None, the points have equal weights.
 
-    `y` is given if the rows are about to be scored, since some models need it. A `fresh` of None
-    takes the rows as new cases, even if they are the training rows.
+    `y` is given if the rows are about to be scored, since some models need it. If `fresh` is None,
+    the rows are treated as new cases, even if they are the training rows.
     """
     target, encoding = site.target, site.encoding
     if weights is None:

@@ -8,14 +8,16 @@ from scipy.special import ndtri
 from bnnz._compile.blocks import join
 from bnnz._results.mixture import JUST_BELOW
 
-_TOLERANCE = 2e-4  # of the smaller tail's probability. A skewed quantile can be far below the sd
-_RESOLUTION = 1e-7  # of the quantile itself, which ends the search at a jump
-_PURE_SECANTS, _MOST_STEPS = 6, 400  # after the first, every other step is a bisection
-_EXPANSION = 16  # of the search, while it has no bracket
+# relative to the smaller tail's probability, since a quantile of a skewed y can be far smaller than
+# its standard deviation
+_TOLERANCE = 2e-4
+_RESOLUTION = 1e-7  # relative to the quantile itself. It ends the search at a jump of the cdf.
+_PURE_SECANTS, _MOST_STEPS = 6, 400  # After _PURE_SECANTS steps, every second step is a bisection.
+_EXPANSION = 16  # the factor by which the search widens until it brackets the quantile
 
 
 def of_probabilities(mixture: Any, levels: tuple[float, ...]) -> np.ndarray:
-    """Those of the class probabilities, over the posterior. The levels make the leading axis."""
+    """The posterior quantiles of the class probabilities, with the levels on the first axis."""
     weights, (means, _) = join(list(mixture.weighted_moments()))
     means = np.ascontiguousarray(np.moveaxis(means, 0, -1))
     order = np.argsort(means)
@@ -26,11 +28,11 @@ def of_probabilities(mixture: Any, levels: tuple[float, ...]) -> np.ndarray:
 
 
 def of_values(mixture: Any, levels: tuple[float, ...], has_point_mass: bool) -> np.ndarray:
-    """Those of y. Raises NotImplementedError if the likelihood has no distribution function.
+    """The quantiles of y. Raises NotImplementedError if the likelihood has no cdf.
 
-    The normal score of a distribution function is nearly linear, so the secant method takes about
-    four steps on it, from the quantile of a normal with the same moments. SciPy's solvers cannot
-    use that start, and for one row their overhead is most of the time.
+    The probit of the cdf is nearly linear, so the secant method needs about four steps on it,
+    starting from the quantile of a normal with the same moments. SciPy's solvers cannot use that
+    starting point, and for one row their overhead would dominate the time.
     """
     mean, between, within = mixture.moments()
     level = np.reshape(levels, (-1, *[1] * mean.ndim))

@@ -1,4 +1,4 @@
-"""A model's sites under each draw, on the training rows: densities, and replicas of the data."""
+"""Evaluate a model under each draw on the training rows: densities and replicated data."""
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,12 @@ Arrays = dict[str, np.ndarray]
 
 
 def observations(target: Target, values: Values) -> Values:
-    """What each observed site sees."""
+    """The observed value of each observed site."""
     return {name: site["value"] for name, site in _data_sites(target.sites_at(values)).items()}
 
 
 def log_densities(target: Target, values: Values) -> Values:
-    """Those of the likelihood's sites, given any discrete latents that have draws."""
+    """The log densities of the likelihood's sites, given any discrete latents that have draws."""
     if target.program.undrawn:
         return {"y": log_density_of(target.sites_at(values)[enumeration.MARGINAL])}
     left_out = (*target.program.prior_factors, enumeration.MARGINAL)
@@ -48,7 +48,7 @@ def replicated(target: Target, draws: Arrays, seed: int) -> Arrays:
 
 
 def prior_draws(target: Target, count: int, seed: int) -> Arrays:
-    """Of the latent sites and the deterministic ones."""
+    """Prior draws of the latent and the deterministic sites."""
     key_data = random_key_data(np.random.default_rng([seed, 4]), count)
     return map_points(_from_prior, target.centred(), key_data)
 

@@ -37,8 +37,9 @@ _DRAWS = (1000, 4000)  # a weighted run is resampled to its effective size, with
 
 
 class Weighted(NamedTuple):
-    """A run's points. They are not posterior draws: every average needs the weights.
+    """The weighted points of a nested sampling or SMC run.
 
+    They are not equally weighted posterior draws, so every average must use `weights`.
     `log_likelihood` is untempered.
     """
 
@@ -48,10 +49,12 @@ class Weighted(NamedTuple):
 
 
 class Result:
-    """A model's posterior, and its evidence where the backend gives one. Made by `fit` or `load`.
+    """A model's posterior, and its evidence if the backend estimates it.
+
+    `fit` and `load` return a `Result`.
 
     Attributes:
-        backend: The backend's settings, as resolved.
+        backend: The backend's settings, with any automatic ones filled in.
         seed: The run's seed.
     """
 
@@ -74,25 +77,27 @@ class Result:
 
     @property
     def log_evidence(self) -> float | None:
-        """log p(y | x), for y in the user's units. None if the backend gives no evidence.
+        """The log marginal likelihood, log p(y | x), for y in your units.
 
-        At other temperatures than 1 it is the log of the mean of the tempered likelihood, under
-        the tempered and normalised prior.
+        It is None if the backend does not estimate the evidence. At a temperature other than 1, it
+        is the log of the expectation of the tempered likelihood under the tempered and normalised
+        prior.
         """
         value = self._outcome.log_evidence
         return None if value is None else value + self._parts.log_jacobian
 
     @property
     def log_evidence_error(self) -> float | None:
-        """The standard error of `log_evidence`, without any bias that all replicates share."""
+        """The standard error of `log_evidence`. It excludes any bias common to all replicates."""
         return self._outcome.log_evidence_error
 
     @property
     def log_evidence_bounds(self) -> tuple[float, float] | None:
-        """A lower and an upper bound on `log_evidence`, from an `SMC` run's two directions.
+        """Lower and upper bounds on `log_evidence`, from an `SMC` run.
 
-        Each lies two errors beyond that direction's estimate. The upper one assumes that the run
-        missed no mode. None under other backends, for which `bracket_evidence` finds bounds.
+        They come from the forward and the reverse annealing estimates, each moved outward by two
+        standard errors. The upper bound assumes that the run missed no mode. This is None for other
+        backends, for which `bracket_evidence` computes bounds.
         """
         found = self.diagnostics
         if "lower_log_evidence" not in found:
@@ -101,7 +106,11 @@ class Result:
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
-        """Equal-weight draws of each site, in the model's units, with any batch statistics."""
+        """Equally weighted posterior draws of each site, in the model's units.
+
+        The model's units are standardised if the fit standardised the data. Any batch norm
+        statistics are included.
+        """
         draws = self._points
         if self._outcome.weights is not None:
             draws = {name: values[self._drawn] for name, values in draws.items()}
@@ -111,7 +120,10 @@ class Result:
 
     @property
     def weighted(self) -> Weighted | None:
-        """A nested or SMC run's `points` by site, with their `weights` and `log_likelihood`."""
+        """The `points` of a nested sampling or SMC run, with `weights` and `log_likelihood`.
+
+        It is None if the run's points have no weights.
+        """
         if self._outcome.weights is None:
             return None
         tempered = self._outcome.log_likelihood + self._parts.log_jacobian
@@ -120,31 +132,36 @@ class Result:
 
     @property
     def diagnostics(self) -> dict[str, Any]:
-        """The backend's figures by name. `diagnose` interprets them."""
+        """The backend's diagnostic statistics, by name. `diagnose` interprets them."""
         return {
             name: value + self._parts.log_jacobian if name.endswith("log_evidence") else value
             for name, value in self._outcome.diagnostics.items()
         }
 
     def diagnose(self) -> Report:
-        """The verdict: `.ok`, and in `.table` one row per check, with a remedy where it failed."""
+        """Report whether the run passed its checks.
+
+        The report's `ok` is the verdict. Its `table` has one row per check, with a remedy for each
+        check that failed.
+        """
         traits = traits_of(self.backend)
         return Report(self._outcome.checks, "run", traits.is_biased or traits.is_point_estimate)
 
     def predict(
         self, x: Any, *, draws: Any = None, site: str | None = None, fresh: Iterable[str] = ()
     ) -> Prediction:
-        """The posterior predictive distribution at x. A DataFrame's columns are matched by name.
+        """Return the posterior predictive distribution at x.
 
         Args:
-            x: Inputs like those of the fit. If it had none: a number of new rows, or None for the
-                training rows.
-            draws: An index into `Result.draws`, to use those alone: `slice(100)` for the first
-                hundred, a list, or one integer for one draw.
+            x: Inputs in the same form as in the fit. A DataFrame's columns are matched by name. If
+                the fit had no inputs, pass a number of new rows, or None for the training rows.
+            draws: An index into `Result.draws`, to use only those draws. It may be a slice, such as
+                `slice(100)` for the first hundred, a list, or one integer.
             site: Which observed site to predict, if there are several.
-            fresh: Latent sites to draw anew from their priors, as for groups that training never
-                saw. Independent latents for each row always are, unless x is the training x. In a
-                series, the observed site's name makes x a separate series, and not a continuation.
+            fresh: Latent sites to redraw from their priors, for example for groups that were not in
+                the training data. Independent per-row latents are always redrawn, unless x is the
+                training x. For a series, name the observed site to treat x as a separate series and
+                not as a continuation.
         """
         return self._predict(x, draws, site, fresh)
 
@@ -162,22 +179,23 @@ class Result:
         for name in self._target.program.likelihood_factors:
             warn(f"Site {name!r} is a factor of the likelihood, which predictions leave out.")
         for name in self._target.program.undrawn[:1]:
-            warn(f"Site {name!r} has no posterior draws, so predictions take it from its prior.")
+            warn(f"Site {name!r} has no posterior draws, so predictions draw it from its prior.")
         return self._sites[site]
 
     def function(self, *, draws: Any = None, site: str | None = None) -> MeanFunction:
-        """A pure JAX function, from inputs to the mean of y under each draw, in your units.
+        """Return the mean of y under each draw, in your units, as a pure JAX function of x.
 
-        It takes numbers of shape (rows, inputs), with the columns in their training order, or a
-        DataFrame, whose columns are matched by name. It gives an array of shape (draws, rows), with
-        a last axis for several outputs or classes. It works under `jit`,
-        `grad` and `vmap`, and inside another NumPyro model. It is also a pytree, so code that takes
-        it as an argument is not compiled again for a new fit to about as many rows. The arguments
-        are as for `predict`.
+        The function takes an array of shape (rows, inputs), with the columns in their training
+        order, or a DataFrame, whose columns are matched by name. It returns an array of shape
+        (draws, rows), with a further axis if there are several outputs or classes.
+
+        It works under `jit`, `grad` and `vmap`, and inside another NumPyro model. It is also a
+        pytree, so code that takes it as an argument is not recompiled for a new fit to a similar
+        number of rows. `draws` and `site` are as for `predict`.
 
         Raises:
-            ValueError: If x had categories or dates, or if the model ties its rows together or
-                draws random numbers to predict.
+            ValueError: If the training x had categories or dates, or if the model has dependent
+                rows or draws random numbers to predict.
         """
         member = self._member(picked(np.arange(len(self._drawn)), draws), site)
         return MeanFunction(
@@ -198,63 +216,74 @@ class Result:
     ) -> dict[str, float]:
         """Score the predictions at x against y. The other arguments are as for `predict`.
 
-        Entries that are masked or missing are left out. With `site`, y may be whole, or its part.
-        In an autoregressive series, each row is scored given the rows before it. Censored rows are
-        left out of `mse`.
+        Masked or missing entries are left out. With `site`, y may be either the whole y or only
+        that site's part. In an autoregressive series, each row is scored given the rows before it.
+        Censored rows are left out of `mse`.
 
         Returns:
-            `log_density`, the mean log predictive density of a row. For regression also `mse`;
-            `mse_error`, each prediction's `epistemic_std` propagated to the `mse`, as in Javid et
-            al. (2020); and `coverage_90`, the share of y inside the 90% interval. For classes,
-            `accuracy`; `cross_entropy`; `brier`, summed over the classes; and `ece`, the expected
-            calibration error of the top class in ten equal bins.
+            A dict. `log_density` is the mean log predictive density per row. Regression adds `mse`,
+            the mean squared error; `mse_error`, its uncertainty propagated from each prediction's
+            `epistemic_std`, as in Javid et al. (2020); and `coverage_90`, the fraction of y inside
+            the 90% interval. Classification adds `accuracy`; `cross_entropy`; `brier`, the Brier
+            score summed over the classes; and `ece`, the expected calibration error of the most
+            probable class, in ten bins of equal width.
         """
         pairing.require_same_order(x, y)
         rows = frames.inputs_for(x, y)
         return scores.score(self._predict(rows, draws, site, fresh, y), y)
 
     def importance(self, x: Any = None) -> pd.DataFrame:
-        """A table of how much each input matters, the largest first, under any model and prior.
+        """Return a table of each input's importance, largest first, for any model and prior.
 
-        An input's `importance` is the sd of one network's mean as that input alone varies over its
-        values: the root of its total Sobol effect (Jansen 1999), in y's units, or in probability.
-        With several columns of y, it is the rms over them, each in units of its own sd.
-        `lower` and `upper` hold 90% of the posterior, and `share` is its part of their squares.
-        Shuffling one of two correlated inputs makes rows unlike any in the data, so read their
-        figures together. An input whose effect is merely uncertain has some importance too.
+        An input's `importance` is the standard deviation of one network's mean prediction as only
+        that input varies. This is the square root of its total Sobol effect (Jansen 1999), in the
+        units of y or of probability. If y has several columns, it is the root mean square over
+        them, each in units of its own standard deviation.
+
+        `lower` and `upper` are the ends of a 90% credible interval. `share` is the input's fraction
+        of the sum of the squared importances.
+
+        The estimate shuffles one input at a time. For correlated inputs this makes rows unlike any
+        in the data, so interpret their figures together. An input whose effect is merely uncertain
+        also has some importance.
 
         Args:
-            x: The rows to average over. By default the training rows.
+            x: The rows to average over. By default these are the training rows.
         """
         return importance.importance(partial(self._predict, fresh=None), self._parts, x)
 
     def partial_dependence(
         self, column: Any, *, x: Any = None, grid: Any = None, prob: float = 0.9
     ) -> pd.DataFrame:
-        """The mean prediction over the rows, as one input is set to each value (Friedman 2001).
+        """Return the partial dependence of the mean prediction on one input (Friedman 2001).
 
-        The table is indexed by the value, after any output or class. It has the posterior `mean`,
-        and the `lower` and `upper` ends of a central credible interval at each value. Where inputs
-        are correlated, some of the rows that it averages over are unlike any in the data.
+        This is the prediction averaged over the rows, with that input set to each value of a grid.
+        The table is indexed by the value, and first by the output or class if there are several.
+        Its columns are the posterior `mean`, and the `lower` and `upper` ends of a central credible
+        interval. If inputs are correlated, some of the averaged rows are unlike any in the data.
 
         Args:
             column: The input's name, or its number if the columns have no names.
-            x: The rows to average over, of which up to 500 are used. By default the training rows.
-            grid: The values. By default a category's levels, or 25 across the input's range.
-            prob: The interval's probability.
+            x: The rows to average over, of which up to 500 are used. By default these are the
+                training rows.
+            grid: The values of the input. By default these are a categorical input's levels, or up
+                to 25 values across a numeric input's range.
+            prob: The probability of the credible interval.
         """
         predict = partial(self._predict, fresh=None)
         return dependence.partial_dependence(predict, self._parts, column, x, grid, prob)
 
     def retemper(self, temperature: Temperature | float) -> "Result":
-        """Reweigh a nested run to another likelihood temperature, with no new sampling.
+        """Reweight a nested sampling run to another likelihood temperature, without sampling.
 
-        Here a bare number is the likelihood's temperature alone: the prior's cannot change.
-        A run covers every temperature above its own, and little below it.
+        Here a plain number sets only the likelihood temperature, because the prior temperature
+        cannot change. Reweighting works for any temperature above that of the run, but only for
+        temperatures slightly below it.
 
         Warns:
-            SamplingWarning: If too few points carry the weight, the run stopped too early, or
-                modes were estimated apart from it. Reweighting leaves those out.
+            SamplingWarning: If the weight falls on too few points, if the run stopped too early, or
+                if some modes were estimated separately from the nested run. Reweighting leaves
+                those modes out.
         """
         if not isinstance(temperature, Temperature):
             temperature = dataclasses.replace(self.temperature, likelihood=temperature)
@@ -270,17 +299,17 @@ class Result:
         return warn_if_failed(Result(outcome, target, self._encoding, self.backend, self.seed))
 
     def to_arviz(self, *, log_likelihood: bool = True, predictive: bool = True) -> Any:
-        """The run as ArviZ data: `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.
+        """Export the run to ArviZ: `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
 
-        A nested or SMC run becomes one chain of resampled draws, whose R-hat and effective size
-        mean nothing. A slash in a site's name becomes a full stop.
+        A nested sampling or SMC run becomes one chain of resampled draws, so its R-hat and
+        effective sample size are meaningless. A slash in a site's name becomes a full stop.
 
         Args:
-            log_likelihood: Add each training row's, untempered and in your units, for `loo`. It
-                takes 8 bytes for each draw and row.
-            predictive: Add draws from the prior, and replicas of the data under it and under the
-                posterior. Huge models, and those with dropout, batch norm or convolutions, have
-                none.
+            log_likelihood: Include each training row's log-likelihood, untempered and in your
+                units, for `loo`. This takes 8 bytes for each draw and row.
+            predictive: Include prior draws, and prior and posterior predictive draws of the data.
+                They are omitted for very large models, and for models with dropout, batch norm or
+                convolutions.
         """
         require_flag("log_likelihood", log_likelihood)
         require_flag("predictive", predictive)
@@ -299,16 +328,20 @@ class Result:
         )
 
     def to_anesthetic(self) -> Any:
-        """A nested run as `anesthetic.NestedSamples`, whose `logZ(n).mean()` is log Z.
+        """Export a nested sampling run as `anesthetic.NestedSamples`.
+
+        The export's `logZ(n).mean()` is the log evidence.
 
         Warns:
-            SamplingWarning: If modes were estimated apart from the run. The export lacks them.
+            SamplingWarning: If some modes were estimated separately from the nested run. The export
+                omits them.
         """
         contours = self._parts.contours().tempered(1.0, self._parts.log_jacobian)
         if has_added_modes(self._outcome):
             warn(
-                "Some modes were estimated apart from the nested run, so this export lacks them. "
-                "Take the evidence from log_evidence, and the posterior from weighted.",
+                "Some modes were estimated separately from the nested run, so this export lacks "
+                "them. Use Result.log_evidence for the evidence, and Result.weighted for the "
+                "posterior.",
                 SamplingWarning,
             )
         return to_anesthetic(own_points(self._outcome), contours)
@@ -322,15 +355,16 @@ class Result:
     ) -> None:
         """Write the result to one file that `load` reads.
 
-        A file already at `path` is replaced in one step, and survives if the writing fails.
+        An existing file at `path` is replaced atomically, so it survives if the writing fails.
 
         Args:
-            path: The file.
-            num_draws: Keep at most this many draws, and equally many from each chain. The file is
-                then smaller, and predicts sooner. The evidence and the verdict stay as they are.
-            training_data: If false, keep only the columns' summaries, such as their means and the
-                names of their levels. The result still predicts, but cannot be sampled further. It
-                is not anonymous: a rare level, or a quantile, can be a single row's value.
+            path: The file to write.
+            num_draws: Keep at most this many draws, equally many from each chain. The file is then
+                smaller, and its predictions are faster. The evidence and the verdict are unchanged.
+            training_data: If False, keep only summaries of the columns, such as their means and the
+                names of their levels. The result can still predict, but cannot be sampled further.
+                This does not anonymise the data: a rare level or a quantile can be a single row's
+                value.
         """
         parts = sharing.reduced(self._parts, self._drawn, num_draws, training_data)
         storage.write(archive.as_path(path), parts)
@@ -358,7 +392,7 @@ class Result:
 
     @cached_property
     def _drawn(self) -> np.ndarray:
-        """The points that make up `draws`."""
+        """The indices of the points that make up `draws`."""
         if self._outcome.weights is None:
             return np.arange(len(self._outcome.log_likelihood))
         return _resample(self._outcome.weights, self.seed)
@@ -382,17 +416,17 @@ def picked(rows: np.ndarray, draws: Any) -> np.ndarray:
             f"draws must be an index into the {len(rows)} draws, such as slice(10), not {draws!r}."
         ) from error
     if not len(chosen):
-        raise ValueError(f"draws picks none of the {len(rows)} draws.")
+        raise ValueError(f"draws selects none of the {len(rows)} draws.")
     return chosen
 
 
 def parts_of(result: Result) -> Parts:
-    """The inside of a result."""
+    """The internal parts of a result."""
     return result._parts
 
 
 def advice_on(result: Result) -> str | None:
-    """What its network has to say of a fit, apart from the verdict on the sampler."""
+    """Any warning from the network about the fit, separate from the sampler's checks."""
     outcome, target = result._outcome, result._target
     if (advice := conventions_of(target.program.source).advice) is None:
         return None
@@ -403,7 +437,7 @@ def advice_on(result: Result) -> str | None:
 
 
 def warn_if_failed(result: Result) -> Result:
-    """Pass a result on, and warn of any check that it failed."""
+    """Warn of any check that the result failed, and return the result."""
     if failures := result.diagnose().failures:
         warn(failures, SamplingWarning)
     return result

@@ -18,7 +18,7 @@ def score(prediction: Prediction, y: Any) -> dict[str, float]:
 
 
 def score_rows(prediction: Prediction, y: Any) -> tuple[dict[str, float], np.ndarray]:
-    """Those scores, and the log density of each row that counts."""
+    """The scores, and the log density of each row that is scored."""
     prediction = prediction._given(y)
     seen = prediction._seen(y)
     log_densities, truth = prediction._log_prob(y, seen), targets(prediction, y)
@@ -36,7 +36,7 @@ def score_rows(prediction: Prediction, y: Any) -> tuple[dict[str, float], np.nda
 
 
 def given(prediction: Prediction, y: Any) -> Prediction:
-    """The prediction against which y is scored. In a series, each row is given the earlier ones."""
+    """The prediction to score y against. In a series, it conditions on the earlier rows."""
     return prediction._given(y)
 
 
@@ -56,9 +56,9 @@ def counted(prediction: Prediction, y: Any) -> np.ndarray:
 
 
 def covered(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
-    """For each probability, which entries of y lie in their central interval.
+    """For each probability, find which entries of y lie in their central interval.
 
-    A censored entry counts by the chance that its true value does, given what was observed.
+    A censored entry gets the probability that its true value does, given what was observed.
     """
     inside = _inside(prediction, y, probs)
     if (bounds := prediction._mixture.bounds(prediction._encoding.encode(y))) is None:
@@ -70,7 +70,7 @@ def covered(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
 
     tails = (1 - np.reshape(probs, (-1, *[1] * y.ndim))) / 2
     starts, stops = tails, 1 - tails
-    if prediction._mixture.discrete:  # an interval of counts holds more than it is asked to
+    if prediction._mixture.discrete:  # a discrete interval covers more than its nominal probability
         ends = [prediction.interval(prob) for prob in probs]
         starts, stops = np.array([(cdf(low - 1), cdf(high)) for low, high in ends]).swapaxes(0, 1)
     low, high = map(cdf, bounds)
@@ -79,7 +79,7 @@ def covered(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
 
 
 def _inside(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
-    if not prediction._mixture.discrete:  # one cdf serves, where each quantile takes ten
+    if not prediction._mixture.discrete:  # this takes one cdf evaluation, and a quantile takes ten
         with contextlib.suppress(NotImplementedError):
             up_to = prediction._cdf(encoded := prediction._encoding.encode(y))
             below = prediction._cdf(encoded - JUST_BELOW) if prediction._has_point_mass else up_to
@@ -88,13 +88,20 @@ def _inside(prediction: Prediction, y: np.ndarray, probs: Any) -> np.ndarray:
 
 
 def by_confidence(probabilities: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """In each used bin of the top probability: the rows, the sum of it, and the rows got right."""
+    """Bin the rows by their top class probability.
+
+    For each non-empty bin, return the number of rows, the sum of that probability, and the number
+    of correct predictions.
+    """
     sums = _binned(probabilities, y)
     return sums[:, sums[0] > 0]
 
 
 def overconfidence(prediction: Prediction, y: Any) -> np.ndarray:
-    """In each bin, the top probabilities' sum less the rows got right. These add up over folds."""
+    """In each bin, the sum of the top probabilities minus the number of correct predictions.
+
+    These can be summed over folds.
+    """
     seen = counted(prediction, y)
     return np.subtract(*_binned(prediction.mean[seen], targets(prediction, y)[seen])[1:])
 

@@ -14,7 +14,7 @@ _LEAST_BYTES = 2**16  # a smaller table stays in each result, which then stands 
 
 
 def put(result: Path, array: np.ndarray) -> np.ndarray | str:
-    """What the file `result` keeps of an array: itself, or the digest that names it."""
+    """Return what the file `result` stores for an array: the array, or a shared file's digest."""
     if array.nbytes < _LEAST_BYTES:
         return array
     digest = hashlib.sha256(repr((array.dtype.str, array.shape)).encode())
@@ -32,9 +32,10 @@ def get(result: Path, kept: Any) -> Any:
         return kept
     if not (path := _file(result, kept)).exists():
         raise FileNotFoundError(
-            f"{result} is from a directory of fits, whose training data are in {path}, and that "
-            f"is missing. Copy the folder {_FOLDER!r} along with it, or make the call that "
-            "filled the directory again, which restores the data and fits nothing."
+            f"{result} comes from a directory of fits, whose training data are stored in {path}, "
+            f"but that file is missing. Copy the folder {_FOLDER!r} along with the result, or "
+            "repeat the call that filled the directory, which restores the data without "
+            "refitting."
         )
     return archive.read(path, _KIND, _VERSION)
 

@@ -26,7 +26,9 @@ def _thinned(parts: Parts, drawn: np.ndarray, num_draws: int) -> Parts:
     """Each chain keeps as many draws as any other, evenly spaced up to its last."""
     outcome, chains = parts.outcome, drawn.reshape(traits_of(parts.backend).num_chains, -1)
     if num_draws < len(chains):
-        raise ValueError(f"num_draws must be at least {len(chains)}, for one from each chain.")
+        raise ValueError(
+            f"num_draws must be at least {len(chains)}, to keep one draw from each chain."
+        )
     if (count := num_draws // len(chains)) >= chains.shape[1] and outcome.weights is None:
         return parts
     count = min(count, chains.shape[1])
@@ -46,7 +48,7 @@ def _thinned(parts: Parts, drawn: np.ndarray, num_draws: int) -> Parts:
 
 
 def _without_data(parts: Parts) -> Parts:
-    """Every row becomes the mean row, so the model still meets the shapes that it was fitted on."""
+    """Replace every row by the mean row, so that the data keep the shapes of the fit."""
     target, program = parts.target, parts.target.program
     predicting, response = program.predicting, program.response
     is_tied = bool(predicting.ties_rows or predicting.row_latents or parts.encoding.imputation)
@@ -54,8 +56,8 @@ def _without_data(parts: Parts) -> Parts:
         is_tied = is_tied or response.joins_rows or find_site(target, parts.encoding, None).reads_y
     if is_tied or (program.reads_y and not response):
         raise ValueError(
-            "This model needs its training data, as a series, a Gaussian process or a latent for "
-            "each row does. Save it with training_data=True."
+            "This model needs its training data to predict, as does any series, Gaussian process "
+            "or model with a latent for each row. Save it with training_data=True."
         )
     x, y = (_mean_rows(np.asarray(table)) for table in (target.x, target.y))
     return parts._replace(
@@ -67,7 +69,10 @@ def _without_data(parts: Parts) -> Parts:
 
 
 def _without_rare_levels(encoding: Numbers) -> Numbers:
-    """Levels that share one dummy often name single rows, and a new level is read as they are."""
+    """Drop the names of pooled rare levels, which often identify single rows.
+
+    Predictions do not change, because an unknown level is treated as a rare one.
+    """
     if not isinstance(reader := encoding.reader, Columns):
         return encoding
     columns = [dataclasses.replace(c, pooled=("(rare)",) * bool(c.pooled)) for c in reader.columns]

@@ -1,4 +1,4 @@
-"""One of several observed sites, as a model of its own that observes its columns of y."""
+"""Treat one of several observed sites as a model of its own, for its columns of y."""
 
 import dataclasses
 import math
@@ -31,12 +31,13 @@ class Site(NamedTuple):
     """What predicts one observed site.
 
     Attributes:
-        target, encoding: Those of a model that observes this site alone.
+        target, encoding: The target and encoding of a model that observes only this site.
         padded: That target on padded rows, if the rows of its predictions are independent.
-        whole_target, whole, imputation: The fitted target, the encoding of its y, and its plan.
-        observers: Each observed site's places in a row of the whole y, in the model's order.
-        columns: This site's places, or None if it has them all.
-        masked_by_others: Whether its mask rests on other columns of y.
+        whole_target, whole, imputation: The fitted target, the encoding of its y, and its plan for
+            imputing missing values.
+        observers: The indices of each observed site's columns in the whole y, in the model's order.
+        columns: The indices of this site's columns, or None if it observes all of them.
+        masked_by_others: Whether this site's mask depends on other columns of y.
         is_autoregressive: Whether a row's distribution is computed from earlier rows of y.
     """
 
@@ -53,7 +54,7 @@ class Site(NamedTuple):
 
     @property
     def program(self) -> Program:
-        """That of the whole model."""
+        """The program of the whole model."""
         return self.whole_target.program
 
     @property
@@ -76,7 +77,7 @@ class Site(NamedTuple):
             raise
 
     def own_targets(self, y: Any) -> Any:
-        """Its part of a whole y, with any index. Anything else is taken to be that part."""
+        """Extract this site's part of a whole y, with any index. Any other y is that part."""
         if self.columns is None:
             return y
         assert isinstance(self.whole, Numbers)
@@ -92,7 +93,7 @@ class Site(NamedTuple):
         return own.reshape(len(table), *self.encoding.y.row_shape)
 
     def seen_in_whole(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Which of its entries count, by the mask that a whole, encoded y gives."""
+        """Which of this site's entries are unmasked, given the whole encoded y."""
         name, point = (
             require_response(self.target.program).name,
             some_points(self.whole_target, 1)[0],
@@ -102,7 +103,7 @@ class Site(NamedTuple):
 
 
 def columns_by_site(target: Target) -> dict[str, np.ndarray]:
-    """For each site that observes some of y's columns as they are, their places in a row."""
+    """The column indices of each site that observes some columns of y untransformed."""
     require_unchanged(target.program)
     y, point = np.asarray(target.y), some_points(target, 1)[0]
     table, found = y.reshape(len(y), -1), {}
@@ -134,9 +135,10 @@ def find_site(target: Target, encoding: Encoding, name: str | None) -> Site:
     found = columns_by_site(target)
     if not found:
         raise ValueError(
-            "Predictions need a site that observes y itself, or whole columns of it, and this "
+            "Predictions need a site that observes y itself, or whole columns of it, but this "
             "model observes other parts or functions of y. Use obs=y, with a "
-            "TransformedDistribution if need be, or pass Result.draws to numpyro.infer.Predictive."
+            "TransformedDistribution if necessary, or pass Result.draws to "
+            "numpyro.infer.Predictive."
         )
     matches = [own for own in found if name in (None, own, _shown(own))]
     if len(matches) != 1:
@@ -198,7 +200,7 @@ def _mask(target: Target, point: Values, name: str) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _OneSite(Adapter):
-    """It serves only to predict, when the other observed sites are drawn like any new latent."""
+    """A model that observes one site, for prediction. Other observed sites are drawn anew."""
 
     name: str
     columns: tuple[int, ...]

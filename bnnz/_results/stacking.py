@@ -1,4 +1,4 @@
-"""The weights under which a mixture of models best predicts rows that they have not seen."""
+"""Stacking: the weights with which a mixture of models best predicts held-out rows."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _MOST_K = 0.7
 
 
 def _best_mixture(log_densities: np.ndarray, row_weights: np.ndarray | None) -> np.ndarray:
-    """From each model's log density of each row (Yao, Vehtari, Simpson and Gelman 2018)."""
+    """Optimise the weights, given each model's log density of each row (Yao et al. 2018)."""
     densities, count = softmax(log_densities, axis=0), len(log_densities)
 
     def loss(weights: np.ndarray) -> tuple[Any, np.ndarray]:
@@ -49,8 +49,9 @@ def by_leave_one_out(fits: Mapping[Any, tuple[Parts, dict[str, np.ndarray]]]) ->
         causes += [f"{is_unreliable.sum()} rows in member {name!r}"] * bool(is_unreliable.any())
     if causes:
         warn(
-            "The stacking weights may favour the most flexible model, since Pareto k is too high "
-            f"to leave out some of the {len(own)} rows: {', '.join(causes)}. Use weights='equal'.",
+            "The stacking weights may favour the most flexible model, because Pareto k is too "
+            f"high for a reliable leave-one-out estimate in some of the {len(own)} rows: "
+            f"{', '.join(causes)}. Use weights='equal'.",
             SamplingWarning,
         )
     return _best_mixture(np.array(log_densities), parts.target.row_weights)
@@ -66,8 +67,9 @@ def _leave_one_out(
     is_tied = site.is_autoregressive or require_response(target.program).joins_rows
     if is_tied or predicting.row_latents or site.reads_y or not target.program.is_pure:
         raise ValueError(
-            f"Stacking needs independent rows with a fixed likelihood, and {name!r} has a series, "
-            "a latent for each row, or dropout. Choose the weights on held-out rows."
+            f"Stacking needs independent rows and a deterministic likelihood, but {name!r} has a "
+            "series, a latent for each row, or dropout. Choose the weights on held-out rows, and "
+            "pass them as weights."
         )
     if count < _FEWEST_DRAWS:
         raise ValueError(
@@ -87,7 +89,7 @@ def _leave_one_out(
 
 
 def _smoothed(log_likelihoods: np.ndarray) -> tuple[np.ndarray, float]:
-    """The log weights that undo one row's likelihood, and the shape k of their tail."""
+    """The Pareto-smoothed log weights for leaving out one row, and their tail shape k."""
     from arviz_stats.base import array_stats  # slow to import
 
     try:

@@ -118,10 +118,11 @@ def read_job(path: Path) -> Any:
     try:
         return archive.read(path, KIND, VERSION, part="job")
     except ValueError:
-        archive.read(path, KIND, VERSION)  # which raises, if the fault is another
+        archive.read(path, KIND, VERSION)  # raises if the file has some other fault
         raise ValueError(
-            f"{path} was written by `save`, which keeps no record of the job. `load` opens it. "
-            "Move it out of the directory, to fit the job again."
+            f"{path} was written by `save`, so it has no record of the job that made it. You can "
+            "still open it with `load`. To fit the job again, move the file out of the "
+            "directory."
         ) from None
 
 
@@ -138,7 +139,7 @@ def read_run(path: Path) -> tuple[Outcome, Backend]:
 
 
 def read(path: Path, model: Any) -> Parts | Members:
-    """What was saved. A user's model is checked against what it computed then."""
+    """Read a saved file. A user's model is checked against what it computed at saving."""
     content = archive.read(path, KIND, VERSION)
     if not isinstance(content, dict) or "members" not in content:
         return _parts(path, content, model)
@@ -171,7 +172,10 @@ def _parts(path: Path, content: Any, model: Any) -> Parts:
         raise archive.damaged(path, KIND, error) from error
     if network is not None:
         if model is not None and unadapted(model) != unadapted(network):
-            raise ValueError(f"{path} holds a fit of {network!r}. Leave out model.")
+            raise ValueError(
+                f"{path} holds a fit of {network!r}, which is rebuilt from the file. Leave out "
+                "model."
+            )
         model = network
     elif model is None:
         raise TypeError(
@@ -214,7 +218,7 @@ def _identity(content: dict[str, Any], outcome: Outcome) -> Identity:
 
 
 def _completed(encoding: Encoding, target: Target) -> Encoding:
-    """Format 1 has nothing on a masked or scaled y: neither its weights, nor its classes."""
+    """Add what format 1 did not store about a masked or scaled y: its weights or its classes."""
     response = target.program.response
     if not (response and response.is_weighted and isinstance(encoding.y, Numbers)):
         return encoding
@@ -227,6 +231,6 @@ def _completed(encoding: Encoding, target: Target) -> Encoding:
 
 
 def _probed_points(outcome: Outcome) -> dict[str, np.ndarray]:
-    """Points of the posterior, where rounding is mild enough for any machine to agree."""
+    """Posterior points at which to check the model. There, rounding errors are small."""
     size = len(outcome.log_likelihood)
     return take(outcome.points, np.linspace(size // 2, size - 1, _NUM_PROBES).astype(int))

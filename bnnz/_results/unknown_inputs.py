@@ -1,4 +1,4 @@
-"""Predictions for rows that lack an input, as an average over the values of similar rows."""
+"""Predictions for rows with missing inputs, averaged over values from similar training rows."""
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -12,7 +12,8 @@ from bnnz._target.target import Target
 
 _NUM_DONORS = 16
 _MOST_CANDIDATES = 5000
-_LEAST_POINTS = 8  # for each donor, if they are to share the posterior's points out
+# the fewest points per donor row for the posterior's points to be split among the donors
+_LEAST_POINTS = 8
 
 
 def completions(training: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -35,7 +36,10 @@ def averaged(
     x: np.ndarray,
     encoding: Numbers | Labels,
 ) -> Blend:
-    """Each copy gets a share of the points, so a complete row's prediction is the usual one."""
+    """Average the predictions over imputed copies of x.
+
+    The posterior's points are split among the copies, so a complete row gets its usual prediction.
+    """
     copies, used = completions(np.asarray(target.x), x), np.flatnonzero(weights)
     stride = len(copies) if len(used) >= _LEAST_POINTS * len(copies) else 1
     shares = [used[number % stride :: stride] for number in range(len(copies))]
