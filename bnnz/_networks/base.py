@@ -74,7 +74,7 @@ class BuiltIn(abc.ABC):
 
 
 class Network(BuiltIn):
-    """One with a prior and a likelihood."""
+    """A built-in model with a prior and a likelihood."""
 
     prior: Any
     likelihood: Likelihood
@@ -105,7 +105,7 @@ class Network(BuiltIn):
         return _with_likelihood(self, self.likelihood._unadapted())
 
     def _require_parts(self, priors: Any) -> None:
-        """Raise unless the prior is in the union `priors`, and the likelihood is one."""
+        """Raise unless the prior is in the union `priors` and the likelihood is a `Likelihood`."""
         if not isinstance(self.prior, priors):
             kinds = ", ".join(f"{kind.__name__}(...)" for kind in get_args(priors))
             raise TypeError(f"prior must be one of {kinds}, not {self.prior!r}.")
@@ -122,12 +122,12 @@ def conventions_of(model: Model) -> Conventions:
 
 
 def adapted(model: Any, y: Targets) -> tuple[Model, Labels | None]:
-    """The model with what it takes from the user's y filled in, and any classes that it found."""
+    """Fill in the settings that depend on the user's y. Return the model and any classes."""
     return model._adapted(y) if isinstance(model, BuiltIn) else (model, None)
 
 
 def sized(model: Any, encoding: Encoding, y: np.ndarray) -> Model:
-    """The model with what it takes from the encoding, and from the encoded y, filled in."""
+    """Fill in the model's settings that depend on the encoding and on the encoded y."""
     return model._sized(encoding, y) if isinstance(model, BuiltIn) else model
 
 

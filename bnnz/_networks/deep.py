@@ -23,22 +23,25 @@ _STANDARD_NORMAL, _CLASSES = NormalPrior(), Classification()
 @stored_as("ResNet")
 @dataclasses.dataclass(frozen=True)
 class ResNet(Network):
-    """A residual network for images of shape (rows, height, width, channels), best in [0, 1].
+    """A residual network for images of shape (rows, height, width, channels).
 
-    A 3x3 stem leads to three stages, each twice as wide and half as large as the last, and then to
-    an average and a dense layer. The defaults give 273,258 parameters for ten classes. The sites
-    have names such as `net/stage1_block1.conv1.kernel`.
+    Pixel values should lie in [0, 1]. A 3x3 convolution is followed by three stages, each with
+    twice the channels and half the resolution of the one before, and then by global average pooling
+    and a dense layer. The defaults give 273,258 parameters for ten classes. The sites have names
+    such as `net/stage1_block1.conv1.kernel`.
 
     Args:
         depth: The number of layers, 6n + 2 for n blocks in each stage: 8, 14, 20 and so on.
-        width: The channels of the first stage.
-        norm: "batch"; "frn", for filter response normalisation, which treats each image by
-            itself; or None. The normalisation's own parameters have a flat prior.
-        augment: In training, mirror half of the images, and shift each by up to an eighth of its
-            side, filling with zeros. At 32 pixels that is to pad by 4 and crop.
-        dropout: In training, the share of units dropped between each block's two convolutions.
-        prior: A `NormalPrior`, `LaplacePrior` or `StudentTPrior`. Or a `HierarchicalPrior`, either
-            "single" or "layer", which gives each tensor a site such as `net/dense.bias_precision`.
+        width: The number of channels in the first stage.
+        norm: "batch" for batch normalisation, "frn" for filter response normalisation, which treats
+            each image separately, or None. The normalisation's own parameters have a flat prior.
+        augment: In training, flip each image horizontally with probability 1/2, and shift it by up
+            to an eighth of its side, filling with zeros. At 32 pixels this means padding by 4 and
+            cropping.
+        dropout: The fraction of units dropped in training, between each block's two convolutions.
+        prior: A `NormalPrior`, `LaplacePrior`, `StudentTPrior`, or `HierarchicalPrior` with the
+            granularity "single" or "layer". "layer" gives each tensor its own precision, in a site
+            such as `net/dense.bias_precision`.
         likelihood: A `Classification` or a `Regression`.
 
     Batch norm, augmentation and dropout need `SGHMC` or `MAP`.
@@ -84,8 +87,8 @@ class ResNet(Network):
             )
         if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
             raise ValueError(
-                f"x has shape {x.shape}, which looks like channels first. ResNet needs them last: "
-                "pass np.moveaxis(x, 1, -1)."
+                f"x has shape {x.shape}, which looks like channels first. ResNet needs the "
+                "channels last: pass np.moveaxis(x, 1, -1)."
             )
         return x.shape[1:]
 
@@ -93,19 +96,19 @@ class ResNet(Network):
 @stored_as("CNNLSTM")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CNNLSTM(Network):
-    """A network for rows of word numbers, such as those of `datasets.imdb`.
+    """A CNN-LSTM network for sequences of word indices, such as those of `datasets.imdb`.
 
-    An embedding leads to a convolution with ReLU, a max-pool, an LSTM, and a dense layer on its
-    last state. The defaults give 2,638,966 parameters for two classes. The sites have names such
-    as `net/lstm.hf.kernel`. Under a `fan_in` prior the embedding has a fan-in of 1.
+    An embedding is followed by a convolution with ReLU, max pooling, an LSTM, and a dense layer on
+    the LSTM's last state. The defaults give 2,638,966 parameters for two classes. The sites have
+    names such as `net/lstm.hf.kernel`. Under a `fan_in` prior the embedding has a fan-in of 1.
 
     Args:
         num_words: The size of the vocabulary. x holds integers from 0 to `num_words` - 1.
-        embedding_size: The numbers for each word.
-        num_filters, kernel_size: The convolution's channels, and the words that it spans.
-        pool_size: The positions that the pool joins.
-        lstm_size: The LSTM's units.
-        dropout: In training, the share of the embedded values dropped. It needs `SGHMC` or `MAP`.
+        embedding_size: The dimension of each word's embedding.
+        num_filters, kernel_size: The convolution's number of channels, and its width in words.
+        pool_size: The width of the max pooling window.
+        lstm_size: The number of units in the LSTM.
+        dropout: The fraction of the embedded values dropped in training. It needs `SGHMC` or `MAP`.
         prior, likelihood: As for `ResNet`.
     """
 

@@ -30,7 +30,7 @@ def augment(key: jax.Array, images: jax.Array) -> jax.Array:
 
 
 def _head(module: nn.Module, num_outputs: int, initializer: Any) -> nn.Dense:
-    """The last layer. At prediction no y tells the number of outputs, but the parameters do."""
+    """The last layer. At prediction there is no y, so its width comes from the parameters."""
     given: Any = module.get_variable("params", "dense")
     return nn.Dense(
         len(given["bias"]) if given else num_outputs, kernel_init=initializer, name="dense"
@@ -38,7 +38,7 @@ def _head(module: nn.Module, num_outputs: int, initializer: Any) -> nn.Dense:
 
 
 def _gate(key: jax.Array, shape: Any, dtype: Any = float) -> jax.Array:
-    """A quarter of one matrix for all four gates."""
+    """Initialise one LSTM gate as a quarter of a single Glorot matrix for all four gates."""
     return _GLOROT(key, (shape[0], 4 * shape[1]), dtype)[:, : shape[1]]
 
 
@@ -78,7 +78,7 @@ class _Block(nn.Module):
             return inner
         inner = layer(nn.Dropout(self.dropout)(inner, not training), "2", 3, 1)
         x = inner + (layer(x, "_shortcut", 1, self.stride) if self.stride > 1 else x)
-        if self.norm == "frn":  # which centres nothing, so the rectifier learns where to cut
+        if self.norm == "frn":  # FRN does not centre its input, so the rectifier learns a threshold
             return jnp.maximum(x, self.param("threshold", nn.initializers.zeros, (self.width,)))
         return nn.relu(x)
 
@@ -126,14 +126,15 @@ class CNNLSTM(nn.Module):
         x = nn.relu(
             nn.Conv(self.num_filters, span, padding="VALID", kernel_init=_GLOROT, name="conv")(x)
         )
-        # A reshape pools as `nn.max_pool` does, and has a second derivative for the step's tuning.
+        # A reshape pools as `nn.max_pool` does, and has the second derivative that tuning the step
+        # size needs.
         length = x.shape[1] // self.pool_size
         x = x[:, : length * self.pool_size].reshape(len(x), length, self.pool_size, -1).max(axis=2)
         cell = nn.OptimizedLSTMCell(
             self.lstm_size, param_dtype=x.dtype, kernel_init=_gate, name="lstm"
         )
         states: Any = nn.RNN(cell)(x)
-        if self.is_initializing():  # the cell starts by remembering
+        if self.is_initializing():  # start the forget gate's bias at 1
             gates: Any = self.get_variable("params", "lstm")
             forget = {**gates["hf"], "bias": jnp.ones_like(gates["hf"]["bias"])}
             self.put_variable("params", "lstm", {**gates, "hf": forget})

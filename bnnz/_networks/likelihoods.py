@@ -19,8 +19,9 @@ from bnnz._tables.encoding import Numbers
 from bnnz._tables.labels import Labels
 from bnnz._tables.reading import Targets
 
-# From the first share of the noise's variance on, its prior widens intervals by half or more. The
-# second is beyond any posterior, and so shows a fit that left the prior out.
+# Limits on the fraction of the noise variance that comes from its prior. Above the first, the prior
+# widens intervals by half or more. No posterior reaches the second, so a fit above it has left the
+# prior out.
 _PRIOR_SHARES = (0.55, 1.2)
 _FEWEST_ROWS = 20  # with fewer, a prior should matter
 # These keep densities and their gradients finite in float32, under any draw from a prior.
@@ -28,11 +29,12 @@ _LEAST_DISPERSION, _MOST_LOG_MEAN = 1e-5, 25.0
 
 
 class Likelihood(abc.ABC):
-    """The base of the likelihoods. For your own, subclass it and write `distribution`.
+    """The base class of the likelihoods. For your own, subclass it and define `distribution`.
 
-    The rest follows from that distribution: y is checked against its support, stays in integers if
-    it is discrete, and is standardised only if it covers the real line. A network with your
-    likelihood counts as your own model, so `load` needs it as `model`.
+    Everything else follows from that distribution. y is checked against its support, stays an
+    integer if it is discrete, and is standardised only if the support is the whole real line. A
+    network with your own likelihood counts as your own model, so you must pass it to `load` as
+    `model`.
 
     Examples:
         >>> import bnnz, numpyro, numpyro.distributions as dist
@@ -46,13 +48,17 @@ class Likelihood(abc.ABC):
 
     @abc.abstractmethod
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
-        """That of y, with its rows first and independent, from outputs of shape (rows, outputs).
+        """Return the distribution of y, given the network's outputs of shape (rows, outputs).
 
-        It may sample latents of its own, such as a noise scale.
+        The rows must be on the distribution's first axis, and be independent. The method may sample
+        latents of its own, such as a noise scale.
         """
 
     def num_outputs(self, y: jax.Array | None) -> int:
-        """The width of the last layer: by default, y's. In prediction the weights overrule it."""
+        """Return the width of the last layer, which by default is the number of columns of y.
+
+        In prediction, the shape of the fitted weights takes precedence.
+        """
         return 1 if y is None else math.prod(np.shape(y)[1:])
 
     @property
@@ -119,19 +125,21 @@ class Likelihood(abc.ABC):
 @stored_as("Regression")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regression(Likelihood):
-    """Noise around the outputs, normal by default. There is one output for each column of y.
+    """A regression likelihood, with normal noise by default and one output per column of y.
 
     Args:
         noise_scale: The noise's standard deviation. None learns one for each output.
-        noise_shape, noise_rate: Its precision then has the prior Gamma(shape, rate). With n rows
-            that keeps the standard deviation above about sqrt(2 rate / n), so lower the rate for
-            clean data.
+        noise_shape, noise_rate: The shape and rate of the Gamma prior on a learned noise precision.
+            With n rows, this prior keeps the standard deviation above about sqrt(2 rate / n), so
+            lower the rate for data with little noise.
         heteroscedastic: Let the noise depend on x. Each column of y gets a second output a, and the
             noise's scale is multiplied by a + sqrt(1 + a^2).
-        df: The degrees of freedom of Student-t noise, which withstands outliers. The scale is then
-            the distribution's own, and not its standard deviation. None is normal noise.
-        positive: y is above zero, and all this describes its log. Standardising divides y by its
-            geometric mean. Predictions, scores and the evidence are still those of y itself.
+        df: The degrees of freedom of Student-t noise, which is robust to outliers. The noise scale
+            is then the Student-t scale parameter, not the standard deviation. None gives normal
+            noise.
+        positive: Model the logarithm of a positive y. The other arguments then describe log y, and
+            standardising divides y by its geometric mean. Predictions, scores and the evidence
+            still refer to y itself.
     """
 
     noise_scale: float | None = None
@@ -162,11 +170,11 @@ class Regression(Likelihood):
             )
 
     def num_outputs(self, y: jax.Array | None) -> int:
-        """One for each column of y, or two if the noise depends on x."""
+        """Return one output for each column of y, or two if the noise depends on x."""
         return super().num_outputs(y) * (1 + self.heteroscedastic)
 
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
-        """A normal, Student-t or log-normal distribution."""
+        """Return the normal, Student-t or log-normal distribution of y."""
         location, *others = map(as_columns, jnp.split(outputs, 1 + self.heteroscedastic, axis=1))
         scale: Any = self.noise_scale and float(self.noise_scale)
         if scale is None:
@@ -197,7 +205,11 @@ class Regression(Likelihood):
         return found
 
     def _advice(self, means: Mapping[str, np.ndarray], num_rows: float) -> str | None:
-        """Given the residuals, the precision is Gamma(shape + n / 2, rate + their squares / 2)."""
+        """Warn if the prior dominates the noise variance.
+
+        Given n residuals with the sum of squares S, the precision is Gamma(shape + n / 2, rate + S
+        / 2).
+        """
         if self.noise_scale is not None or self.heteroscedastic or num_rows < _FEWEST_ROWS:
             return None
         share = (
@@ -211,8 +223,9 @@ class Regression(Likelihood):
             if field.name != "noise_rate" and getattr(self, field.name) != field.default
         )
         return (
-            f"The noise's prior, not the data, sets its size: noise_rate={self.noise_rate:g} makes "
-            f"up {min(share, 1):.0%} of the variance, so intervals are too wide. Free it with "
+            "The noise's prior, not the data, sets the noise level: "
+            f"noise_rate={self.noise_rate:g} makes up {min(share, 1):.0%} of the variance, so "
+            "intervals are too wide. Weaken the prior with "
             f"likelihood=Regression(noise_rate={self.noise_rate / 1e6:g}{kept})."
         )
 
@@ -220,7 +233,7 @@ class Regression(Likelihood):
 @stored_as("Counts")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Counts(Likelihood):
-    """Whole numbers from 0, whose mean is the exponential of the output for their column of y.
+    """A likelihood for counts, with a log link and one output for each column of y.
 
     Args:
         overdispersed: True gives a negative binomial, of variance mean + (dispersion * mean)^2.
@@ -236,7 +249,7 @@ class Counts(Likelihood):
         require_flag("overdispersed", self.overdispersed)
 
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
-        """A negative binomial or Poisson distribution."""
+        """Return the negative binomial or Poisson distribution of y."""
         mean = jnp.exp(jnp.clip(as_columns(outputs), -_MOST_LOG_MEAN, _MOST_LOG_MEAN))
         columns = mean.shape[1:]
         if not self.overdispersed:
@@ -250,7 +263,7 @@ class Counts(Likelihood):
 @stored_as("Classification")
 @dataclasses.dataclass(frozen=True)
 class Classification(Likelihood):
-    """A softmax over one output for each class.
+    """A categorical likelihood: a softmax over one output for each class.
 
     Args:
         num_classes: The number of classes. None counts them in the training labels.
@@ -262,7 +275,7 @@ class Classification(Likelihood):
         require_count("num_classes", self.num_classes, 2, optional=True)
 
     def num_outputs(self, y: jax.Array | None) -> int:
-        """One for each class."""
+        """Return the number of classes, since there is one output for each."""
         if self.num_classes is not None:
             return self.num_classes
         if isinstance(y, jax.core.Tracer):
@@ -270,7 +283,7 @@ class Classification(Likelihood):
         return 2 if y is None else max(2, int(np.max(np.asarray(y))) + 1)
 
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
-        """A categorical distribution, with the outputs as its logits."""
+        """Return the categorical distribution of y, with the outputs as its logits."""
         return _Softmax(outputs)
 
     @property
@@ -290,7 +303,7 @@ class Classification(Likelihood):
 
 
 def as_columns(outputs: jax.Array) -> jax.Array:
-    """In the shape of y, which is a vector if it has one column."""
+    """Reshape the outputs like y, which is a vector if it has one column."""
     return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
 

@@ -18,8 +18,8 @@ from bnnz._networks.likelihoods import Likelihood, as_columns
 from bnnz._networks.normal_mixture import LogScale, NormalMixture
 from bnnz._tables.encoding import Numbers
 
-# A component's scale, in standard deviations of y. Less is lost in float32. With more, the rare
-# draws that are wild at an unusual row would dominate that row's mean.
+# Limits on a component's scale, in standard deviations of y. A smaller scale is lost in float32.
+# With a larger one, a few extreme draws would dominate the mean at an unusual row.
 _LEAST_SCALE, _MOST_SCALE, _MOST_SCALE_OF_LOG = 1e-4, 4.0, 1.5
 _MOST_STRETCH = 1.5  # in log scale. A far narrower component would be a spike on a few rows
 _NO_LIMIT = 1e30
@@ -32,23 +32,26 @@ _LOWEST = 0.02  # the quantile of the positive values, below which the log scale
 @stored_as("MixtureDensity")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MixtureDensity(Likelihood):
-    """Noise that is a mixture of normals, whose means, scales and weights all depend on x.
+    """A likelihood that is a mixture of normals, whose means, scales and weights depend on x.
 
-    It can be skewed, heavy-tailed or multimodal, so its mean is that of y, whatever y's shape. In
-    an `MLP`, the last layer's weights for the noise have prior scales of their own, the site
-    `noise_weight_scale`, which can shrink until the noise is the same everywhere.
+    The mixture can be skewed, heavy-tailed or multimodal, so it estimates the mean of y whatever
+    the shape of its distribution. In an `MLP`, the last-layer weights that control the noise have
+    their own prior scales, in the site `noise_weight_scale`. These can shrink until the noise no
+    longer depends on x.
 
     y is always standardised. If it has several columns, they are independent given x, and `log` and
-    `point_mass` may be tuples with an entry for each.
+    `point_mass` may be tuples with one entry per column.
 
     Args:
-        components: The number of normals.
-        log: Model the logarithm of y, or of y less the point mass. Beyond the range of the training
-            values the logarithm is continued by straight lines, so the mean stays finite.
+        components: The number of normal components.
+        log: Model the logarithm of y, or of y minus `point_mass` if that is set. Beyond the range
+            of the training values the logarithm is extended linearly, so that the mean stays
+            finite.
         point_mass: A value, such as 0, that y takes with a probability that depends on x. The
-            mixture describes the other rows, which makes this a hurdle model. The density of a row
-            at the point mass is that probability.
-        log_scales: The ends and the unit of each column's logarithm. `fit` fills this in.
+            mixture describes the other rows, which makes this a hurdle model. The likelihood of a
+            row at the point mass is that probability.
+        log_scales: For each column, the limits beyond which the logarithm is extended linearly, and
+            the unit that it is divided by. `fit` fills this in.
 
     Reference:
         Bishop (1994), Mixture density networks. Cragg (1971), for the hurdle.
@@ -68,16 +71,23 @@ class MixtureDensity(Likelihood):
                 raise TypeError(f"point_mass must be a number, such as 0, or None, not {value!r}.")
 
     def num_outputs(self, y: jax.Array | None) -> int:
-        """For each column of y: a location, any log odds of the point mass, a scale, any shape."""
+        """Return the width of the last layer.
+
+        Each column of y has a location, a scale, the log odds of the point mass if there is one,
+        and three outputs for each component after the first.
+        """
         return super().num_outputs(y) * self._outputs_per_column
 
     def distribution(self, outputs: jax.Array) -> dist.Distribution:
-        """With outputs m and a, component k has the mean m + 2 b_k s(a, 1).
+        """Return the mixture distribution of y.
 
-        Its standard deviation is s(a + c_k, 4), and its logit is d_k. Here s(a, top) is exp(a)
-        while that is small, and never exceeds top. The first component has b = c = d = 0, and those
-        of the others are further outputs, with c softly clipped at ±1.5. On a log scale, 1.5 takes
-        the place of 4, and the means level off above the largest training value.
+        Let m and a be the location and scale outputs. Component k has the mean m + 2 b_k s(a, 1),
+        the standard deviation s(a + c_k, 4) and the logit d_k. Here s(a, top) = top * sigmoid(a -
+        log(top)), which is close to exp(a) while that is small, and never exceeds top.
+
+        The first component has b = c = d = 0. For the others, b, c and d are further outputs, with
+        c softly clipped at ±1.5. On a log scale, 1.5 takes the place of 4, and the means level off
+        above the largest training value.
         """
         if self.log_scales is None and (self._has_mass or any(_entries(self.log))):
             raise ValueError(
@@ -192,7 +202,10 @@ def _shift_and_scale(
     if not is_log:
         return shift, size * np.sqrt(np.average((offsets / size) ** 2, 0, weights))
     if 0 < (logs := np.log(offsets[offsets > 0])).std() < _LEAST_LOG_SPREAD:
-        raise ValueError("y varies by under 0.1% of its size, so its log is linear. Leave out log.")
+        raise ValueError(
+            "y varies by under 0.1% of its size, so its log is linear in y over that range. "
+            "Leave out log."
+        )
     return shift, np.exp(np.average(logs, 0, weights[offsets > 0]))
 
 

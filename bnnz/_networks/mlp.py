@@ -39,20 +39,21 @@ class MLP(Network, Layered, Dense):
 
     Args:
         hidden: The widths of the hidden layers. `()` gives a linear model.
-        activation: "tanh", "relu", or "smooth_relu", which is a (1 + a / sqrt(1 + a^2)) / 2.
-            Gradient samplers take longer steps without a kink.
+        activation: "tanh", "relu" or "smooth_relu". The last is f(a) = a (1 + a / sqrt(1 + a^2)) /
+            2. Gradient-based samplers can take longer steps with a smooth activation.
         prior: A `HierarchicalPrior`, `NormalPrior`, `LaplacePrior` or `StudentTPrior`.
         likelihood: A `Regression`, `MixtureDensity`, `Counts`, `Classification`, or your own
             `Likelihood`.
-        ordered_biases: Keep each hidden layer's biases in ascending order. That labels the
-            units, and leaves the evidence and the predictions unchanged. It needs normal biases.
-        skip: Add a linear function of the inputs to the outputs that locate y. Its site is
-            `skip_weight`, whose prior has the form of the first layer's.
-        robust: Have `fit` make each numeric column less skewed, standardise it, and clip it softly
-            at five standard deviations, so that a few wild values cannot dominate.
-        ramps: Have `fit` add up to this many inputs for each numeric column, each of which rises
-            from 0 to 1 between two of its quantiles. They make sharp changes easier to learn
-            (Gorishniy, Rubachev and Babenko 2022).
+        ordered_biases: Keep each hidden layer's biases in ascending order. This removes the
+            permutation symmetry of the units, and leaves the evidence and the predictions
+            unchanged. It needs a normal prior on the biases.
+        skip: Add a linear function of the inputs to the outputs for the location of y. Its weights
+            are the site `skip_weight`, whose prior has the same form as the first layer's.
+        robust: Make `fit` reduce the skewness of each numeric column, standardise it, and clip it
+            softly at five standard deviations, so that a few outliers cannot dominate.
+        ramps: Make `fit` add up to this many piecewise-linear features for each numeric column.
+            Each rises from 0 to 1 between two quantiles of the column. They make sharp changes
+            easier to learn (Gorishniy, Rubachev and Babenko 2022).
 
     Examples:
         >>> import bnnz
@@ -94,9 +95,10 @@ class MLP(Network, Layered, Dense):
         self.likelihood._observe(outputs, y)
 
     def outputs(self, x: jax.Array, num_outputs: int = 1) -> jax.Array:
-        """Sample the weights and give the last layer, of shape (rows, outputs), in your own model.
+        """Sample the weights and return the last layer's outputs, for use in your own model.
 
-        The likelihood plays no part. For two networks in one model, use `numpyro.handlers.scope`.
+        The outputs have the shape (rows, outputs). The network's likelihood is not used. To put two
+        networks in one model, use `numpyro.handlers.scope`.
         """
         require_count("num_outputs", num_outputs)
         if self.robust or self.ramps:
@@ -138,7 +140,7 @@ class MLP(Network, Layered, Dense):
         return units.T
 
     def _hidden_layers(self) -> list[HiddenLayer]:
-        if self.ordered_biases:  # the order labels the units
+        if self.ordered_biases:  # the ordering already removes the permutation symmetry
             return []
         has_scales = isinstance(self.prior, HierarchicalPrior) and self.prior.granularity == "input"
         return [

@@ -11,7 +11,7 @@ from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
 from numpyro.distributions import constraints
 
-_NARROW = 0.05  # the standard deviation of a log, below which its slope gives y's to 0.2%
+_NARROW = 0.05  # below this standard deviation of log y, the delta method gives that of y to 0.2%
 
 
 class LogScale(NamedTuple):
@@ -53,7 +53,7 @@ class LogScale(NamedTuple):
         first += jnp.sum(jnp.exp(ends) * (offset * mass + pull), axis=0)
         squares = (offset**2 + sd**2) * mass + (1 + offset) * pull
         second += jnp.sum(jnp.exp(2 * ends) * squares, axis=0)
-        # The difference of moments cancels for a narrow normal, for which the slope serves instead.
+        # For a narrow normal the difference of moments cancels, so the delta method is used.
         slope = jnp.exp(jnp.clip(centre, self.low, self.high))
         variance = jnp.where(sd < _NARROW, (slope * sd) ** 2, second - first**2)
         return jnp.where(self.is_used, first, loc), jnp.where(self.is_used, variance, scale**2)
@@ -65,7 +65,7 @@ class NormalMixture(dist.Distribution):
     With a point mass, `log_prob` is the log of a probability at zero, and of a density elsewhere.
 
     Args:
-        logits, locs, scales: Those of the components, which are on the leading axis.
+        logits, locs, scales: The parameters of the components, which are on the leading axis.
         zero_logit: The log odds of zero, or None if no column has a point mass.
         has_mass: Which columns have one.
         log_scale: The scale on which the components are normal. None is that of y.

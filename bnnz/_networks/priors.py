@@ -42,7 +42,7 @@ class _FixedScales:
         require_flag("fan_in", self.fan_in)
 
     def _scales(self, fan_ins: Sequence[int], has_skip: bool = False) -> list[Scales]:
-        """Those of each layer, and then those of any skip connection from the inputs."""
+        """The prior scales of each layer, and then of any skip connection from the inputs."""
         return [
             Scales(self.weight_scale / math.sqrt(n if self.fan_in else 1), float(self.bias_scale))
             for n in (*fan_ins, *fan_ins[:has_skip])
@@ -101,23 +101,24 @@ class StudentTPrior(_FixedScales):
 @stored_as("HierarchicalPrior")
 @dataclasses.dataclass(frozen=True)
 class HierarchicalPrior:
-    """Zero-mean normal weights and biases whose precisions are Gamma(shape, rate).
+    """Zero-mean normal weights and biases, with Gamma(shape, rate) priors on their precisions.
 
     Args:
-        granularity: Who shares a precision. "single": every weight and bias. "layer": the
-            weights of a layer, and apart from them its biases. "input": as "layer", with one
-            weight precision for each input of each layer. "pooled": as "layer", but each of the
-            network's inputs has its own precision, whose mean is the first layer's. "column":
-            made for tables. The inputs that come from one column, such as a category's dummies,
-            share a precision, whose prior is Gamma(shape, shape s^2). The site `input_scale`, s,
-            is half-normal with the scale sqrt(rate / columns). Each later layer's standard
-            deviation, in `layer_scale`, is exponential with the mean sqrt(rate / fan-in). The
-            biases have the fixed variance `rate`.
-        shape: The shape of every precision's prior.
-        rate: Its rate. Except under "single", the weights after the first layer have
-            rate / fan-in, so that a layer's output does not grow with its width.
-        groups: Under "column", the number of each input's group, counted from 0. By default `fit`
-            finds them from the table. A column's ramps make a group of their own.
+        granularity: Which parameters share a precision. With "single", all weights and biases share
+            one. With "layer", each layer has one for its weights and one for its biases. "input" is
+            like "layer", but has one weight precision for each input of each layer. "pooled" is
+            like "layer", but each of the network's inputs has its own precision, whose prior mean
+            is the first layer's shared precision. "column" is designed for tables: the inputs that
+            come from one column, such as a category's dummy variables, share a precision with the
+            prior Gamma(shape, shape * s^2). Here s is the site `input_scale`, which is half-normal
+            with the scale sqrt(rate / number of columns). Under "column", each later layer's
+            standard deviation, in the site `layer_scale`, is exponential with the mean sqrt(rate /
+            fan-in), and the biases have the fixed variance `rate`.
+        shape: The shape of the Gamma prior on every precision.
+        rate: The rate of that Gamma prior. Except under "single", the weights after the first layer
+            use rate / fan-in, so that a layer's output does not grow with its width.
+        groups: Under "column", the index of each input's group, counted from 0. By default `fit`
+            finds the groups from the table. A column's `ramps` features form a group of their own.
 
     Reference:
         Javid, Handley, Hobson and Lasenby (2020), arXiv:2004.12211, appendix A.5. The second
@@ -146,7 +147,7 @@ class HierarchicalPrior:
         return dist.Normal(0.0, scale)
 
     def _scales(self, fan_ins: Sequence[int], has_skip: bool = False) -> list[Scales]:
-        """Those of each layer, and then those of any skip connection from the inputs."""
+        """The prior scales of each layer, and then of any skip connection from the inputs."""
         if self.granularity == "single":
             scale = gamma_scale("precision", self.shape, self.rate)
             return [Scales(scale, scale)] * (len(fan_ins) + has_skip)
@@ -187,7 +188,7 @@ class HierarchicalPrior:
         return gamma_scale(name, self.shape, self.rate / fan_in, size)
 
     def _input_scale(self, name: str, pool: str, fan_in: int) -> jax.Array:
-        """That of weights on the network's inputs. `pool` names the site that they share."""
+        """The prior scale of weights on the network's inputs. `pool` names their shared site."""
         rate: Any = self.rate
         if self.granularity == "pooled":
             rate = self.shape * gamma_scale(f"{pool}_precision", self.shape, rate) ** 2

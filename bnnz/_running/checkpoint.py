@@ -1,7 +1,7 @@
-"""The record of a run so far, from which it can go on.
+"""The record of a run so far, from which it can resume.
 
-A run is a sequence of rounds, decided by the last states of the earlier ones and by the clock.
-So it resumes by being started again, and handed those states and readings in place of new ones.
+A run is a sequence of rounds, each determined by the final states of the earlier rounds and by the
+clock. To resume, the run starts again and replays the recorded states and clock readings.
 """
 
 import time
@@ -49,7 +49,7 @@ class Record:
 
 
 def seconds_spent(job: Job) -> float:
-    """On a job before it was interrupted. A checkpoint that cannot be read has no past."""
+    """The time spent on a job before it was interrupted, or 0 without a readable checkpoint."""
     try:
         return archive.read(job.checkpoint, _KIND, _VERSION, "seconds") if job.checkpoint else 0.0
     except (OSError, ValueError):
@@ -107,8 +107,8 @@ class Checkpoint(Record):
         except OSError as error:
             if not self._has_warned:
                 warnings.warn(
-                    f"The checkpoint {self._path} could not be renewed ({error}). The run goes on, "
-                    "and the last good checkpoint is intact.",
+                    f"The checkpoint {self._path} could not be renewed ({error}). The run "
+                    "continues, and the last good checkpoint is intact.",
                     RuntimeWarning,
                     stacklevel=1,
                 )
@@ -147,6 +147,6 @@ class Checkpoint(Record):
             raise archive.damaged(self._path, _KIND, error) from error
         if fault:
             raise ValueError(
-                f"The checkpoint {self._path} is of another run: {fault}. Restore what has "
+                f"The checkpoint {self._path} belongs to another run: {fault}. Restore what has "
                 "changed, give another path, or delete the file to start again."
             )

@@ -1,7 +1,7 @@
 """A folder of finished jobs, which several processes may fill at once.
 
-Each job has one result file, which appears whole. `.unfinished` holds the checkpoints, and the
-locks by which processes share out the jobs. The system frees the locks of a process that dies.
+Each job has one result file, which is written atomically. `.unfinished` holds the checkpoints, and
+the locks with which processes claim jobs. The system releases the locks of a process that dies.
 """
 
 import contextlib
@@ -60,9 +60,10 @@ class Directory:
                 ),
             )
             if fault in ("", CODE_DIFFERS):  # so these are the data that it was fitted to
-                with contextlib.suppress(OSError):  # a folder that cannot be written still serves
+                with contextlib.suppress(OSError):  # a read-only folder can still be used
                     storage.restore_data(path, job.target)
-            # Digests of code compare only under the same software. Otherwise values must decide.
+            # Code digests are comparable only under the same software. Otherwise compare the values
+            # that the model computes.
             if fault == CODE_DIFFERS and stored["environment"] != environment():
                 load(path, model=job.target.program.source)
                 fault = _identity(stored).difference(job.target)
@@ -79,9 +80,9 @@ class Directory:
         """A finished job's result."""
         if self.receipt(name, job) is None:  # which also refuses a file that has been replaced
             raise FileNotFoundError(
-                f"The result of job {name!r} is read from {self._file(name)}, which has been moved "
-                "or deleted. Put it back, or make the same call with the directory's new place: "
-                "finished jobs are not redone."
+                f"The result of job {name!r} is read from {self._file(name)}, which has been "
+                "moved or deleted. Put it back, or repeat the call with the directory's new "
+                "location. Finished jobs are not fitted again."
             )
         outcome, backend = storage.read_run(self._file(name))
         return Result(outcome, job.target, job.encoding, backend, job.seed)
@@ -109,9 +110,9 @@ class Directory:
         path = self._unfinished / f"{_stem(name)}.{_digest(key)}.checkpoint"
         if (others := self._checkpoints(name)) and path not in others:
             warn(
-                f"Job {name!r} starts again: it, or the version of bnnz or of a library, has "
-                "changed since its checkpoint. That is kept until the job ends, so you can stop, "
-                "undo the change, and resume."
+                f"Job {name!r} starts again, because the job, or the version of bnnz or of a "
+                "library, has changed since its checkpoint. The old checkpoint is kept until the "
+                "job ends, so you can still stop, undo the change and resume."
             )
         return path
 
@@ -149,7 +150,10 @@ class Directory:
 
 
 def _identity(stored: dict[str, Any]) -> Identity:
-    """That of a job's model, at wider points than those of `load`. Format 1 has a `survey`."""
+    """The stored identity of a job's model, which format 1 calls `survey`.
+
+    It is evaluated at more widely spread points than the identity that `load` checks.
+    """
     return (
         Identity(*stored["survey"]) if "survey" in stored else records.rebuild(stored["identity"])
     )

@@ -21,7 +21,7 @@ from bnnz._running.checkpoint import Record
 from bnnz._target.target import Target
 
 _TURN_SECONDS = 0.25  # a replicate then yields its thread, so that all replicates advance together
-_STOP_SECONDS = 0.5  # between looks at that event, which on a cluster are messages
+_STOP_SECONDS = 0.5  # between checks of the `stop` event, each of which is a message on a cluster
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 
 
@@ -36,11 +36,11 @@ def drive(
     stop: Any = None,
     notice: Callable[[float], None] = lambda share: None,
 ) -> Answer:
-    """Run each round's replicates to their end, and return the run's answer.
+    """Run each round's replicates to completion, and return the run's answer.
 
-    Compiled code releases the interpreter lock, so threads keep every core busy. The calling
-    thread only waits, and so sees Ctrl-C at once. In a worker, the event `stop` stands for it.
-    `notice` is told, on that thread, the share of the run that is done.
+    Compiled code releases the interpreter lock, so threads keep every core busy. The calling thread
+    only waits, so it sees Ctrl-C at once. In a worker, the event `stop` takes the place of Ctrl-C.
+    `notice` is called on the calling thread with the fraction of the run that is done.
     """
     num_threads = (num_threads or num_cores()) if target.program.thread_safe else 1
     record = record or Record()
@@ -55,7 +55,7 @@ def drive(
         share = 0.0
 
         def report(done: float) -> None:
-            """Of the current round. A bar that is not shown keeps no count."""
+            """Report the fraction of the current round that is done. A hidden bar counts none."""
             reached = share + (1 - share) * current.span * done
             bar.update(max(0.0, reached - bar.n))
             notice(reached)
@@ -137,7 +137,7 @@ def _run_round(
     finally:
         stopping.set()
         pool.shutdown(wait=False, cancel_futures=True)
-        # After an error or Ctrl-C nothing follows, so there is no need to see the replicates out.
+        # After an error or Ctrl-C nothing follows, so there is no need to wait for the replicates.
         patience = 2 if sys.exception() else None
         wait([future for future in running if not future.cancelled()], patience)
     return [states[replicate] for replicate, share in enumerate(shares) if share >= 1]

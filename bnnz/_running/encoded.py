@@ -1,4 +1,4 @@
-"""Learn how a model wants its tables: the kind and shape of y, and the rows that count."""
+"""Find the encoding of the data that a model needs: the type and shape of y, and its weights."""
 
 import contextlib
 import dataclasses
@@ -114,10 +114,10 @@ def _target_forms(
 def _in_accepted_form(
     model: Callable[..., Any], x: Table, y: Table | Targets, forms: list[Encoding]
 ) -> tuple[Target, Encoding]:
-    """The model on the data in the first of these forms that it can be traced with.
+    """Trace the model with each encoding in turn, and return the first that works.
 
-    There are several only for integer inputs or a y of shape (n, 1). Nothing but the model's own
-    code can say whether it indexes with the one, or slices the other.
+    There are several candidates only for integer inputs or a y of shape (n, 1). Only the model's
+    own code can show whether it uses the integers as indices, or needs the column axis of y.
     """
 
     def traced(form: Encoding) -> tuple[Target, Encoding]:
@@ -160,8 +160,9 @@ def _fitted_to_response(
     program, inputs = trial.program, trial.x
     if whiten and not program.is_built_in and observes_inputs(trial):
         warn(
-            "The model observes x, whose density then counts in standardised units. So its "
-            "evidence compares only with that of other models under standardize=True."
+            "The model observes x, and the density of x is evaluated in standardised units. Its "
+            "evidence is therefore comparable only with that of other models fitted with "
+            "standardize=True."
         )
     whitens_y = whiten and not program.likelihood_factors  # a factor of y has no known Jacobian
     y_encoding = _encode_targets(plain.y, program.response, y, weights, whitens_y)
@@ -172,7 +173,7 @@ def _fitted_to_response(
         encoding = _whitened_by_weights(trial, encoding, x, y, weights)
         inputs = jax.device_put(encoding.x.encode(x))
     targets = encoding.y.encode(y)
-    if trial.y.dtype == targets.dtype:  # its program serves
+    if trial.y.dtype == targets.dtype:  # the traced program can be reused
         return Target(program, inputs, jax.device_put(targets)), encoding
     return _target(model, encoding, inputs, targets), encoding
 
@@ -218,8 +219,8 @@ def _whitened_by_weights(
         )
     if not np.allclose(weights_under(encoding.x, point=1), final):
         warn(
-            "The model's mask or scale depends on a latent, so no one Jacobian takes its evidence "
-            "to your units. Pass standardize=False."
+            "The model's mask or scale depends on a latent, so no single Jacobian converts its "
+            "evidence to your units. Pass standardize=False."
         )
     return Encoding(x_encoding, encoding.y)
 
@@ -240,8 +241,9 @@ def _require_same_censoring(target: Target, encoding: Numbers, x: Table) -> None
     sides = (censored_sides(own, point) for own in (target, with_rows(target, raw, target.y)))
     if not np.array_equal(*sides):
         raise ValueError(
-            "The flags of censoring are computed from x, and change when it is standardised. Pass "
-            "x as a dict, whose integers and booleans are left alone, or pass standardize=False."
+            "The flags of censoring are computed from x, and change when x is standardised. Pass "
+            "x as a dict, whose integers and booleans are not standardised, or pass "
+            "standardize=False."
         )
 
 
@@ -250,6 +252,6 @@ def _require_support(response: Response, targets: np.ndarray, seen: Any) -> None
     if outside.any():
         row = int(np.argwhere(outside)[0, 0])
         raise ValueError(
-            f"y is {targets[row]} in row {row}, where site {response.name!r} has no probability. "
-            "Correct the data, or change the site's distribution."
+            f"y is {targets[row]} in row {row}, where site {response.name!r} has zero "
+            "probability. Correct the data, or change the site's distribution."
         )

@@ -30,16 +30,18 @@ def extend(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Fit:
-    """Make a run's chains longer, and give a new result that holds the old draws too.
+    """Lengthen a run's chains, and return a new result with both the old and the new draws.
 
-    Each chain goes on from its last draw, after a short warm-up that tunes its step again. A loaded
-    result serves as well. To drop the old draws, or to change a setting, use `fit(start=result)`.
+    Each chain continues from its last draw, after a short warm-up that retunes its step size. This
+    also works for a loaded result. To discard the old draws, or to change a setting, use
+    `fit(start=result)`.
 
     Args:
-        result: A run of `HMC`, `MCLMC` or `SGHMC`, or an ensemble of such runs, which keeps its
-            weights.
-        factor: The chains' new length, as a multiple of the present one.
-        checkpoint, progress: As for `fit`. An ensemble's members add their numbers to the name.
+        result: A run of `HMC`, `MCLMC` or `SGHMC`, or an ensemble of such runs. An ensemble keeps
+            its weights.
+        factor: The chains' new length, as a multiple of their current length.
+        checkpoint, progress: As for `fit`. Each member of an ensemble appends its number to the
+            checkpoint's file name.
 
     Warns:
         SamplingWarning: If the whole run fails a check.
@@ -52,7 +54,8 @@ def extend(
     require_flag("progress", progress)
     if factor <= 1:
         raise ValueError(
-            f"factor is the new length over the old, so must be above 1, not {factor}."
+            "factor is the ratio of the new length to the old, so it must be above 1, not "
+            f"{factor}."
         )
     path = None if checkpoint is None else archive.as_path(checkpoint, "checkpoint").absolute()
     if isinstance(result, Result):
@@ -73,8 +76,8 @@ def extend(
 def _require_chains(result: Result) -> None:
     if traits_of(result.backend).length is None:
         raise ValueError(
-            f"{records.name_of(result.backend)} has no chains to lengthen. Fit again with more "
-            "effort."
+            f"{records.name_of(result.backend)} has no chains to lengthen. Fit again with "
+            "settings that give a longer run."
         )
     parts_of(result).require_data("extend")
     parts_of(result).require_every_draw("extend")

@@ -1,4 +1,4 @@
-"""The one verb."""
+"""`fit`, the main entry point."""
 
 import dataclasses
 import os
@@ -34,32 +34,36 @@ def fit(
     allow_nan: bool = False,
     sample_weight: Any = None,
 ) -> Result:
-    """Sample a model's posterior, and compute its evidence where the backend can.
+    """Sample a model's posterior, and estimate its evidence if the backend can.
 
     Args:
         model: A built-in network, or a NumPyro function `model(x, y=None)`.
         x: The inputs, one row per case: an array, a list, or a pandas or Polars series or frame.
-            For your own model also a dict of such arrays, or None.
-        y: The targets or class labels, likewise. Among several columns, NaN is unobserved.
+            Your own model can also take a dict of such arrays, or None.
+        y: The targets or class labels, in any of the same forms. If y has several columns, NaN
+            marks an unobserved entry.
         backend: A backend's settings, such as `Nested(num_live=2000)`, or its name in lower case.
-        temperature: A `Temperature`, or one number for both likelihood and prior. 1 is Bayes.
-        seed: On a CPU the same seed gives the same result, on any number of cores.
-        standardize: Whiten x, and y where it is real-valued. None does so for `MLP` alone.
-            Priors then refer to whitened units; results are in yours.
-        start: For all but the evidence backends, a result: each chain starts where one of its
-            chains ended, with no annealing. Or a dict of some sites' first values, which annealing
-            soon forgets.
-        checkpoint: A file to which the run is saved every few seconds. Make the same call again
-            to resume it.
+        temperature: A `Temperature`, or one number for both the likelihood and the prior. A
+            temperature of 1 gives the Bayes posterior.
+        seed: The random seed. On a CPU the same seed gives the same result, on any number of cores.
+        standardize: Whether to standardise x, and y if it is real-valued. None does so only for
+            `MLP`. Priors then refer to the standardised units, while predictions and the evidence
+            are in your units.
+        start: Initial values, for the backends that do not estimate the evidence. Given a result,
+            each chain starts where one of its chains ended, with no annealing. You can also pass a
+            dict of initial values for some sites, though annealing soon removes their influence.
+        checkpoint: A file to which the run is saved every few seconds. Repeat the same call to
+            resume the run.
         progress: Show a progress bar.
-        allow_nan: Let NaN in x reach your own model, and let NaN in any y count as unobserved.
-        sample_weight: A number for each row, none negative. A row of weight 2 counts as two rows,
-            in the posterior and in the evidence, so scale survey weights to a mean of 1 or less.
+        allow_nan: Pass NaN in x through to your own model, and treat NaN in y as unobserved even if
+            y has only one column.
+        sample_weight: A non-negative weight for each row. A row of weight 2 counts as two rows, in
+            both the posterior and the evidence, so scale survey weights to a mean of 1 or less.
 
     Raises:
-        ValueError, TypeError: For bad input, before anything is compiled. Also if the checkpoint
-            is of another run.
-        SamplingError: If the run can give no result.
+        ValueError, TypeError: For invalid input, before anything is compiled, or if the checkpoint
+            belongs to another run.
+        SamplingError: If the run cannot produce a result.
 
     Warns:
         SamplingWarning: If the run fails a check. See `Result.diagnose`.

@@ -1,4 +1,4 @@
-"""One fit, checked and ready to run, and what tells it from any other."""
+"""One validated fit that is ready to run, and the description that identifies it."""
 
 import dataclasses
 import functools
@@ -28,9 +28,9 @@ _DIGESTS["code"] = CODE_DIFFERS
 
 
 class Job(NamedTuple):
-    """The arguments of `fit`, as the backends need them.
+    """The arguments of `fit`, in the form that the backends need.
 
-    A checkpoint that `is_disposable` was not named by the user, and never stands in a run's way.
+    If `is_disposable`, the user did not name the checkpoint, and a fault in it never stops the run.
     """
 
     target: Target
@@ -66,7 +66,7 @@ def make_job(
 
 
 def stream_of(job: Job) -> int:
-    """The sampler's seed. A run that goes on from another must not replay that one's noise."""
+    """The sampler's seed. A run that continues another must not reuse its random numbers."""
     if not job.target.start:
         return job.seed
     entropy = job.seed, int(_arrays_digest(job.target.start), 16)
@@ -74,7 +74,7 @@ def stream_of(job: Job) -> int:
 
 
 def sharing_inputs(job: Job, seen: dict[Any, Any]) -> Job:
-    """The job with any earlier copy of its x, from `seen`. A hundred copies would fill a GPU."""
+    """Reuse an identical x from `seen`, if there is one. A hundred copies would fill a GPU."""
     x = job.target.x
     x = seen.setdefault((x.dtype, _digest(x, job.encoding.x)), x)
     return job._replace(target=dataclasses.replace(job.target, x=x))
@@ -164,7 +164,7 @@ def _arrays_digest(arrays: dict[str, Any]) -> str:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    """bnnz goes by its source, which can change between releases."""
+    """The software versions. That of bnnz is a digest of its source, to catch any change."""
     files = sorted(Path(__file__).parents[1].glob("_*/**/*.py"))
     source = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}

@@ -17,13 +17,15 @@ _MOST_NAMED = 5
 
 
 class Results(Mapping[Any, Result]):
-    """The finished jobs' results by name, in the jobs' order. Made by `fit_many`.
+    """A mapping from job names to results, in the jobs' order, as returned by `fit_many`.
 
-    A result in a directory is read when you ask for it, and stays in memory only while you keep it.
+    A result that is stored in a directory is read when you ask for it, and stays in memory only
+    while you hold a reference to it.
 
     Attributes:
         failures: The error of each job that gave no result.
-        seconds: The time that each finished job took, with any compilation, and without any pause.
+        seconds: The time that each finished job took, including compilation and excluding any time
+            for which it was interrupted.
     """
 
     def __init__(
@@ -70,22 +72,25 @@ def fit_many(
     executor: Any = None,
     progress: bool = True,
 ) -> Results:
-    """Run many fits side by side. Each gives the result that `fit` would.
+    """Run many fits in parallel. Each gives the same result as `fit` would.
 
     Args:
-        jobs: For each name, the keywords of `fit`, as in `dict(model=net, x=x, y=y, seed=1)`.
-        directory: A folder for the results. Call again to resume: finished jobs are never redone,
-            and the others go on from their checkpoints. Several processes may share it.
-        executor: A `concurrent.futures` executor or a `dask.distributed.Client`. By default each
-            core gets a process, which works from a notebook and needs no main guard.
+        jobs: A dict from each job's name to its keyword arguments for `fit`, such as
+            `dict(model=net, x=x, y=y, seed=1)`.
+        directory: A folder for the results. Repeat the call to resume: finished jobs are not fitted
+            again, and the others continue from their checkpoints. Several processes may share the
+            folder.
+        executor: A `concurrent.futures` executor or a `dask.distributed.Client`. By default there
+            is one process per core, which works from a notebook and needs no
+            `if __name__ == "__main__"` guard.
         progress: Show a progress bar.
 
     Returns:
         The results by name. A job that fails is left out, with its error in `.failures`.
 
     Raises:
-        ValueError, TypeError: Before anything runs, for a job's bad input, or if the directory
-            holds another job of its name.
+        ValueError, TypeError: Before anything runs, if a job has invalid input, or if the directory
+            holds a different job of the same name.
 
     Warns:
         SamplingWarning: Once, if any job gave no result or failed a check.
@@ -117,7 +122,7 @@ def run_many(
 def results_of(
     jobs: Mapping[Any, Job], fits: Mapping[Any, Result], seconds: list[float]
 ) -> Results:
-    """Those of jobs that were run some other way."""
+    """Collect the results of jobs that were run without `run_many`."""
     ends = {
         name: Ended(name, Receipt(time, fits[name].diagnose().failures), fits[name])
         for name, time in zip(jobs, seconds, strict=True)
@@ -126,7 +131,7 @@ def results_of(
 
 
 def replacing(results: Results, fresh: Results, aliases: Mapping[Any, Any]) -> Results:
-    """The results, of which some give way to the fresh ones that have these other names."""
+    """Replace some results by fresh ones. `aliases` maps their names to those in `fresh`."""
     jobs = {**results._jobs, **{name: fresh._jobs[alias] for name, alias in aliases.items()}}
     ends = {**results._ends, **{name: fresh._ends[alias] for name, alias in aliases.items()}}
     return Results(jobs, ends, results._directory)

@@ -7,13 +7,15 @@ from bnnz._backends.base import Backend, traits_of
 from bnnz._core.errors import warn
 from bnnz._target.target import Target
 
-_FIRST_LOOK, _LEAST_WATCH = 10.0, 3.0  # seconds: since the start, and of the stretch that is timed
+# In seconds: the earliest time for a warning, and the shortest interval over which to measure
+# speed.
+_FIRST_LOOK, _LEAST_WATCH = 10.0, 3.0
 _LONG = 600.0
 _MANY_ROWS = 20_000  # from here on, minibatches are quicker than any backend that takes every row
 
 
 class Notice:
-    """Warns once, if the pace of a run promises many minutes more."""
+    """Warns once if a run's speed suggests that it will take many more minutes."""
 
     def __init__(self, name: str, advice: str, clock: Callable[[], float] = time.monotonic) -> None:
         self._name, self._advice, self._clock, self._start = name, advice, clock, clock()
@@ -29,8 +31,8 @@ class Notice:
         since, before = self._first = self._first or (now, share)
         if now - since < _LEAST_WATCH or share <= before:
             return
-        # Rounds differ in their pace, so only the latest stretches count: two, since one may have
-        # gone to compiling.
+        # Rounds differ in speed, so only the latest intervals are used. There are two, since one
+        # may have been spent compiling.
         self._first, latest = (now, share), (now - since) * (1 - share) / (share - before)
         left, self._left = min(latest, self._left), latest
         if left > _LONG and now - self._start >= _FIRST_LOOK:
@@ -43,13 +45,15 @@ def quicker_than(backend: Backend, target: Target, is_checkpointed: bool) -> str
     """What to do about a long run."""
     traits, program, advice = traits_of(backend), target.program, []
     if traits.retempers:
-        advice.append("For the evidence, backend='smc' is as a rule quicker.")
+        advice.append("For the evidence, backend='smc' is usually quicker.")
     if not traits.needs_purity:
         advice.append(f"Lower {traits.length or 'num_steps'} for a shorter run.")
     elif len(target.x) >= _MANY_ROWS or program.is_heavy(len(target.x)):
-        advice.append("For predictions, backend='sghmc' takes a minibatch at a time.")
+        advice.append("For predictions, backend='sghmc' uses minibatches.")
     elif traits.is_biased:
-        advice.append(f"Lower {traits.length} now, and bnnz.extend can lengthen the run later.")
+        advice.append(
+            f"Lower {traits.length} for now. You can lengthen the run later with bnnz.extend."
+        )
     else:
         advice.append("For predictions, backend='mclmc' is far quicker.")
     if not is_checkpointed:

@@ -30,7 +30,7 @@ def prepare(
     allow_nan: bool = False,
     sample_weight: Any = None,
 ) -> tuple[Target, Encoding]:
-    """Check the data and the model, and encode the one for the other."""
+    """Check the data and the model, and encode the data for the model."""
     if standardize is not None:
         require_flag("standardize", standardize)
     require_flag("allow_nan", allow_nan)
@@ -39,8 +39,8 @@ def prepare(
     conventions = conventions_of(model)
     if allow_nan and not conventions.takes_bundles:
         raise ValueError(
-            "A built-in network cannot take NaN. Leave out allow_nan, and fill them in or use "
-            "bnnz.sklearn.AutoBNNRegressor or AutoBNNClassifier."
+            "A built-in network cannot take NaN. Leave out allow_nan and fill in the missing "
+            "values, or use bnnz.sklearn.AutoBNNRegressor or AutoBNNClassifier."
         )
     inputs, targets = (
         _read_inputs(x, y, conventions, allow_nan),
@@ -79,7 +79,7 @@ def _read_targets(y: Any, x: Any, conventions: Conventions, allow_nan: bool) -> 
 
 
 def with_start(target: Target, start: Any, num_chains: int) -> Target:
-    """The target with a user's first values, of which those of no latent site are left out."""
+    """The target with the user's initial values, except those of sites that are not sampled."""
     if start is None:
         return target
     if isinstance(start, Result):
@@ -111,7 +111,8 @@ def _with_values(target: Target, start: dict[str, np.ndarray]) -> Target:
         values[name] = np.asarray(value, latents[name].dtype)
         if values[name].shape[1:] != latents[name].shape or not np.isfinite(values[name]).all():
             raise ValueError(
-                f"start[{name!r}] must be finite and of shape {latents[name].shape}, but has shape "
-                f"{values[name].shape[1:]}. Of a result's draws, take one, or pass the result."
+                f"start[{name!r}] must be finite and of shape {latents[name].shape}, but has "
+                f"shape {values[name].shape[1:]}. To start from a result, take one of its draws, "
+                "or pass the result itself."
             )
     return dataclasses.replace(target, start=jax.device_put(values) or None)

@@ -19,8 +19,8 @@ def boston(split: int | None = None, *, raw: bool = False) -> Any:
     prices. The set is here only as the benchmark of Javid et al. (2020).
 
     Args:
-        split: One of that paper's ten splits into halves, from 1 to 10.
-        raw: Keep the original units and column names. Otherwise both halves are whitened with
+        split: Which of that paper's ten splits into training and test halves to use, from 1 to 10.
+        raw: Keep the original units and column names. Otherwise both halves are standardised with
             the training half's mean and standard deviation.
 
     Returns:

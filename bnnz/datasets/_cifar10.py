@@ -34,13 +34,14 @@ def cifar10(path: str | os.PathLike[str] | None = None) -> tuple[Data, Data]:
 
     Args:
         path: The official archive, in its Python or binary version, or a folder that holds its
-            batches. Or a folder or archive of images, as in `train/airplane/0001.png`. By default
-            the official archive is downloaded once, to the folder `BNNZ_DATA` or else your cache.
+            batches. It may also be a folder or archive of images, with paths such as
+            `train/airplane/0001.png`. By default the official archive is downloaded once, to the
+            folder named by the environment variable `BNNZ_DATA`, or else to your cache folder.
 
     Returns:
-        `(train, test)`, each a named tuple `(x, y)`. x is float32 in [0, 1], of shape
-        (rows, 32, 32, 3). y counts from 0 through airplane, automobile, bird, cat, deer, dog, frog,
-        horse, ship and truck. The classes are mixed, so the first rows make a subset.
+        `(train, test)`, each a named tuple `(x, y)`. x is float32 in [0, 1], of shape (rows, 32,
+        32, 3). y runs from 0 to 9, for airplane, automobile, bird, cat, deer, dog, frog, horse,
+        ship and truck. The rows are in random order, so the first n form a random subset.
 
     Reference:
         Krizhevsky (2009), Learning multiple layers of features from tiny images.

@@ -28,9 +28,9 @@ def fashion_mnist(path: str | os.PathLike[str] | None = None) -> tuple[Data, Dat
             with or without .gz. By default they are downloaded once, as for `cifar10`.
 
     Returns:
-        `(train, test)`, each a named tuple `(x, y)`. x is float32 in [0, 1], of shape
-        (rows, 28, 28, 1). For an `MLP`, pass `x.reshape(len(x), -1)`. y counts from 0 through
-        T-shirt, trousers, pullover, dress, coat, sandal, shirt, sneaker, bag and ankle boot.
+        `(train, test)`, each a named tuple `(x, y)`. x is float32 in [0, 1], of shape (rows, 28,
+        28, 1). For an `MLP`, pass `x.reshape(len(x), -1)`. y runs from 0 to 9, for T-shirt,
+        trousers, pullover, dress, coat, sandal, shirt, sneaker, bag and ankle boot.
 
     Reference:
         Xiao, Rasul and Vollgraf (2017), arXiv:1708.07747.

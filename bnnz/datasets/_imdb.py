@@ -25,13 +25,14 @@ def imdb(
     Args:
         path: The official archive, or a folder with `train/pos`, `train/neg`, `test/pos` and
             `test/neg` in it. By default the archive is downloaded once, as for `cifar10`.
-        num_words: The size of the vocabulary. 0 is padding and 1 any rare word. From 2 on come the
-            training reviews' words, in lower case, the commonest first.
-        length: The words kept from the end of each review. A shorter one is padded at the front.
+        num_words: The size of the vocabulary. Index 0 is padding, and 1 is any rare word. The
+            indices from 2 on are the training reviews' words, in lower case, most frequent first.
+        length: The number of words kept from the end of each review. A shorter review is padded at
+            the front.
 
     Returns:
         `(train, test)`, each a named tuple `(x, y)`. x is int32, of shape (rows, length), and y is
-        1 for a positive review. The classes are mixed, so the first rows make a subset.
+        1 for a positive review. The rows are shuffled, so the first n form a random subset.
 
     Reference:
         Maas, Daly, Pham, Huang, Ng and Potts (2011), Learning word vectors for sentiment analysis.

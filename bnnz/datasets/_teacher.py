@@ -23,17 +23,18 @@ def teacher(
     num_votes: int = 1,
     seed: int = 0,
 ) -> tuple[Data, Data]:
-    """Standard normal inputs, labelled at random by the softmax of a ReLU network.
+    """Synthetic classification data, labelled by a randomly drawn ReLU network (the teacher).
 
-    The network is drawn from `NormalPrior(weight_scale=2**0.5, bias_scale=0.05, fan_in=True)`.
-    An `MLP` with that prior, fitted with `standardize=False`, is the true model.
+    The inputs are standard normal, and the labels are drawn from the network's softmax. The network
+    is drawn from `NormalPrior(weight_scale=2**0.5, bias_scale=0.05, fan_in=True)`. A ReLU `MLP`
+    with the same widths and that prior, fitted with `standardize=False`, is the true model.
 
     Args:
         hidden: The widths of the teacher's hidden layers.
         num_inputs, num_classes, num_train, num_test: The sizes of the data.
-        num_votes: Curation: draw this many labels for a row, and keep it only if they all agree.
-            Above 1, that `MLP` is no longer the true model.
-        seed: It decides the teacher and the data.
+        num_votes: Simulate data curation: draw this many labels for each row, and keep the row only
+            if they all agree. Above 1, that `MLP` is no longer the true model.
+        seed: The random seed for both the teacher and the data.
 
     Returns:
         `(train, test)`, each a named tuple `(x, y)`. y counts from 0.

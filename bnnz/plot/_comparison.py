@@ -33,14 +33,15 @@ def evidence(
     by: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw each model's log evidence against its test loss, with their errors.
+    """Plot each model's log evidence against its test loss, with error bars.
 
-    Up to twelve models are named. A hollow marker is a run that failed a check.
+    The points are labelled if there are at most twelve models. A hollow marker shows a run that
+    failed a check.
 
     Args:
         table: What `bnnz.compare` returned, its table, or one with the same columns.
-        score: The column for the horizontal axis. By default `mse` or `cross_entropy`.
-        by: A column whose values get a marker each, and a legend.
+        score: The column for the horizontal axis. By default it is `mse` or `cross_entropy`.
+        by: A column to group by. Each of its values gets its own marker and legend entry.
     """
     table = _as_table(table, "log_evidence")
     return _scatter(table, choose_score(table, score), "log_evidence", by, ax)
@@ -66,9 +67,10 @@ def dimension(
 def widths(
     table: pd.DataFrame | Comparison, *, score: str = "log_evidence", ax: Axes | None = None
 ) -> Axes:
-    """Draw the log evidence, or a score such as "mse", against the width.
+    """Plot the log evidence, or a score such as "mse", against the network's width.
 
-    The band reaches two errors to either side. A hollow marker is a width that failed a check.
+    The band extends two standard errors to either side. A hollow marker shows a width whose run
+    failed a check.
 
     Args:
         table: What `bnnz.compare_widths` returned, or its table.
@@ -96,7 +98,7 @@ def _as_table(table: Any, column: str) -> pd.DataFrame:
     if not isinstance(table, pd.DataFrame) or column not in table:
         raise TypeError(f"Pass what bnnz.compare returned, or a table with the column {column!r}.")
     if "temperature" in table and table["temperature"].nunique() > 1:
-        raise ValueError("Evidences at different temperatures do not compare. Use plot.sweep.")
+        raise ValueError("Evidences at different temperatures are not comparable. Use plot.sweep.")
     return table
 
 
@@ -127,7 +129,7 @@ def _scatter(table: pd.DataFrame, x: str, y: str, by: str | None, ax: Axes | Non
 
 
 def _name_points(ax: Axes, x: pd.Series, y: pd.Series) -> None:
-    """From the top down, each name under any that it would cover, as those of rivals do."""
+    """Label the points from the top down, moving each label below any that it would cover."""
     ax.margins(0.1)
     ax.autoscale_view()
     taken: list[Bbox] = []

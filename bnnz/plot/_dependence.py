@@ -35,9 +35,10 @@ def partial_dependence(
     prob: float = 0.9,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the partial dependence on one input, with its credible band, or bars for a category.
+    """Plot the partial dependence on one input, with a credible band.
 
-    The arguments are those of `Result.partial_dependence`.
+    A categorical input gets error bars instead. The arguments are those of
+    `Result.partial_dependence`.
     """
     require_result(result, Ensemble)
     table, ax = result.partial_dependence(column, x=x, grid=grid, prob=prob), given_or_new(ax)

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 
 def progress(result: Result, *, ax: Axes | None = None) -> Axes:
-    """Draw a nested run's log-likelihood against its depth in the prior, and the posterior's mass.
+    """Plot a nested sampling run's log-likelihood and posterior mass against its depth.
 
-    In a sound run the replicates lie on one curve, and the mass falls to nothing before the end.
-    The first tenth of the depth, where the likelihood is far lower, may lie below the axes.
+    The depth is -log X, where X is the remaining prior mass. In a sound run the replicates lie on
+    one curve, and the posterior mass falls to zero before the end. The first tenth of the depth,
+    where the likelihood is far lower, may lie below the plotted range.
     """
     require_result(result)
     parts = parts_of(result)

@@ -20,15 +20,16 @@ _BINS = 30
 
 
 def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = None) -> np.ndarray:
-    """Draw parameters' histograms on the diagonal, and their draws pair by pair below it.
+    """Draw a corner plot: histograms on the diagonal, and pairwise scatter plots below it.
 
-    They are in the model's units. A positive one that spans decades gets a logarithmic axis.
+    The parameters are in the model's units. A positive parameter that spans several orders of
+    magnitude gets a logarithmic axis.
 
     Args:
-        result: A posterior.
-        names: Sites, such as "bias_1", or their entries, such as "weight_1[0, 5]": up to 16 numbers
-            in all. By default six, from the smallest sites on.
-        axes: A square array of axes, with one row for each number.
+        result: What `bnnz.fit` returned.
+        names: Sites, such as "bias_1", or their entries, such as "weight_1[0, 5]", covering up to
+            16 scalar parameters. By default six are shown, starting with the smallest sites.
+        axes: A square array of axes, with one row for each scalar parameter.
     """
     require_result(result)
     if len(parts_of(result).outcome.log_likelihood) == 1:
@@ -66,12 +67,13 @@ def corner(result: Result, names: Iterable[str] | None = None, *, axes: Any = No
 
 
 def relevance(result: Result, *, ax: Axes | None = None) -> Axes:
-    """Rank the inputs of an `MLP` under the "input" or "pooled" prior, by their weights' prior sd.
+    """Rank the inputs of an `MLP` by the learned prior standard deviation of their weights.
 
-    Dots are medians, and bars hold 50% and 90% of the posterior. An input that the network needs
-    gets a large sd. One that it ignores falls only as far as the hyperprior lets it, so a small
-    `rate`, such as 0.01, gives a sharper contrast. Only the first layer is shown, so with a skip
-    connection, read `Result.importance` instead.
+    This needs a `HierarchicalPrior` with the granularity "input", "pooled" or "column". Dots are
+    posterior medians, and bars are 50% and 90% credible intervals. An input that the network needs
+    gets a large standard deviation. That of an ignored input falls only as far as the hyperprior
+    allows, so a small `rate`, such as 0.01, gives a sharper contrast. Only the first layer is
+    shown, so for a network with a skip connection use `Result.importance` instead.
     """
     require_result(result)
     prior = getattr(parts_of(result).target.program.source, "prior", None)
@@ -112,7 +114,7 @@ def _columns(result: Result, names: Iterable[str] | None) -> dict[str, np.ndarra
         site = name if name in draws else str(name).rpartition("[")[0]
         if site not in draws:
             raise ValueError(
-                f"{name!r} is no site, nor an entry of one. The sites are {list(draws)}."
+                f"{name!r} is neither a site nor an entry of one. The sites are {list(draws)}."
             )
         shape = draws[site].shape[1:]
         entries = {f"{site}{list(i) if i else ''}": draws[site][:, *i] for i in np.ndindex(shape)}

@@ -43,18 +43,21 @@ def bands(
     prob: float = 0.9,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the prediction along one input, with the others held at the most typical row of x.
+    """Plot the prediction along one input, with the others fixed at the most typical row of x.
 
-    For regression the light band holds y with probability `prob`, and the dark one its mean, which
-    leaves out the noise. For classes, each band holds a probability.
+    In regression, the light band is the predictive interval for y, and the dark band is the
+    credible interval for its mean, which excludes the noise. In classification, each band is the
+    credible interval for a class probability.
 
     Args:
-        result: A posterior or an ensemble.
+        result: A `Result` or an `Ensemble`.
         x: Some inputs, usually those of the fit.
-        y: Their targets, to draw as points. With several inputs they lie off the slice.
-        along: The input's column name or number, unless there is only one.
-        limits: The input's range. By default that in x, and a quarter more on each side.
-        prob: The bands' probability.
+        y: The targets of x, to draw as points. With several inputs, these points generally have
+            other values of the fixed inputs than the curve does.
+        along: The column name or number of the input to vary. It is optional if there is only one.
+        limits: The range of that input. By default it is the range in x, extended by a quarter on
+            each side.
+        prob: The probability of each band.
     """
     require_result(result, Ensemble)
     with each_warning_once():
@@ -99,11 +102,12 @@ def bands(
 
 
 def calibration(result: Result | Ensemble, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
-    """Draw how often predictions come true on held-out data, against how often they should.
+    """Plot observed against nominal probabilities on held-out data.
 
-    For regression those are the central intervals. For classes they are the likeliest labels, in
-    ten bins of their probability. Below the diagonal the model is too sure. Each bar is a 95%
-    interval for the observed share. Intervals for counts hold more than they claim.
+    In regression the plot shows the coverage of the central intervals. In classification it shows
+    the accuracy of the most probable label, in ten bins of its probability. Points below the
+    diagonal mean that the model is overconfident. Each bar is a 95% confidence interval for the
+    observed fraction. Intervals for counts cover more than their nominal probability.
     """
     require_result(result, Ensemble)
     pairing.require_same_order(x, y)
@@ -129,15 +133,16 @@ def calibration(result: Result | Ensemble, x: Any, y: Any, *, ax: Axes | None = 
 def prior_predictive(
     prediction: Prediction, x: Any = None, *, num_draws: int = 30, ax: Axes | None = None
 ) -> Axes:
-    """Draw what single networks predict, for what `bnnz.prior_predictive` or a result gave.
+    """Plot the predictions of individual networks drawn from a prior or a posterior.
 
-    For classes, each line of the picture is one network, and shows the share of the rows that it
-    puts in each class. For regression, each curve is one network's mean.
+    In classification, each row of the image is one network, and shows the fraction of the data rows
+    that it assigns to each class. In regression, each curve is one network's mean.
 
     Args:
-        prediction: The predictive distribution.
-        x: For regression, each row's place on the horizontal axis. By default its number.
-        num_draws: The most networks to draw.
+        prediction: What `bnnz.prior_predictive` or `Result.predict` returned.
+        x: In regression, each row's position on the horizontal axis. By default it is the row's
+            number.
+        num_draws: The maximum number of networks to show.
     """
     if not isinstance(prediction, Prediction):
         raise TypeError("Pass what bnnz.prior_predictive or Result.predict returns.")
@@ -206,7 +211,7 @@ def _grid(name: str, column: pd.Series, limits: Any) -> tuple[np.ndarray, Any]:
 
 
 def _typical_row(result: Any, x: Any) -> int:
-    """The one that lies nearest the medians, with the fewest unknown inputs."""
+    """The index of the row nearest the medians, among those with the fewest unknown inputs."""
     first = next(iter(result.results.values())) if isinstance(result, Ensemble) else result
     rows = parts_of(first).encoding.x.encode(x).astype(float)
     table = pd.DataFrame(rows.reshape(len(rows), -1))

@@ -59,7 +59,7 @@ def add_legend(ax: Axes) -> None:
 
 
 def label_axes(ax: Axes, x: str, y: str) -> None:
-    """Likewise for the labels of the axes."""
+    """Label the axes with plain text, whatever dollar signs it holds."""
     ax.set_xlabel(x, parse_math=False)
     ax.set_ylabel(y, parse_math=False)
 
@@ -69,8 +69,8 @@ def require_result(result: Any, *others: type) -> None:
     if not isinstance(result, (Result, *others)):
         also = "".join(f", or an {kind.__name__}" for kind in others)
         raise TypeError(
-            f"result must be what bnnz.fit returns{also}, not {type(result).__name__}. "
-            "An estimator keeps that in its result_, and an ensemble in its results."
+            f"result must be what bnnz.fit returns{also}, not {type(result).__name__}. For an "
+            "estimator, pass its result_. For an ensemble, pass one of its results."
         )
 
 

@@ -35,15 +35,17 @@ _TEMPERATURES = {
 def sweep(
     table: pd.DataFrame | TemperatureChoice, *, score: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Draw a score against temperature, with one line for each backend.
+    """Plot a score against the temperature, with one line for each backend.
 
-    A line is the mean over seeds, and its band their range. `MAP` is a horizontal line. A cross
-    marks each run that failed a check.
+    A line is the mean over the seeds, and its band is their range. `MAP` is a horizontal line. A
+    cross marks each run that failed a check.
 
     Args:
-        table: What `bnnz.sweep` returned, or some of its rows. Or what `choose_temperature`
-            returned: its choice is then marked, and bars span two errors of each gain over T = 1.
-        score: The column to draw. By default `log_density`, which judges the error bars too.
+        table: What `bnnz.sweep` returned, or some of its rows. It may also be what
+            `choose_temperature` returned. The chosen temperature is then marked, and the bars
+            extend two standard errors of each gain over T = 1 to either side.
+        score: The column to plot. By default it is `log_density`, which also reflects the quality
+            of the predictive uncertainty.
     """
     chosen = table.temperature if isinstance(table, TemperatureChoice) else None
     table = table.table if isinstance(table, TemperatureChoice) else table
@@ -87,10 +89,11 @@ def sweep(
 
 
 def thermometers(result: Result, *, ax: Axes | None = None) -> Axes:
-    """Draw each tensor's temperature readings over the target, for an `SGHMC` or `HMC` result.
+    """Plot each tensor's kinetic and configurational temperatures, divided by the target.
 
-    Dots are the kinetic readings of the draws, 99% of which should lie in the grey bars. Squares
-    are the mean configurational readings, with two standard errors, and should lie at 1.
+    This needs an `SGHMC` or `HMC` result. Dots are the kinetic temperatures of the draws, 99% of
+    which should lie in the grey bars. Squares are the mean configurational temperatures, with bars
+    of two standard errors, and should lie at 1.
     """
     if not isinstance(result, Result) or "thermometers" not in result.diagnostics:
         raise ValueError("Only a result of backend='sghmc' or 'hmc' has thermometers.")

@@ -1,6 +1,6 @@
-"""The places where jobs can run, each seen as slots that take one job at a time.
+"""The places where jobs can run, each modelled as slots that take one job at a time.
 
-A slot stands for a worker, so the scheduler can give it the shapes that it has compiled.
+A slot stands for a worker, so the scheduler can send it jobs whose code it has already compiled.
 """
 
 import abc
@@ -82,7 +82,7 @@ class Here(Pool):
 
 
 class _Processes(Pool):
-    """Children that share out the cores. One that dies is replaced, and its job tried once more."""
+    """Child processes that share the cores. If one dies, a new one retries its job once."""
 
     def __init__(self, count: int) -> None:
         self.children: dict[int, Child] = {}
@@ -117,8 +117,10 @@ class _Processes(Pool):
 
 
 class _Any(Pool):
-    """An executor cannot be told which worker to use. But if it has only as many jobs as workers,
-    the next goes to the worker that has just finished. One of unknown size gets them all at once.
+    """A general executor, which cannot be told which worker to use.
+
+    If it holds only as many jobs as it has workers, the next job goes to the worker that has just
+    finished. An executor of unknown size gets all the jobs at once.
     """
 
     def __init__(self, executor: Executor, num_jobs: int) -> None:
@@ -167,5 +169,6 @@ class _Dask(Pool):
         return super().reply(future)
 
     def close(self) -> None:
-        if self.num_running:  # otherwise the cluster may be gone, and must not cost the results
+        # otherwise the cluster may be gone, and an error would lose the results
+        if self.num_running:
             self.stop.set()

@@ -1,4 +1,4 @@
-"""Hand jobs to workers, shape by shape, and collect their results."""
+"""Hand jobs to workers, grouped by their compiled code, and collect their results."""
 
 import contextlib
 import queue
@@ -65,7 +65,7 @@ def run_jobs(
 
 
 def _run(jobs: Mapping[Any, Job], directory: Directory | None, executor: Any) -> Iterator[Ended]:
-    """Without an executor, the jobs that cannot travel run last, in this process."""
+    """Run the jobs. With no executor, any that cannot be sent to a worker run last, here."""
     staying = {}
     for ended in _Scheduler(jobs, directory, make_pool(executor, len(jobs))).run():
         if executor is None and isinstance(ended.error, UnportableError):
@@ -82,7 +82,9 @@ def _check(jobs: Mapping[Any, Job], directory: Directory | None) -> dict[Hashabl
     for name, job in jobs.items():
         with about_job(name):
             if job.checkpoint and (owner := owners.setdefault(job.checkpoint, name)) != name:
-                raise ValueError(f"Its checkpoint is also that of job {owner!r}.")
+                raise ValueError(
+                    f"Its checkpoint is also that of job {owner!r}. Give each job its own file."
+                )
             if directory and (receipt := directory.receipt(name, job)):
                 finished[name] = receipt
                 continue

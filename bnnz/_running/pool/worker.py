@@ -137,7 +137,7 @@ def _rebuild(pickled: bytes) -> tuple[Job, dict[str, Any]]:
         target = dataclasses.replace(target, start=start, row_weights=row_weights)
         # A function from a module travels by name, without any changes made since its import.
         if task.code and task.environment == environment() and task.code != code_digest(target):
-            raise ValueError("there it computes something else")
+            raise ValueError("the worker's copy of it computes something else")
     checkpoint = None if task.witness and not task.witness.exists() else task.checkpoint
     job = Job(target, task.encoding, task.backend, task.seed, checkpoint, task.is_disposable)
     return job, task.settings
