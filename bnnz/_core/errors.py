@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 class SamplingError(RuntimeError):
-    """A run could not give a result. The message has the cause and a remedy."""
+    """A run could not produce a result. The message gives the cause and a remedy."""
 
 
 class SamplingWarning(UserWarning):

@@ -7,11 +7,15 @@ from bnnz._core.errors import require_positive
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Temperature:
-    """The target likelihood^(1 / likelihood) * prior^(1 / prior). Both at 1 is Bayes.
+    """The temperatures of the likelihood and of the prior.
 
-    Wherever a temperature is asked for, a bare number T means both at T. A site stays out of prior
-    tempering with `numpyro.sample(..., infer={"tempered": False})`. The built-in hyperpriors and
-    noise priors do, so a prior temperature T multiplies the weights' prior variance by T.
+    The target density is proportional to p(y | w)^(1 / likelihood) * p(w)^(1 / prior), where w are
+    the parameters. With both temperatures at 1, it is the Bayes posterior.
+
+    Where a function takes a temperature, a plain number T sets both to T, except in
+    `Result.retemper`. To exclude a site from prior tempering, use `numpyro.sample(...,
+    infer={"tempered": False})`. The built-in hyperpriors and noise priors are excluded, so a prior
+    temperature T multiplies the variance of a normal prior on the weights by T.
     """
 
     likelihood: float = 1.0

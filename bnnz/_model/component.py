@@ -63,7 +63,8 @@ class Component:
             if not isinstance(base, PROCESSES):
                 raise ValueError(
                     f"y is one event of a {type(base).__name__}, whose rows have no densities of "
-                    "their own to score. Put the rows on the distribution's batch axis."
+                    "their own, so they cannot be scored. Put the rows on the distribution's "
+                    "batch axis."
                 )
             base = _marginals(base)
         return observed.weighted_terms(base, y, seen).reshape(self.shape[0], -1).sum(axis=1)

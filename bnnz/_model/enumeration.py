@@ -31,8 +31,8 @@ MARGINAL = "/marginal"  # the factor that is the whole likelihood
 _FORCED = "/forced"
 _IMPOSSIBLE = -1e30  # a log probability that sums with no NaN
 _RULES = (
-    "To sum out a discrete latent, NumPyro needs a plate for each batch axis of it and of the "
-    "observed sites, and code that broadcasts over more axes on the left."
+    "To sum out a discrete latent, NumPyro needs a plate for each batch axis of that latent and "
+    "of the observed sites. The model's code must also broadcast over extra axes on the left."
 )
 
 
@@ -89,8 +89,9 @@ class Summed(Adapter):
         held = {name: value for name, value in survey.latents.items() if name not in self.names}
         if backward := survey.backward.intersection(held):
             raise ValueError(
-                f"Site {min(backward)!r} is in a scan with reverse=True, which cannot stand beside "
-                "a discrete latent. Reverse its inputs and outputs instead."
+                f"Site {min(backward)!r} is in a scan with reverse=True, which is not supported "
+                "in a model with a discrete latent. Reverse the scan's inputs and outputs "
+                "instead."
             )
         hidden = {*held, *self.apart}
         model = handlers.block(
@@ -130,8 +131,8 @@ def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -
         if parents and not site["is_observed"] and site["type"] != "discrete":
             raise ValueError(
                 f"The prior of site {name!r} may depend on the discrete latent {min(parents)!r}. "
-                "Write it as a numpyro.distributions.MixtureSameFamily, or multiply a latent of "
-                "its own by what the discrete one selects."
+                "Write it as a numpyro.distributions.MixtureSameFamily, or sample a latent with "
+                "a fixed prior and multiply it by the value that the discrete latent selects."
             )
         if parents and name in apart:
             raise ValueError(
@@ -142,8 +143,9 @@ def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -
     for name in names:
         if not observed.base_of(sites[name]["fn"]).has_enumerate_support:
             raise ValueError(
-                f"Site {name!r} is a discrete latent with no end to its values, or one inside "
-                "to_event. Give it a Categorical over those that matter, in a plate."
+                f"Site {name!r} is a discrete latent with no end to its values (unbounded "
+                "support), or is inside to_event, so it cannot be summed out. Use a Categorical "
+                "over the plausible values, in a plate."
             )
     found = Summed(model, tuple(name for name in discrete if name in names), apart=apart)
     if not any(IN_LOOP in sites[name] for name in names):

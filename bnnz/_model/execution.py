@@ -253,7 +253,7 @@ def _problem(msg: dict[str, Any], predicting: bool) -> str | None:
     if kind == "mutable" and not isinstance(msg["args"][0] if msg["args"] else 0, dict | None):
         return f"{site} is a mutable site that holds no dict. Put its arrays in one."
     if kind == "param" and msg.get(IN_LOOP) and not msg["name"].endswith("_centered"):
-        return f"{site} is a param inside a scan or cond. Make it outside."
+        return f"{site} is a param inside a scan or cond. Declare it outside."
     if kind == "plate" and msg["args"][1] not in (None, msg["args"][0]):
         return f"Plate {msg['name']!r} subsamples. Remove subsample_size: bnnz handles the rows."
     if kind != "sample" or msg["is_observed"]:

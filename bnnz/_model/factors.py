@@ -56,11 +56,13 @@ def require_roles(undeclared: tuple[str, ...], reason: str) -> None:
     if imputation.CORRECTION in undeclared:
         raise ValueError(
             f"{reason}, but the missing values inside this series are imputed, and their density "
-            "belongs to the likelihood and the prior alike. Fit a stretch with no missing values."
+            "belongs to both the likelihood and the prior. Fit a part of the series that has no "
+            "missing values."
         )
     for name in undeclared:
         raise ValueError(
             f"{reason}, so it matters whether the factor {name!r} is part of the likelihood or of "
-            "the prior, and it is not computed from y. Declare that by putting it inside `with "
-            "numpyro.handlers.infer_config(config_fn=lambda site: {'likelihood': True})`, or False."
+            "the prior. It is not computed from y, so declare its role: put it inside `with "
+            "numpyro.handlers.infer_config(config_fn=lambda site: {'likelihood': True})`, or "
+            "use False for the prior."
         )

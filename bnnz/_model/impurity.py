@@ -33,7 +33,7 @@ def find(
     for name in used.intersection(statistics):
         raise ValueError(
             f"The likelihood depends on the mutable state {name!r}, which the model also updates. "
-            "Use running statistics only to predict, which is when y is None."
+            "Use running statistics only for prediction, that is, when y is None."
         )
 
     # A loop carries a key whether it draws or not, and provenance cannot tell those apart.

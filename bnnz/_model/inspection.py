@@ -179,7 +179,8 @@ def _trace_training(model: Callable[..., Any], x: Any, y: Any) -> _Training:
             raise ValueError(_OBSERVES_NOTHING)
         if not latents:
             raise ValueError(
-                "The model has no latent site of real numbers. Give it a prior with numpyro.sample."
+                "The model has no latent site that is continuous. Give a parameter a prior with "
+                "numpyro.sample."
             )
         for site in (site for site in seen if not observed.is_factor(site)):
             _require_matching_shape(site)

@@ -32,7 +32,7 @@ def from_scores(prior: Prior, scores: jax.Array) -> jax.Array:
         raise ValueError(
             f"Site {prior.name!r} has a {type(prior.base).__name__} prior, for which there is no "
             "map from the unit cube. Give the distribution an icdf or a cdf method, or use "
-            "backend='nested' or 'smc', which need none."
+            "backend='nested' or 'smc', which do not need such a map."
         ) from error
 
 

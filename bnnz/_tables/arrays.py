@@ -10,9 +10,9 @@ import pandas as pd
 from bnnz._tables import frames
 
 _ADVICE = (
-    "Convert it to numbers (pandas.to_numeric for text, read_csv(decimal=',') for decimal commas, "
-    "pandas.get_dummies for categories), or drop it. MLP also takes a column of dtype 'category', "
-    "and the automatic estimators one that has text or dates in training."
+    "Convert it to numbers (pandas.to_numeric for text, read_csv(decimal=',') for decimal "
+    "commas, pandas.get_dummies for categories), or drop it. MLP also accepts a column of dtype "
+    "'category'. The automatic estimators accept a column that held text or dates in training."
 )
 
 

@@ -67,8 +67,9 @@ class Bundle:
             held = array.astype(jnp.result_type(float)).astype(bool if kind == "b" else float)
             if kind != "f" and not np.array_equal(np.round(held), array):
                 raise ValueError(
-                    f"{name}[{key!r}] must hold whole numbers, as in training, and in float32 "
-                    "none over 16,777,216. If they are no codes or counts, fit to them as floats."
+                    f"{name}[{key!r}] must hold whole numbers, as it did in training, and in "
+                    "float32 none may exceed 16,777,216. If they are not codes or counts, "
+                    "convert them to floats before the fit."
                 )
         return np.hstack([array.reshape(len(array), -1).astype(float) for array in found])
 
@@ -110,7 +111,9 @@ class Absent:
 
 
 def _entries(name: str, arrays: Any, keys: tuple[Any, ...], allow_nan: bool) -> list[np.ndarray]:
-    advice = "Bind whatever has no entry for each row to the model, with functools.partial."
+    advice = (
+        "If a value does not have one entry per row, bind it to the model with functools.partial."
+    )
     for key in keys:
         if np.isscalar(arrays[key]):
             raise ValueError(f"{name}[{key!r}] is a single value. {advice}")

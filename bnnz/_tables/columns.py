@@ -151,7 +151,7 @@ class Column:
             pair = [values[is_known].iloc[0], self._all_levels[found[is_known][0]]]
             notes.append(
                 f"In column {self.name!r}, {_rows(is_known.sum())} spelled otherwise than in "
-                f"training, and read as the training level, as with {levels.shown(pair)}."
+                f"training, and matched to the training level, for example {levels.shown(pair)}."
             )
         if len(unseen := values[~is_known]):
             examples = ", ".join(map(repr, unseen.unique()[: levels.MOST_SHOWN].tolist()))
@@ -230,8 +230,8 @@ def _choose_levels(
         own = (counts[counts > 1] if names_rows else counts).nlargest(MOST_AUTOMATIC_LEVELS)
     elif len(counts) > MOST_LEVELS:
         raise ValueError(
-            f"{where} has {len(counts):,} levels, and the limit is {MOST_LEVELS:,}. If they only "
-            "name the rows, drop the column. Otherwise merge its rare levels."
+            f"{where} has {len(counts):,} levels, and the limit is {MOST_LEVELS:,}. If the column "
+            "is only a row identifier, drop it. Otherwise merge its rare levels."
         )
     needed = _BYTES_PER_FEATURE * len(values) * len(own)
     require_memory(

@@ -100,8 +100,9 @@ def days_since_1970(where: str, dates: pd.Series, zone: str | None) -> pd.Series
     if zone != ANY_ZONE and dates.notna().any():
         if has_zone and zone is None:
             raise ValueError(
-                f"{where} has a time zone, but had none in training. Convert it to the zone of the "
-                "training times, and then drop that: .dt.tz_convert(zone).dt.tz_localize(None)."
+                f"{where} has a time zone, but had none in training. Convert it to the zone of "
+                "the training times, and then remove the zone: "
+                ".dt.tz_convert(zone).dt.tz_localize(None)."
             )
         if has_zone:
             dates = dates.dt.tz_convert(zone)

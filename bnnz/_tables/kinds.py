@@ -1,7 +1,8 @@
 """What a column holds: numbers, categories, dates or times of day.
 
-The dtype decides. Only text is open to doubt, and it is what pandas can parse it as, or else a
-category. Text that pandas cannot parse, and that would be lost as a category, is refused.
+The dtype decides, and only text is ambiguous. Text takes the type that pandas can parse it as, and
+is otherwise a category. Text that pandas cannot parse, and whose information would be lost as a
+category, is refused.
 """
 
 import string

@@ -60,7 +60,8 @@ class Labels:
         if num_classes is None:
             if len(classes) < 2:
                 raise ValueError(
-                    f"y holds the one class {classes.tolist()[0]!r}. Give two or more."
+                    f"y holds only the one class {classes.tolist()[0]!r}. Classification needs "
+                    "two or more."
                 )
         elif len(classes) != num_classes:
             if classes.dtype.kind not in "biuf" or not 0 <= classes[0] <= classes[-1] < num_classes:

@@ -47,8 +47,9 @@ def warn_if_squeezed(encoding: Numbers, numbers: np.ndarray, weights: np.ndarray
         row = kept[distances[:, squeezed.argmax()].argmax()]
         warn(
             f"In {_first_of(encoding, squeezed)}, row {row} lies over {1 / _SQUEEZED:,.0f} times "
-            "as far out as nearly all the others, and so sets the scale on which they look alike. "
-            "Correct or drop such rows, or transform the column."
+            "as far out as nearly all the others, measured from the median, so standardising "
+            "makes the other rows nearly equal. Correct or drop such rows, or transform the "
+            "column."
         )
 
 
@@ -61,8 +62,9 @@ def warn_if_far(encoding: Numbers, encoded: np.ndarray, training: Any) -> None:
     beyond = np.maximum(least - low, high - most)
     if (far := beyond > _FAR * np.maximum(most - least, 1)).any():
         warn(
-            f"In {_first_of(encoding, far)}, a value lies over {_FAR} times the training range "
-            "outside it, where predictions mean little. Check its units, and any transform."
+            f"In {_first_of(encoding, far)}, a value lies over {_FAR} times the training range's "
+            "width outside that range, so its prediction is unreliable. Check its units, and any "
+            "transform."
         )
 
 

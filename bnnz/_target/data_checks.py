@@ -71,8 +71,9 @@ def require_missing_observed(target: Target) -> None:
     )
     if wanted not in found:
         raise ValueError(
-            f"y has {wanted} missing values, but the model's observed sites get {found[0]}. "
-            "Pass each to one site's obs as it is, with no cast to integers, or drop those rows."
+            f"y has {wanted} missing values, but the model's observed sites get {found[0]}. Pass "
+            "each missing value unchanged to the obs of exactly one site, without casting it to "
+            "an integer, or drop those rows."
         )
 
 
@@ -103,15 +104,16 @@ def require_indices(target: Target, x: np.ndarray | None = None) -> None:
     )
     if changed[0].any():
         raise ValueError(
-            f"The model indexes an array past its end{excess}, where JAX would give the last entry "
-            "or NaN. Codes must count from 0, as those of pandas.factorize do, and a new group "
-            "has no entry: give it a code in range, and predict with fresh=[its site]. If you mean "
-            "the last entry, write a.at[i].get(mode='clip')."
+            f"The model indexes an array past its end{excess}, where JAX would give the last "
+            "entry or NaN. Codes must count from 0, as those of pandas.factorize do. A new group "
+            "has no entry, so give it a code in range, and name the group's site in the fresh "
+            "argument of predict. If you mean the last entry, write a.at[i].get(mode='clip')."
         )
     if changed[1].any():
         warn(
             f"The model indexes an array with a negative number from the data{negative}, which "
-            "counts from its end. Is it a code for a missing or unknown group, or one too low?"
+            "counts from the array's end. Check whether it is a code for a missing or unknown "
+            "group, or whether the codes are too low by one."
         )
 
 

@@ -42,9 +42,9 @@ def require_true_sum(target: Target) -> None:
     ):
         raise ValueError(
             f"The sum over {[name for name, _ in target.program.discrete]} comes out wrong. Each "
-            "entry of a discrete latent in a plate may affect only that entry of the plate's "
-            "sites, and the model must broadcast over more axes on the left. Sample entries that "
-            "interact as sites of their own."
+            "entry of a discrete latent in a plate may affect only the same entry of the plate's "
+            "other sites, and the model must broadcast over extra axes on the left. If entries "
+            "interact, sample each as a separate site."
         )
 
 

@@ -84,7 +84,7 @@ def first_position(
     raise SamplingError(
         "The log density or its gradient is NaN or infinite at 100 starting points. Check that y "
         "lies in the support of the observed site, and that its scales are positive."
-        + (" So must every value in start lie in its prior's support." if target.start else "")
+        + (" Check also that start lies in the prior's support." if target.start else "")
     )
 
 

@@ -107,7 +107,7 @@ def _probe(target: Target, position: jax.Array, rows: jax.Array) -> tuple[jax.Ar
         if program.predicting.works:
             terms.append(predicted_terms(own, from_values(own.values(position))))
         if any(part.shape[:1] != own.x.shape[:1] for part in terms):
-            raise ValueError("A site's density is not one for each row.")
+            raise ValueError("A site does not have one density for each row.")
         return jnp.concatenate(
             [own.densities(position)[0][None], *(t[chosen].ravel() for t in terms)]
         )

@@ -55,9 +55,10 @@ def imputation_for(target: Target) -> Imputation | None:
     if not (response and found["spread"] and is_autoregressive(target, response.name)):
         if found["spoil"]:
             raise ValueError(
-                "The model computes a distribution from values of y that are missing. bnnz fills "
-                "them in only for a series that one site observes whole, each row given earlier "
-                "ones. Drop those rows. To forecast, pass the new rows' x to predict."
+                "The model computes a distribution from values of y that are missing. bnnz "
+                "imputes them only in a series that is observed by a single site, with each row "
+                "conditional on earlier rows. Drop the rows with missing values. To forecast, "
+                "pass the new rows' x to predict."
             )
         return None
     last_seen = np.flatnonzero(~is_missing.reshape(len(is_missing), -1).all(axis=1))[-1]
