@@ -1,1 +1,1 @@
-"""How the kernels are tuned as a run goes: their step sizes and their metrics."""
+"""Adaptation of the kernels' step sizes and metrics during a run."""

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A chain that starts far out meets gradients whose squares a running mean would never forget. So
-# the mean is kept within this factor of the largest of the latest few.
+# A chain that starts far from the posterior meets gradients so large that a running mean would
+# never forget their squares. The mean is therefore capped at `_MOST_RATIO` times the largest of the
+# last `_NUM_LATEST` squares.
 _MOST_RATIO, _NUM_LATEST = 1e4, 8
 
 
@@ -14,7 +15,7 @@ class Curvature(NamedTuple):
     latest: tuple[np.ndarray, ...] = ()
 
     def adding(self, gradient: np.ndarray, weight: float) -> "Curvature":
-        """With this weight on a new gradient, whose entries count if their squares are finite."""
+        """Return the mean after adding a gradient with this weight, skipping inf and NaN."""
         square = np.square(gradient, dtype=self.mean.dtype)
         square = np.where(np.isfinite(square), square, self.mean)
         mean, latest = self.mean + weight * (square - self.mean), (*self.latest, square)

@@ -6,13 +6,17 @@ import numpy as np
 
 from bnnz._adaptation.metric import LEAST_MOMENT, robust_widths, without_outliers
 
-# A batch of n gradients is trusted by n / (n + lag). The overall scale pools every axis, and so is
-# known from a few gradients, while one axis's share of it is noisy.
+# A batch of n gradients gets the weight n / (n + lag). The overall scale pools all the axes, so a
+# few gradients determine it, whereas the relative scale of one axis is noisy.
 _SCALE_LAG, _AXIS_LAG = 16, 500
-_GRADIENTS_PER_DIMENSION = 20  # to learn the correlations, without fitting their noise
-_MOST_RATE = 0.1  # so that they always rest on some ten batches
-_MOST_SHRINKAGE = 0.5  # of a direction in one step, which keeps the whitener from turning singular
-_MOST_WIDTH = 1.1  # times the points' sd, which a hundred of them give to 7%
+# The number needed to learn the correlations without fitting their noise.
+_GRADIENTS_PER_DIMENSION = 20
+# The largest learning rate, so that the correlations average over about ten batches.
+_MOST_RATE = 0.1
+# The most that one update shrinks a direction by, which keeps the whitener nonsingular.
+_MOST_SHRINKAGE = 0.5
+# The largest width, as a multiple of the points' sd. A hundred points give that sd to 7%.
+_MOST_WIDTH = 1.1
 _NUM_NARROWINGS = 8
 
 
@@ -23,18 +27,18 @@ class Dense(NamedTuple):
 
     @classmethod
     def first(cls, position: np.ndarray) -> "Dense":
-        """From the spread of these points."""
+        """Return a first metric, from the spread of these points."""
         return cls(np.diag(robust_widths(position)))
 
     def narrowed(self, gradient: np.ndarray) -> "Dense":
-        """From the spread between modes down to their width, by one batch of gradients."""
+        """Shrink the metric from the spread between modes to their width, using one batch."""
         metric = self
         for _ in range(_NUM_NARROWINGS):
             metric = metric.updated(gradient)
         return metric
 
     def updated(self, *gradients: np.ndarray) -> "Dense":
-        """The overall scale follows at once, each axis soon, and the correlations slowly."""
+        """Update the overall scale at once, each axis quickly, and the correlations slowly."""
         (count, dimension), whitener = gradients[0].shape, self.whitener
         if not count:
             return self
@@ -56,7 +60,10 @@ class Dense(NamedTuple):
         return Dense((1 + rate) * whitener - (rate * whitened.T) @ (whitened @ whitener))
 
     def within_spread(self, position: np.ndarray) -> "Dense":
-        """Along the worst coordinate. Correlated ones narrow with it, so the shape is kept."""
+        """Narrow the metric along the coordinate in which it most exceeds the points' spread.
+
+        Correlated coordinates narrow with that one, so that the shape is kept.
+        """
         widths, spread = np.linalg.norm(self.whitener, axis=0), position.std(axis=0)
         shares = np.where(spread > 0, spread / widths, 1)
         if shares[worst := shares.argmin()] * _MOST_WIDTH >= 1:

@@ -1,10 +1,11 @@
-"""A diagonal metric, learned from gradients as a run goes, under which a step costs O(D).
+"""A diagonal metric, learned from gradients during a run, under which a step costs O(D).
 
-Each coordinate's gradient is whitened. But the weights of a layer pull together, in a few
-directions that differ from chain to chain, and those limit the step. A scalar, such as a precision,
-has no such directions and can go faster. So each site is also scaled by the cube root of its
-gradient's degrees of freedom for each coordinate. The fourth root would share the energy error out
-by size, and the square root give each site the same limit of stability.
+Each coordinate is scaled so that its gradient has unit variance. However, the gradients of a
+layer's weights are correlated along a few directions, which differ from chain to chain and limit
+the step size. A scalar, such as a precision, has no such directions and can take longer steps. Each
+site is therefore also scaled by the cube root of its gradient's effective degrees of freedom per
+coordinate. This is a compromise: the fourth root would divide the energy error among the sites in
+proportion to their sizes, and the square root would give them all the same stability limit.
 """
 
 from typing import NamedTuple
@@ -13,19 +14,22 @@ import numpy as np
 
 from bnnz._adaptation.metric import LEAST_MOMENT, robust_widths, without_outliers
 
-# A batch of n gradients is trusted by n / (n + lag), for a site's scale and for an axis's share.
+# A batch of n gradients gets the weight n / (n + lag). There is one lag for the scale of a site,
+# and one for the relative scale of an axis within it.
 _SITE_LAG, _AXIS_LAG = 48, 1000
 _SMOOTHING = 0.1  # the weight of one batch in the running means
-_MOST_WIDTH = 2  # times the points' sd, which a few dozen of them give only roughly
+# The largest width, as a multiple of the points' sd, which a few dozen points give only roughly.
+_MOST_WIDTH = 2
 
 
 class Diagonal(NamedTuple):
     """A `Metric` that scales each coordinate.
 
     Attributes:
-        widths: Those under which each coordinate's gradient has unit variance.
+        widths: The scales under which each coordinate's gradient has unit variance.
         sizes: The number of coordinates in each site.
-        fluctuation: The relative variance of each site's squared gradient: two over its freedom.
+        fluctuation: The relative variance of each site's squared gradient, which is 2 divided by
+            its degrees of freedom.
         shared: The mean square eigenvalue of the correlations that all the points have in common.
     """
 
@@ -36,7 +40,7 @@ class Diagonal(NamedTuple):
 
     @classmethod
     def first(cls, position: np.ndarray, sizes: np.ndarray) -> "Diagonal":
-        """From the spread of these points, for sites of these sizes."""
+        """Return a first metric, from the spread of these points, for sites of these sizes."""
         sizes = sizes[sizes > 0]
         return cls(robust_widths(position), sizes, 2 / sizes)
 
@@ -48,12 +52,12 @@ class Diagonal(NamedTuple):
 
     @property
     def roughness(self) -> float:
-        """How much stiffer one point finds the target than all do together: 1 for a Gaussian."""
+        """The stiffness at one point relative to that of the population. It is 1 for a Gaussian."""
         own = np.average(self.sizes * self.fluctuation / 2, weights=self.sizes)
         return max(1.0, float(own) / max(1.0, self.shared)) ** 0.5
 
     def updated(self, *gradients: np.ndarray) -> "Diagonal":
-        """A second term changes sign from row to row, so that the two add in square."""
+        """Update from gradients. A second term gets alternating signs, so that the squares add."""
         signs = np.resize([-1.0, 1.0], (len(gradients[0]), 1))
         with np.errstate(all="ignore"):
             total = gradients[0].astype(float) + signs * sum(gradients[1:])
@@ -80,7 +84,7 @@ class Diagonal(NamedTuple):
         )
 
     def within_spread(self, position: np.ndarray) -> "Diagonal":
-        """In every coordinate."""
+        """Cap the width of every coordinate at a multiple of the points' standard deviation."""
         spread = position.std(axis=0)
         widths = np.where(spread > 0, np.minimum(self.widths, _MOST_WIDTH * spread), self.widths)
         return self._replace(widths=widths.astype(self.widths.dtype))

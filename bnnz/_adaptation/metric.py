@@ -10,9 +10,12 @@ from typing import Protocol
 
 import numpy as np
 
-LEAST_MOMENT = 0.25  # of whitened gradients: one flat spot can then no more than double a scale
+# A floor on the second moment of whitened gradients, so that one flat region can at most double a
+# scale.
+LEAST_MOMENT = 0.25
 _NORMAL_IQR = 1.349  # the interquartile range of a standard normal
-_OUTLIER = 4  # times the typical squared norm: a larger gradient would set the metric alone
+# The cap on a squared norm, as a multiple of the typical one, so that no gradient dominates.
+_OUTLIER = 4
 
 
 class Metric(Protocol):
@@ -23,16 +26,16 @@ class Metric(Protocol):
         """The matrix A, or its diagonal."""
 
     def updated(self, *gradients: np.ndarray) -> "Metric":
-        """After a batch of gradients, or of several terms of the gradient that add in square.
+        """Return the metric after a batch of gradients, or of gradient terms whose squares add.
 
-        If none of them is usable, it is this very metric.
+        If none of the gradients is usable, the same object is returned.
         """
 
     def within_spread(self, position: np.ndarray) -> "Metric":
-        """Narrowed where it is wider than a population at these positions.
+        """Return the metric, narrowed wherever it is wider than the spread of these positions.
 
-        True gradients never make it so. But on a plateau beside a cliff, a batch of gradients may
-        have met only the plateau.
+        Representative gradients never make it too wide. But on a plateau beside a cliff, a whole
+        batch of gradients may have come from the plateau.
         """
 
 

@@ -10,14 +10,17 @@ from bnnz._kernels.hyperparameters import Feedback
 
 _FIRST_STEP, _LONGEST_STEP = 0.01, 0.6  # in conditional standard deviations
 _ACCEPTANCE, _LEAST_GAIN = 0.75, 0.3
-_LEAST_SHARE = 0.1  # of a gradient, so that a chain which has not moved keeps a finite step
+# The least fraction of a gradient that counts, so that a chain which has not moved keeps a finite
+# step.
+_LEAST_SHARE = 0.1
 
 
 def fluctuation(gradient: np.ndarray, previous: np.ndarray) -> np.ndarray:
     """The part of a chain's gradient that measures curvature, from its change between two moves.
 
-    At equilibrium its mean square is the gradient's own. Far from it, the gradient is mostly a
-    steady pull, which would give the shortest steps to the chain that has farthest to go.
+    At equilibrium its mean square equals that of the gradient. Far from equilibrium the gradient is
+    mostly a constant term, and using it would give the shortest steps to the chain that has
+    farthest to go.
     """
     return np.hypot((gradient - previous) / 2**0.5, _LEAST_SHARE * gradient)
 
@@ -39,7 +42,7 @@ class ScaleTuning(NamedTuple):
         return self.step_size[..., None] / np.sqrt(self.mass.mean + np.finfo(np.float32).tiny)
 
     def updated(self, feedback: Feedback, weight: float) -> "ScaleTuning":
-        """After moves whose gradients get this weight in the running mean."""
+        """Return the tuning after moves whose gradients get this weight in the running mean."""
         goal = Goal(feedback.acceptance, _ACCEPTANCE, max(_LEAST_GAIN, 10 * weight))
         step_size = adapted(self.step_size, goal, largest=_LONGEST_STEP)
         return ScaleTuning(np.asarray(step_size), self.mass.adding(feedback.gradient, weight))

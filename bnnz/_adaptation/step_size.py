@@ -1,4 +1,4 @@
-"""The one controller of step sizes, and what each kernel asks of it."""
+"""The step-size controller, and the goals that each kernel sets for it."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,9 @@ import numpy as np
 
 from bnnz._kernels.isokinetic import Tuning
 
-# The acceptance rates of isokinetic moves. At a wall in the likelihood, small steps gain acceptance
-# only by going nowhere, so less is asked of a trajectory whose whitened length is under `_SHORT`.
+# The target acceptance rates of isokinetic moves. Near a discontinuity of the likelihood, small
+# steps raise the acceptance rate only because they hardly move. The target is therefore lower for a
+# trajectory whose whitened length is under `_SHORT`.
 _ACCEPTANCE, _SHORT_ACCEPTANCE, _SHORT = 0.82, 0.55, 2
 _CHANCE = 0.15  # by how much the acceptance rate of 32 points may fall short by chance
 _LONGEST_ISOKINETIC = 1.5  # in whitened units: a longer step would cross a whole standard normal
@@ -18,7 +19,7 @@ _SLICE_ACCEPTANCE = 0.3  # of single evaluations
 
 
 class Goal(NamedTuple):
-    """A figure that falls as the step grows, the value wanted for it, and the controller's gain."""
+    """A statistic that falls as the step grows, its target value, and the controller's gain."""
 
     observed: Any
     wanted: float
@@ -32,18 +33,18 @@ def adapted(step_size: Any, *goals: Goal, largest: float = np.inf) -> Any:
 
 
 def for_isokinetic(tuning: Tuning, accepted: np.ndarray) -> float:
-    """It follows a noisy acceptance rate slowly, but a shortfall beyond chance at once."""
+    """Return the next step size: noise moves it slowly, a significantly low acceptance at once."""
     wanted = _ACCEPTANCE if tuning.num_steps * tuning.step_size >= _SHORT else _SHORT_ACCEPTANCE
     goals = Goal(accepted.mean(), wanted, 0.5), Goal(accepted.mean(), wanted - _CHANCE, 3.0)
     return float(adapted(tuning.step_size, *goals, largest=_LONGEST_ISOKINETIC))
 
 
 def for_reflective(step_size: float, acceptance: float, inside: float) -> float:
-    """From the shares of proposals that were accepted, and of evaluations inside the contour."""
+    """Return the next step size, from the acceptance rate and the fraction inside the contour."""
     goals = Goal(acceptance, _REFLECTIVE_ACCEPTANCE), Goal(inside, _INSIDE, 2.0)
     return float(adapted(step_size, *goals))
 
 
 def for_slice(width: float, acceptance: float) -> float:
-    """The width of the first interval."""
+    """Return the next width of the slice sampler's initial interval."""
     return float(adapted(width, Goal(acceptance, _SLICE_ACCEPTANCE, 2.0)))

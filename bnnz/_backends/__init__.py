@@ -1,1 +1,1 @@
-"""The samplers. `base` has what one must provide, and what the other packages may ask of it."""
+"""The samplers. `base` defines the interface between a backend and the other packages."""

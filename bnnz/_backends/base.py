@@ -20,7 +20,8 @@ from bnnz._diagnostics.report import Check
 from bnnz._target.target import Target
 
 MODEL_SIZE = "the size of the model"
-_WORKING_COPIES = 8  # of a point, for any backend: gradients, momenta and the like
+# The copies of a point that any backend needs, for gradients, momenta and the like.
+_WORKING_COPIES = 8
 
 State = TypeVar("State")
 Answer = TypeVar("Answer")
@@ -35,8 +36,8 @@ class Outcome:
         points: Each latent site's values, with the points on the leading axis.
         log_likelihood: Each point's tempered log-likelihood.
         weights: The points' posterior weights, which sum to 1. None for equal weights.
-        contours: A nested run's births and deaths, in the order of `points`. The points of any
-            modes that were estimated apart from it come last, and have none.
+        contours: The birth and death contours of a nested sampling run, in the order of `points`.
+            The points of any modes that were estimated separately come last, and have no contours.
         tuned: Settings that the run itself chose.
     """
 
@@ -51,16 +52,16 @@ class Outcome:
     tuned: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def some_rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The rows of `count` random posterior points."""
+        """Return the row numbers of `count` points, drawn by their posterior weights."""
         return rng.choice(len(self.log_likelihood), count, p=self.weights)
 
     @property
     def own_error(self) -> float:
-        """That of log Z, before annealing back had widened it."""
+        """The standard error of log Z before reverse annealing widened it."""
         return float(self.diagnostics.get("forward_error", self.log_evidence_error or 0.0))
 
     def adding(self, checks: Sequence[Check], **diagnostics: Any) -> "Outcome":
-        """This outcome with more checks and figures, in place of any of the same name."""
+        """Return a copy with these checks and diagnostics, which replace any of the same name."""
         by_name = {check.name: check for check in (*self.checks, *checks)}
         return dataclasses.replace(
             self, checks=tuple(by_name.values()), diagnostics=self.diagnostics | diagnostics
@@ -91,7 +92,7 @@ class Round(abc.ABC, Generic[State]):
 
     @abc.abstractmethod
     def advance(self, state: State) -> State:
-        """Do a short piece of work. Ctrl-C waits for it."""
+        """Do a short piece of work. An interrupt by Ctrl-C waits for it to end."""
 
     def advance_group(self, states: Sequence[State]) -> list[State]:
         """Advance the unfinished replicates of one group."""
@@ -122,7 +123,7 @@ class Sampler(abc.ABC):
 
     Attributes:
         settings: The backend, with every choice that was left to bnnz filled in.
-        clock: The seconds from some origin. A resumed run gets its earlier readings again.
+        clock: Returns the seconds since some origin. A resumed run replays its earlier readings.
         is_checkpointed: Whether the states are being saved.
     """
 
@@ -133,7 +134,7 @@ class Sampler(abc.ABC):
 
     @abc.abstractmethod
     def rounds(self) -> Rounds[Outcome]:
-        """The course of one run."""
+        """Yield the rounds of one run, and return its outcome."""
 
 
 class OneRound(Sampler, Round[State]):
@@ -149,18 +150,18 @@ class OneRound(Sampler, Round[State]):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a backend can do and what it needs. Callers ask this, and never its class.
+    """What a backend can do and what it needs. Callers consult this, never the backend's class.
 
     Attributes:
-        gives_evidence: It starts at the prior, which must be proper, and finds log Z.
-        most_dimensions: The most at which it gives that.
-        retempers: One run can be reweighted to any warmer likelihood temperature.
+        gives_evidence: It estimates log Z, starting from the prior, which must be proper.
+        most_dimensions: The largest dimension at which it estimates log Z.
+        retempers: One run can be reweighted to any higher likelihood temperature.
         is_point_estimate: It gives one point, and so has no temperature to sweep.
         needs_gradient: JAX must be able to differentiate the model.
-        needs_purity: It compares likelihoods, which must be fixed functions of the latents.
-        is_biased: Its draws make no claim to be the posterior's, only to predict well.
+        needs_purity: It compares likelihoods, which must be deterministic functions of the latents.
+        is_biased: Its draws are meant to predict well, and are not exact draws from the posterior.
         length: The setting that counts each chain's draws, if a run can be lengthened.
-        num_chains: Its draws are so many chains of equal length, one after another.
+        num_chains: The number of chains. They have equal lengths, and are stored one after another.
         state_libraries: The packages, besides bnnz and its own, whose named tuples a state holds.
     """
 
@@ -184,7 +185,7 @@ class Backend(abc.ABC):
     """
 
     def _traits(self) -> Traits:
-        """What it can do with these settings."""
+        """Return the backend's capabilities and needs under these settings."""
         return Traits()
 
     @abc.abstractmethod
@@ -196,30 +197,33 @@ class Backend(abc.ABC):
         self._sampler(target)
 
     def _warm_started(self, is_extension: bool) -> "Backend":
-        """These settings for chains that start at a result's draws, and so need seek no mode.
+        """Return the settings for chains that start at a result's draws and need no mode search.
 
-        An extension's chains are those of the result, and its settings are resolved.
+        For an extension, the chains are those of the result, and the settings are already resolved.
         """
         return self
 
     def _with_effort(self, resolved: Any, factor: int) -> "Backend":
-        """Settings for so many times the effort of a run, which is a power of two.
+        """Return the settings for `factor` times the effort of a run. `factor` is a power of two.
 
-        Every backend that gives the evidence has this.
+        Every backend that estimates the evidence implements this.
         """
         raise NotImplementedError
 
     def _memory(self, target: Target) -> dict[str, float]:
-        """About the least bytes that a run keeps, under the settings to lower. Compile nothing."""
+        """Estimate the least bytes that a run keeps, keyed by the setting that lowers them.
+
+        It must compile nothing.
+        """
         return {}
 
     def _device_memory(self, target: Target) -> dict[str, float]:
-        """Likewise, the bytes that its compiled code works on, which a GPU must hold."""
+        """Estimate, as `_memory` does, the bytes that compiled code needs on the device."""
         return {}
 
 
 def as_backend(backend: Backend | str) -> Backend:
-    """A backend as it is, or the defaults of the one with this stored name, in lower case."""
+    """Return a backend unchanged, or the default settings for a backend's lower-case name."""
     if isinstance(backend, Backend):
         return backend
     if not isinstance(backend, str):
@@ -246,7 +250,7 @@ def warm_started(backend: Backend, *, is_extension: bool = False) -> Backend:
 
 
 def with_effort(backend: Backend, resolved: Backend, factor: int) -> Backend:
-    """Settings for a power of two times the effort to which `backend` was resolved in a run."""
+    """Return settings for `factor`, a power of two, times the effort of the `resolved` ones."""
     return backend._with_effort(resolved, factor)
 
 
@@ -261,7 +265,7 @@ def state_packages(backend: Backend) -> tuple[str, ...]:
 
 
 def make_sampler(backend: Backend, target: Target) -> Sampler:
-    """The backend applied to a target. Raises ValueError if it cannot honour that."""
+    """Apply the backend to a target. Raise ValueError if it cannot handle that target."""
     _require(backend, target)
     return backend._sampler(target)
 

@@ -1,4 +1,4 @@
-"""What backends need of a target, and their refusals."""
+"""What backends require of a target, and the errors that they raise otherwise."""
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,23 @@ from bnnz._target.target import Target
 def require_evidence(target: Target, most_dimensions: int) -> None:
     """Refuse a target whose evidence is undefined, or out of reach."""
     if target.start:
-        raise ValueError("An evidence backend must begin at the prior. Leave out start.")
+        raise ValueError(
+            "A backend that estimates the evidence must begin at the prior, so it cannot take "
+            "initial values. Leave out start."
+        )
     for name in target.program.prior_factors:
         raise ValueError(
-            f"Site {name!r} is a factor that is not computed from y, and so belongs to the prior, "
-            "which it leaves unnormalised. The evidence is then undefined. Use backend='hmc'. Or, "
-            "if it is likelihood, give it infer={'likelihood': True} with handlers.infer_config. "
-            "If CircularReparam made it, leave that out."
+            f"Site {name!r} is a factor that is not computed from y, so it counts as part of the "
+            "prior. The prior is then unnormalised and the evidence is undefined. Use "
+            "backend='hmc'. If the factor is part of the likelihood, give it "
+            "infer={'likelihood': True} with numpyro.handlers.infer_config. If CircularReparam "
+            "created it, remove that reparameterisation."
         )
     for latent in target.program.latents:
         if not latent.proper:
             raise ValueError(
-                f"Site {latent.name!r} has an improper prior, so the evidence is undefined. "
-                "Give it a proper one, or use backend='hmc'."
+                f"Site {latent.name!r} has an improper prior, so the evidence is undefined. Give "
+                "it a proper prior, or use backend='hmc'."
             )
         if latent.tempering in tempering.BARE and target.prior_temperature != 1:
             raise ValueError(
@@ -33,8 +37,9 @@ def require_evidence(target: Target, most_dimensions: int) -> None:
     if target.dimension > most_dimensions:
         raise ValueError(
             f"The model has {target.dimension:,} dimensions, and this backend must stop at "
-            f"{most_dimensions:,}. Of those that give the evidence, backend='smc' goes farthest. "
-            "For the posterior alone, use backend='hmc' or 'sghmc'."
+            f"{most_dimensions:,}. Of the backends that estimate the evidence, backend='smc' "
+            "handles the most dimensions. If you need only the posterior, use backend='hmc' or "
+            "'sghmc'."
         )
 
 
@@ -44,12 +49,12 @@ def require_priors(target: Target) -> None:
         if latent.is_param:
             raise ValueError(
                 f"Site {latent.name!r} is a param, which has no prior. Optimise it with "
-                "backend='map', or give it one: with numpyro.sample, or random_flax_module."
+                "backend='map', or give it a prior with numpyro.sample or random_flax_module."
             )
 
 
 def require_purity(target: Target) -> None:
-    """Refuse a likelihood that is no fixed function of the latents."""
+    """Refuse a likelihood that is not a deterministic function of the latents."""
     if target.program.is_pure:
         return
     cause = (
@@ -58,9 +63,9 @@ def require_purity(target: Target) -> None:
         else "keeps running statistics, as in batch norm"
     )
     raise ValueError(
-        f"The model {cause}. This backend compares likelihoods from point to point, so they must "
-        "be deterministic, and the same in training as in prediction. Turn that off, or use "
-        "backend='sghmc' or 'map'."
+        f"The model {cause}. This backend compares likelihoods between points, so the likelihood "
+        "must be deterministic, and the same in training as in prediction. Turn that feature "
+        "off, or use backend='sghmc' or 'map'."
     )
 
 

@@ -16,11 +16,11 @@ from bnnz._model.execution import execute
 from bnnz._model.prior import Prior
 from bnnz._target.target import Target, Values
 
-_NUM_POINTS = 32  # enough to meet, as a rule, a tenth of the posterior
+_NUM_POINTS = 32  # usually enough to include a region that holds a tenth of the posterior
 
 
 def check(outcome: Outcome, target: Target, rng: np.random.Generator) -> list[Check]:
-    """`precision`, where the run's own check of it has not already failed."""
+    """Return the check `precision`, unless the run has already failed its own version of it."""
     if any(check.name == "precision" and not check.ok for check in outcome.checks):
         return []
     rows = outcome.some_rows(_NUM_POINTS, rng)
@@ -32,9 +32,9 @@ def check(outcome: Outcome, target: Target, rng: np.random.Generator) -> list[Ch
 
 
 def prior_shift(target: Target, positions: np.ndarray) -> float:
-    """What rounding adds to the log prior, as through the normaliser of a tight Gamma.
+    """The mean rounding error of the log prior, as from the normaliser of a narrow Gamma.
 
-    No sampler feels that, but an integral of the density does.
+    A constant error does not affect sampling, but it does affect an integral of the density.
     """
     points = list(positions[:_NUM_POINTS].astype(np.float32))
     exact = _in_float64(_log_prior, target, points)
@@ -44,7 +44,7 @@ def prior_shift(target: Target, positions: np.ndarray) -> float:
 def _in_float64(
     function: Callable[..., Any], target: Target, points: list[Any]
 ) -> np.ndarray | None:
-    """None if that is the working precision, or if the model would be another one there."""
+    """Evaluate in float64. Return None if that is already in use, or would change the model."""
     if target.program.x64 or target.program.has_random_constants:
         return None
     try:
@@ -55,7 +55,7 @@ def _in_float64(
 
 
 def _widened(tree: Any) -> Any:
-    """In the working precision."""
+    """Cast every array to the working precision."""
     return jax.tree.map(lambda a: a.astype({"f": float, "i": int}.get(a.dtype.kind, a.dtype)), tree)
 
 

@@ -1,1 +1,1 @@
-"""Checks that any backend's finished run gets, for faults that all its replicates would share."""
+"""Checks on the finished run of any backend, for faults that all its replicates would share."""

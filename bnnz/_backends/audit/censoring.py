@@ -13,9 +13,10 @@ _NUM_POINTS = 1000
 
 
 def check(outcome: Outcome, target: Target) -> list[Check]:
-    """`censoring`, for a model that has a censored site.
+    """Return the check `censoring`, if the model has a censored site.
 
-    A clip can only raise the likelihood. So if it mattered anywhere, the run would have gone there.
+    Clipping a probability can only raise the likelihood. If it mattered anywhere, the run would
+    have gone there, so it is enough to look at the draws.
     """
     if not target.program.censored:
         return []
@@ -29,8 +30,10 @@ def check(outcome: Outcome, target: Target) -> list[Check]:
         else "The probability of every censored value could be computed."
     )
     remedy = (
-        "Set jax_enable_x64, or use a family whose tail has a formula, such as Normal, LogNormal, "
-        "Logistic, Exponential or Weibull. Such rows also suggest that the model fits them badly."
+        "Use float64, with jax.config.update('jax_enable_x64', True), or use a distribution "
+        "whose tail probability has a closed form, such as Normal, LogNormal, Logistic, "
+        "Exponential or Weibull. Values so far in the tail also suggest that the model fits "
+        "those rows badly."
     )
     return [Check("censoring", not count, count, finding, remedy)]
 

@@ -1,4 +1,4 @@
-"""The readings and the verdict that all Markov chains share."""
+"""The diagnostics and checks that all Markov chain backends share."""
 
 import contextlib
 import dataclasses
@@ -21,8 +21,10 @@ from bnnz._target.rows import head, mean_over
 from bnnz._target.statistics import with_statistics
 from bnnz._target.target import Target, Values, map_points, positions_of
 
-_WATCHED_ROWS = 16  # for R-hat, of which the worst counts
-_SETTLING_ENTRIES = 512  # of y or its classes, for the predictions' differences, which are averages
+# The rows whose predictions are monitored. The worst R-hat among them is reported.
+_WATCHED_ROWS = 16
+# The entries of y, or class probabilities, over which differences in prediction are averaged.
+_SETTLING_ENTRIES = 512
 _COUNTS = ("num_divergences", "num_nans", "num_gradients")
 
 
@@ -40,7 +42,7 @@ def tensor_sizes(target: Target) -> dict[str, int]:
 
 
 def sample_stats(**figures: np.ndarray) -> pd.DataFrame:
-    """A table with a row for each draw, from figures by chain and draw, under ArviZ's names."""
+    """Tabulate (chain, draw) arrays of statistics, one row per draw, under ArviZ's names."""
     return pd.DataFrame({name: np.ravel(values) for name, values in figures.items()})
 
 
@@ -56,14 +58,14 @@ def chain_outcome(
     if_slow: str = "",
     blocks: Blocks | None = None,
 ) -> Outcome:
-    """Judge chains of shape (chain, draw, dimension). Draws are kept chain after chain."""
+    """Check chains of shape (chain, draw, dimension). Draws are stored chain after chain."""
     flat = positions.reshape(-1, target.dimension)
     watched = map_points(_watch, target if blocks is None else head(target), flat)
     if blocks is not None:
         watched["series"][:, 0] = [log_likelihood_at(target, target.split(p), blocks) for p in flat]
     restart = (
-        "The chains have not reached the posterior. Go on from their ends, with start=result, "
-        "which takes as long again."
+        "The chains have not reached the posterior. Continue them from their last draws by "
+        "passing start=result to fit, which takes as long as this run did."
     )
     figures, checks = thermometers.summarise(readings, if_hot or restart, restart)
     outcome = Outcome(
@@ -80,9 +82,9 @@ def chain_outcome(
 
 
 def joined(old: Outcome, new: Outcome, target: Target, settings: Backend) -> Outcome:
-    """Chains and their continuations as one run, which has these settings.
+    """Join chains and their continuations into one run, which has these settings.
 
-    Their mixing is judged anew. Any other check that either part failed stays failed.
+    Mixing is checked again. Any other check that failed in either part stays failed.
     """
     num_chains, target = traits_of(settings).num_chains, target.centred()
 
@@ -116,7 +118,7 @@ def _with_mixing(
     watched: dict[str, np.ndarray],
     if_slow: str = "",
 ) -> Outcome:
-    """A biased backend answers for its predictions alone, if the model makes any."""
+    """Add the checks of mixing. A biased backend gets only the check of predictions, if any."""
     traits, response = traits_of(settings), target.program.response
     assert traits.length is not None
     effort = settling.Effort(traits.num_chains, traits.length, getattr(settings, traits.length))
@@ -153,23 +155,24 @@ def _log_likelihood(target: Target, rows: Any, key_data: Any, position: Values) 
 
 
 def _check_tempering(target: Target) -> tuple[Check, ...]:
-    """Fail a cooled hierarchy, whose collapse a chain may never come near enough to see."""
+    """Fail a hierarchical prior at T < 1, which can be improper where no chain would notice."""
     names = [s.name for s in target.program.latents if s.tempering == tempering.HIERARCHY]
     if not names or target.prior_temperature >= 1:
         return ()
     finding = (
-        f"The spread of site {names[0]!r} depends on a site that is cooled too. Such a prior often "
-        "has infinite mass where the spread is zero."
+        f"The scale of site {names[0]!r} depends on a site that is cooled too, by a prior "
+        "temperature below 1. Such a tempered prior often has infinite mass where the scale is "
+        "zero, which makes it improper."
     )
-    remedy = "Give the sites that set the spread infer={'tempered': False}."
+    remedy = "Give infer={'tempered': False} to the sites that determine the scale."
     return (Check("tempered_hierarchy", False, len(names), finding, remedy),)
 
 
 def _watch(target: Target, position: jax.Array) -> Values:
-    """The log-likelihood, and a few predicted means, at training rows and at made-up ones.
+    """Return the log-likelihood and a few predicted means, at training and synthetic rows.
 
-    Those mix the columns of different rows, and so show what the training data leave open. The
-    "means" and "variances" are of training rows alone.
+    A synthetic row combines the columns of different rows, and so tests predictions that the
+    training data leave undetermined. The "means" and "variances" are of training rows alone.
     """
     series, response = [target.densities(position)[1][None]], target.program.response
     if response is None:
@@ -188,6 +191,7 @@ def _watch(target: Target, position: jax.Array) -> Values:
                 count = min(num_rows, math.ceil(_SETTLING_ENTRIES * num_rows / means.size))
                 some = np.linspace(0, num_rows - 1, count).astype(int)
                 moments = {"means": means[some].ravel(), "variances": variances[some].ravel()}
-            # Of several outputs or classes, each row gives its largest: a rare class is all noise.
+            # With several outputs or classes, only each row's largest mean is monitored, because
+            # the probability of a rare class is mostly noise.
             series.append(means[rows].reshape(len(rows), -1).max(axis=1))
     return {"series": jnp.concatenate(series), **moments}

@@ -7,20 +7,21 @@ from bnnz._target.target import Target
 
 
 def gradients_per_call(target: Target, num_rows: int) -> int:
-    """About how many gradients take a fraction of a second."""
+    """Estimate how many gradients can be computed in a fraction of a second."""
     program = target.program
     per_row = target.dimension + (30 * program.footprint if program.convolves else 0)
     work, most = 3e9, 10_000
-    if on_accelerator():  # where a deep network's many small kernels take their time in any case
+    # On an accelerator, a deep network's many small kernels have a fixed cost.
+    if on_accelerator():
         work, most = 1e13, 250 if program.convolves else most
     return int(np.clip(work / (per_row * (num_rows + 16)), 1, most))
 
 
 def draw_bytes(target: Target, count: int) -> float:
-    """Draws are held as the chains' positions, as one array of those, and as values."""
+    """The bytes of the draws, which are held three times: by chain, stacked, and as values."""
     return 3 * count * target.point_bytes + reading_bytes(target, count)
 
 
 def reading_bytes(target: Target, count: int) -> float:
-    """The thermometers' table has ten columns, and a row for each tensor and for them all."""
+    """The bytes of the temperature table: ten columns, and a row per tensor plus a total."""
     return 80 * count * (len(target.program.latents) + 1)

@@ -11,7 +11,8 @@ import numpy as np
 from bnnz._backends.base import Outcome
 from bnnz._compile.blocks import take
 
-REPLACED = "num_replaced_draws"  # among the diagnostics of a run that was so treated
+# The key in the diagnostics under which the replaced draws are counted.
+REPLACED = "num_replaced_draws"
 _FENCE = 3  # times the distance from a chain's median log-likelihood to its upper quartile
 
 

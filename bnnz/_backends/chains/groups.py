@@ -1,4 +1,4 @@
-"""The course of microcanonical chains, which move in vectorised groups."""
+"""Run microcanonical chains, which advance in vectorised groups."""
 
 import abc
 import dataclasses
@@ -28,10 +28,13 @@ from bnnz._target.target import Target
 _FIRST_STEP = 1e-3
 _LEAST_WEIGHT = 0.02  # of the latest gradient in the running means, which so span 50 trajectories
 _LEARNING_RATE = 0.01  # Adam's
-# With data in raw units, Adam ends far from any fit, where the dynamics would crawl. So it starts
-# again while the gradient, or what the last descent gained, is this large for each row.
+# With unstandardised data, Adam can end far from any good fit, where the dynamics would be very
+# slow. So Adam is restarted while the gradient, or the gain of its last run, exceeds `_FAR` per
+# row.
 _FAR, _MOST_DESCENTS = 1000, 20
-_MOST_PULL = 10  # sds from the posterior: a weight that only rests in its prior's tail has less
+# The largest mean gradient, in posterior sds. A weight that merely lies in its prior's tail stays
+# below it.
+_MOST_PULL = 10
 _POWERS = np.array([1, 2, 2])[:, None, None]
 
 
@@ -39,10 +42,11 @@ class Group(NamedTuple):
     """Arrays have the group's chains on their leading axis.
 
     Attributes:
-        geometry: What the warm-up learned, for the metric and the thermometer.
+        geometry: What the warm-up learned, for the metric and the configurational temperature.
         draws: Each draw's positions, and its tensors' configurational temperatures.
         readings: For each trajectory after the warm-up, its `Reading`.
-        sums: Over those, of the gradient, its square, and the prior's precision.
+        sums: The sums over those trajectories of the gradient, its square and the prior's
+            precision.
         scale_gradient: The hyperparameters' gradients at the start of their last moves.
     """
 
@@ -62,7 +66,7 @@ class Group(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What a trajectory came to. `figure` is the one that the step size is tuned by."""
+    """The result of one trajectory. `figure` is the statistic that tunes the step size."""
 
     is_kept: Any
     is_divergent: Any
@@ -74,8 +78,8 @@ class ChainGroups(OneRound[Group]):
     """A warm-up that tunes each chain's step and metric, and then draws with both frozen.
 
     Args:
-        warmup, sampling: The steps of each trajectory.
-        thinning: The trajectories from one draw to the next.
+        warmup, sampling: The number of steps in each trajectory of that phase.
+        thinning: The number of trajectories from one draw to the next.
     """
 
     def __init__(
@@ -88,7 +92,8 @@ class ChainGroups(OneRound[Group]):
         num_optimizer_steps: int,
     ) -> None:
         self.with_start, self.num_optimizer_steps = target.centred(), num_optimizer_steps
-        self.target = dataclasses.replace(self.with_start, start=None)  # which would compile anew
+        # A start would cause a recompilation.
+        self.target = dataclasses.replace(self.with_start, start=None)
         self.is_hyperparameter = hyperparameters.mask(target, hyperparameters.find(target))
         steps = hyperparameters.NUM_CENTRED_STEPS, hyperparameters.NUM_NON_CENTRED_STEPS
         self.hyperparameter_steps = steps if self.is_hyperparameter.any() else ()
@@ -101,11 +106,11 @@ class ChainGroups(OneRound[Group]):
 
     @abc.abstractmethod
     def persistence(self, num_steps: int) -> float:
-        """The share of the velocity that outlasts a trajectory."""
+        """The fraction of the velocity that is kept from one trajectory to the next."""
 
     @abc.abstractmethod
     def judge(self, moved: Moved, rng: np.random.Generator) -> Reading:
-        """Which chains keep their trajectories."""
+        """Decide which chains keep their trajectories."""
 
     @abc.abstractmethod
     def goal(self, reading: Reading) -> Goal:
@@ -167,7 +172,7 @@ class ChainGroups(OneRound[Group]):
         return float(self.work[state.iteration] / self.work[-1])
 
     def gather(self, states: Sequence[Group]) -> tuple[np.ndarray, pd.DataFrame, Reading]:
-        """The draws, their thermometers and the trajectories' readings, all chain by chain."""
+        """Collect the draws, their temperatures and the trajectories' readings, chain by chain."""
         positions, temperatures = (
             np.concatenate([np.stack([draw[i] for draw in s.draws], axis=1) for s in states])
             for i in range(2)
@@ -183,7 +188,7 @@ class ChainGroups(OneRound[Group]):
         return positions, table, Reading(*readings)
 
     def check_balance(self, states: Sequence[Group]) -> Check:
-        """Whether each coordinate's gradient averages out along each chain, as it must."""
+        """Check that each coordinate's gradient has mean zero along each chain, as it should."""
         sums = np.concatenate([state.sums for state in states], axis=1)
         mean, square, precision = sums / len(states[0].readings)
         pulls = np.nan_to_num(abs(mean) / np.sqrt(np.maximum(square - mean**2, 0) + precision))
@@ -193,13 +198,14 @@ class ChainGroups(OneRound[Group]):
             "balance",
             worst <= _MOST_PULL,
             worst,
-            f"The largest mean gradient, of site {site.name!r}, is {worst:.2g} times its spread.",
-            "A chain has not reached the posterior. Raise num_warmup, or give first values in "
-            "start. If x and y are not on a scale near 1, pass standardize=True first.",
+            "The mean gradient along a chain should be near zero. The largest, at site "
+            f"{site.name!r}, is {worst:.2g} times its typical fluctuation.",
+            "A chain has not reached the posterior. Raise num_warmup, or pass initial values to "
+            "fit as start. If x and y are not on a scale near 1, try standardize=True first.",
         )
 
     def figures(self, states: Sequence[Group], readings: Reading) -> dict[str, Any]:
-        """The diagnostics that any such run has."""
+        """Return the diagnostics that all microcanonical runs report."""
         return {
             "num_divergences": int(readings.is_divergent.sum()),
             "num_nans": int(readings.met_nan.sum()),
@@ -209,7 +215,7 @@ class ChainGroups(OneRound[Group]):
         }
 
     def _still(self, position: np.ndarray) -> Moves:
-        """An iteration's moves, to be filled in. As they stand, they go nowhere."""
+        """Return an iteration's moves with zero length, for the caller to fill in."""
         count = len(self.hyperparameter_steps) + 1
         return Moves(
             velocity=np.zeros((count, *position.shape), position.dtype),
@@ -222,7 +228,7 @@ class ChainGroups(OneRound[Group]):
         )
 
     def _optimise(self, position: np.ndarray, num_steps: int) -> Moved:
-        """Adam on the weights. The hyperparameters stay, as their mode is in a funnel's neck."""
+        """Run Adam on the weights. Hyperparameters stay fixed: their mode is in a funnel's neck."""
         moves = self._still(position)
         moves.step_sizes[-1] = _LEARNING_RATE * ~self.is_hyperparameter
         moves.num_steps[-1], moves.is_adam[-1] = num_steps, True

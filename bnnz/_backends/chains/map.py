@@ -1,4 +1,4 @@
-"""The point estimate, on Optax."""
+"""The maximum a posteriori estimate, computed with Optax."""
 
 import dataclasses
 import math
@@ -36,19 +36,21 @@ _SETTLED = 0.01  # nats per row
 @stored_as("MAP")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MAP(Backend):
-    """One optimised point: the baseline that a posterior should beat.
+    """The maximum a posteriori (MAP) estimate, as a baseline for the posterior's predictions.
 
-    It maximises the density of the sites' own values, with a learning rate that falls to zero
-    along a cosine. None leaves a setting to bnnz; `Result.backend` shows its choice.
+    It maximises the posterior density of the sites' values, as the model defines them. The learning
+    rate decays to zero on a cosine schedule.
+
+    bnnz chooses any setting that is left as None, and `Result.backend` shows the values it chose.
 
     Args:
-        optimizer: "adam", or "sgd" with momentum.
-        learning_rate: The first learning rate, on the mean loss per row.
-        momentum_decay: SGD's momentum, or Adam's first decay rate.
-        batch_size: The rows in a batch. By default all of them, up to 1,024, or 128 for a
-            convolutional or very large model.
+        optimizer: Either "adam", or "sgd" for stochastic gradient descent with momentum.
+        learning_rate: The initial learning rate. It applies to the mean loss per row.
+        momentum_decay: The momentum of SGD, or the decay rate of Adam's first moment.
+        batch_size: The number of rows in a minibatch. The default is all the rows, up to a limit of
+            1,024, or of 128 for a convolutional or very large model.
         num_steps: The number of updates.
-        use_prior: False leaves the prior out, for maximum likelihood.
+        use_prior: Whether to include the prior. False gives the maximum likelihood estimate.
     """
 
     optimizer: str = "adam"
@@ -146,10 +148,11 @@ class _Optimiser(OneRound[_Descent]):
         loss = float(found.value)
         if not loss <= first_loss + _SETTLED:
             raise SamplingError(
-                f"The loss went from {first_loss:.3g} to {loss:.3g}. Lower learning_rate from "
-                f"{self.settings.learning_rate:g}."
+                f"The optimiser diverged: the loss went from {first_loss:.3g} to {loss:.3g}. "
+                f"Lower learning_rate from its current value of {self.settings.learning_rate:g}."
             )
-        # The falling learning rate stills any run, so the loss's own history would prove nothing.
+        # The decaying learning rate brings any run to a halt, so a flat loss would not show
+        # convergence.
         gain = self._line_search(state._replace(position=position), loss, found.gradient)
         finding = f"A line search would lower the loss per row by {gain:.2g}."
         remedy = "Raise num_steps or learning_rate, or scale the data with standardize=True."
@@ -163,7 +166,7 @@ class _Optimiser(OneRound[_Descent]):
         )
 
     def _line_search(self, state: _Descent, loss: float, gradient: Values) -> float:
-        """The most that a step down the gradient gains. Each try is a pass through the data."""
+        """Return the largest fall in loss along the gradient. Each trial uses all the data."""
         slope, gain = sum(float(np.sum(np.square(part))) for part in gradient.values()), 0.0
         for length in np.logspace(-6, 6, 25).tolist():
             if length * slope < _SETTLED / 10:  # too short to matter
@@ -171,12 +174,12 @@ class _Optimiser(OneRound[_Descent]):
             point = {name: part - length * gradient[name] for name, part in state.position.items()}
             latest = loss - float(self._loss(state._replace(position=point)).value)
             gain = max(gain, latest)
-            if not latest > -_SETTLED:  # past the valley
+            if not latest > -_SETTLED:  # past the minimum
                 break
         return gain
 
     def _loss(self, state: _Descent) -> _Loss:
-        """On the full data. It is that of a step whose update is dropped, to share its code."""
+        """Return the full-data loss. It takes a step and discards it, to reuse compiled code."""
 
         def on_block(target: Target, rows: Any, key_data: Any) -> _Loss:
             rows = None if rows is None else rows[None]

@@ -1,4 +1,4 @@
-"""Microcanonical Langevin Monte Carlo: quick, and unadjusted."""
+"""Microcanonical Langevin Monte Carlo, a fast sampler with no accept step."""
 
 import dataclasses
 import math
@@ -20,37 +20,48 @@ from bnnz._kernels.microcanonical import Moved
 from bnnz._target.target import Target
 
 _NUM_DRAWS, _THINNING, _NUM_OPTIMIZER_STEPS = 100, 200, 600
-# One stiff direction can take all of this, and the usual 5e-4 then widens it by a fifth.
+# One stiff direction can account for all of the energy error, and the usual 5e-4 would then inflate
+# its width by a fifth.
 _ENERGY_VARIANCE = 1e-5
-# The steps between the moves of the hyperparameters follow the thinning, within these limits.
+# The number of steps between updates of the hyperparameters is the thinning, clipped to this range.
 _TRAJECTORY = (50, 100)
 _FIRST_TRAJECTORIES = 60  # these grow from a few steps, while the step size is being found
 _RETUNING = 5000  # the steps of warm-up that a chain needs if it starts in the posterior
-# The steps in which the velocity is forgotten. A network has long, flat valleys to follow, but
-# a small model's orbits keep their amplitudes until noise changes them.
+# The number of steps over which the velocity decorrelates. It is long for a network, which has
+# long, flat valleys to follow, and short for a small model, whose orbits keep their amplitudes
+# until noise changes them.
 _PERSISTENCE, _PERSISTENCE_PER_DIMENSION = 2000, 5
 _DIVERGENCE = 1000  # times the wanted energy variance, at which a trajectory is undone
 _ROUNDING = 2  # units in the last place
-_BACK_OFF_AT, _BACK_OFF = 50, 0.9  # times the wanted energy variance; and the factor on the step
-_MOST_DIVERGENT, _MOST_EXCESS = 0.1, 100  # the second is in energy variance, so 2.2 in the step
+# If the energy variance exceeds `_BACK_OFF_AT` times its target, the step is multiplied by
+# `_BACK_OFF`.
+_BACK_OFF_AT, _BACK_OFF = 50, 0.9
+# The limits on the fraction of divergent trajectories, and on the energy variance over its target.
+# A factor of 100 in that variance is one of 2.2 in the step.
+_MOST_DIVERGENT, _MOST_EXCESS = 0.1, 100
 
 
 @stored_as("MCLMC")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MCLMC(Backend):
-    """Microcanonical Langevin chains from optimised starts: the quickest way to good predictions.
+    """Microcanonical Langevin Monte Carlo from optimised starting points.
 
-    There is no accept step, so the draws are biased, and the verdict covers the predictions alone.
-    None leaves a setting to bnnz; `Result.backend` shows its choice.
+    This is the fastest backend for good predictions. It has no Metropolis accept step, so the draws
+    are biased, and the checks vouch only for the predictions, not for the posterior.
+
+    bnnz chooses any setting that is left as None, and `Result.backend` shows the values it chose.
 
     Args:
-        num_chains: The independent chains. Those of a small model move together, in groups.
-        num_draws: The draws kept from each chain.
-        thinning: The steps from one draw to the next. Each takes one gradient of all the rows.
-        num_warmup: The steps that come first, and tune the chain. By default as many as follow.
-        num_optimizer_steps: The steps of Adam before those.
-        energy_variance: The variance of a step's energy error, for each dimension, to tune for.
-            Eight times less halves the bias, and shortens the steps by 30%.
+        num_chains: The number of independent chains. For a small model they run in vectorised
+            groups.
+        num_draws: The number of draws kept from each chain.
+        thinning: The number of steps from one draw to the next. Each step takes one full-data
+            gradient.
+        num_warmup: The number of steps that tune each chain before sampling. The default is the
+            number of sampling steps, `num_draws * thinning`.
+        num_optimizer_steps: The number of Adam steps before the warm-up.
+        energy_variance: The target for the variance of one step's energy error, per dimension.
+            Dividing it by 8 halves the bias and shortens the steps by 30%.
 
     Reference:
         Robnik, De Luca, Silverstein and Seljak (2023), Microcanonical Hamiltonian Monte Carlo.
@@ -124,7 +135,8 @@ class _Langevin(ChainGroups):
         return math.exp(-num_steps / span)
 
     def judge(self, moved: Moved, rng: np.random.Generator) -> Reading:
-        # No step, however short, gets below the rounding of the log density.
+        # However short the step, the energy error cannot fall below the rounding error of the log
+        # density.
         size = np.abs(moved.log_density) + len(self.target.x)
         wanted = self.wanted + (_ROUNDING * np.finfo(size.dtype).eps * size) ** 2
         is_stable = moved.energy_variance < _DIVERGENCE * np.maximum(wanted, 1.0)
@@ -137,7 +149,7 @@ class _Langevin(ChainGroups):
         return Goal(np.clip(-np.log(reading.figure) / 6, -1.0, 1.0), 0.0)
 
     def frozen_step(self, step_size: np.ndarray, reading: Reading) -> np.ndarray:
-        """On clean data a network's fit goes on sharpening, until its step would be unstable."""
+        """Shorten an unstable step. On noiseless data a network's fit keeps getting sharper."""
         return step_size * np.where(reading.figure > _BACK_OFF_AT, _BACK_OFF, 1.0)
 
     def finish(self, states: Sequence[Group]) -> Outcome:
@@ -148,11 +160,11 @@ class _Langevin(ChainGroups):
             "energy_error",
             excess <= _MOST_EXCESS and share <= _MOST_DIVERGENT,
             excess * wanted,
-            f"A step's energy error has a variance of {excess * wanted:.2g} for each dimension, "
-            f"where {wanted:g} was asked. {share:.0%} of the trajectories diverged.",
-            f"The steps are too long. Set energy_variance={wanted / 8:.2g} and num_warmup="
-            f"{2 * self.settings.num_warmup}, which takes up to twice as long. Look for a jump "
-            "in the likelihood too.",
+            f"The variance of one step's energy error is {excess * wanted:.2g} per dimension, and "
+            f"the target is {wanted:g}. {share:.0%} of the trajectories diverged.",
+            f"The steps are too long. Set energy_variance={wanted / 8:.2g} and "
+            f"num_warmup={2 * self.settings.num_warmup}, which takes up to twice as long. Also "
+            "look for a discontinuity in the likelihood.",
         )
         figures["energy_variance"] = excess * wanted
         own = (stable, self.check_balance(states), check_nans(figures["num_nans"]))
@@ -165,6 +177,6 @@ def _trajectories(num_steps: int, longest: int) -> list[int]:
 
 
 def _uneven(lengths: list[int]) -> list[int]:
-    """Equal lengths could keep time with an orbit. These vary by half, along the golden ratio."""
+    """Vary the lengths by up to 50%, in a golden-ratio sequence, to avoid resonance."""
     factors = 0.5 + (np.arange(len(lengths)) * (5**0.5 - 1) / 2 + 0.5) % 1
     return np.maximum(1, np.rint(lengths * factors)).astype(int).tolist()

@@ -8,15 +8,18 @@ import numpy as np
 from bnnz._target.target import Target
 
 SCHEDULES = ("cosine", "constant")
-_BAYES_AT = 0.6  # of an annealing that goes on to another temperature: modes are chosen on the way
+# The fraction of the annealing at which it passes T = 1, if it ends at another temperature.
+_BAYES_AT = 0.6
 _HOT_ROWS = 10  # at the start of annealing, all the data count as much as this many rows
 
 
 def annealed(target: Target, share: float) -> Target:
-    """The target after `share` of the way from a hot likelihood, through Bayes, to itself.
+    """Return the target after the fraction `share` of the annealing.
 
-    A chain that starts at its own temperature falls into the nearest mode of a network, which is
-    often a poor one. Cooled slowly, it tends to find a mode with much of the mass.
+    The path starts at a high likelihood temperature, passes through the Bayes posterior, and ends
+    at the target's own temperature. A chain that starts at that temperature falls into the nearest
+    mode of a network, which is often a poor one. Cooled slowly, it tends to find a mode with much
+    of the mass.
     """
     if share >= 1:
         return target
@@ -39,8 +42,9 @@ def annealed(target: Target, share: float) -> Target:
 class Cycles:
     """Annealing cycles, burn-in cycles, and sampling cycles that each end in a draw.
 
-    Burn-in runs at the full step and at temperature 0, except that the temperature rises linearly
-    over its last cycle (Wenzel et al. 2020). One that `is_warm` keeps the target's throughout.
+    Burn-in runs at the full step size and at temperature 0, except that the temperature rises
+    linearly over its last cycle (Wenzel et al. 2020). If `is_warm` is true, burn-in runs at the
+    target's temperature throughout.
     """
 
     length: int
@@ -68,9 +72,10 @@ class Cycles:
         return np.where(falling, (1 + np.cos(np.pi * (steps % self.length) / self.length)) / 2, 1.0)
 
     def excess_at_draw(self, decay: float) -> float:
-        """The share of a full step's heating by minibatch noise that is left at a cycle's end.
+        """The excess temperature left at a cycle's end, as a fraction of that at the full step.
 
-        The noise goes as the square of the step, and the friction only as the step.
+        The excess comes from minibatch noise. That is proportional to the square of the step size,
+        whereas the friction is proportional to the step size.
         """
         factors = self.factor(self.first_sampling_step + np.arange(self.length))
         kept = decay ** (2 * np.cumsum(factors[::-1])[::-1])

@@ -30,11 +30,12 @@ class Stage(NamedTuple):
     """The distribution prior * likelihood^beta of a target, and what is done on reaching it.
 
     Attributes:
-        tuning: That of the move which follows the reweighting, or None for no move.
-        autocorrelation_time: The moves that it takes here to make an independent weight.
+        tuning: The tuning of the move that follows the reweighting, or None for no move.
+        autocorrelation_time: The number of moves that it takes at this stage to get an independent
+            weight.
         is_kept: Whether the moved particles are among the run's draws.
-        enter: For a stage on another space, or with moves of its own, what takes the last stage's
-            points to this one. It also gives the log of each one's importance weight.
+        enter: For a stage on another space, or with moves of its own, the function that maps the
+            previous stage's points to this one. It also returns their log importance weights.
     """
 
     target: Target
@@ -51,10 +52,12 @@ class Replicate(NamedTuple):
     Attributes:
         log_weights: Their exponentials sum to 1.
         log_evidence: The log of the present normalising constant over the first.
-        share_variance: That of the log of the share of the first draws that had any likelihood.
+        share_variance: The variance of the log of the fraction of initial draws with nonzero
+            likelihood.
         first_log_evidence: What log_evidence was at stage 1.
-        variance: That of log_evidence, if the moves mix as they did in the pilot.
-        seen_variance: The same, from how uneven the weights had grown at each resampling.
+        variance: The variance of log_evidence, if the moves mix as they did in the pilot.
+        seen_variance: The same variance, estimated from the spread of the weights at each
+            resampling.
         settling: The log-likelihoods before and after each move at beta = 1.
     """
 
@@ -130,7 +133,7 @@ class Annealing(GroupedRound[Replicate]):
         return 1.0 if is_empty else float(self._work[state.stage] / self._work[-1])
 
     def _arrived(self, state: Replicate, rng: np.random.Generator) -> Replicate:
-        """Reweighted for the next stage, and resampled if the weights have grown too uneven."""
+        """Reweight for the next stage, and resample if the weights have become too uneven."""
         stage = self.path[state.stage + 1]
         if stage.enter is None:
             points, log_ratios = _crossed(state.points, self.path[state.stage], stage)
@@ -160,7 +163,7 @@ class Annealing(GroupedRound[Replicate]):
 
 
 def equal_log_weights(count: int) -> np.ndarray:
-    """Those of a population that has just been drawn or resampled."""
+    """The log weights of a population that has just been drawn or resampled."""
     return np.full(count, -math.log(count))
 
 

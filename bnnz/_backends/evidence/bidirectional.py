@@ -1,4 +1,4 @@
-"""Annealed importance sampling from the prior to the posterior, and back."""
+"""Annealed importance sampling, forward from the prior and in reverse from the posterior."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from bnnz._target.target import Target
 
 
 class Work(NamedTuple):
-    """Each chain's sum of log-likelihood times rise of beta.
+    """The work of each chain: the sum over stages of log-likelihood times the increase in beta.
 
     The mean of exp(forward) estimates Z, and the mean of exp(-reverse) estimates 1 / Z.
 
@@ -32,7 +32,7 @@ class Work(NamedTuple):
 
 
 def annealed_both_ways(target: Target, starts: np.ndarray, target_ess: float) -> Rounds[Work]:
-    """A pilot, and then as many chains each way as there are positions to come back from."""
+    """Run a pilot, and then one forward and one reverse chain for each of the `starts`."""
     draw = partial(population.draw_prior, target)
     plan = Plan((yield from piloted(target, draw, None, len(starts))), target_ess)
     blocks = np.array_split(starts, max(2, math.ceil(len(starts) / population.block_size(target))))

@@ -23,14 +23,14 @@ from bnnz._kernels.isokinetic import Tuning
 from bnnz._kernels.population import Points
 from bnnz._target.target import Target
 
-_HALF_SIZE = 64  # as in the search for modes, which so shares the compiled moves
+_HALF_SIZE = 64  # the same as in the search for modes, so that both use the same compiled moves.
 _NUM_MOVES = 24
 _LENGTH = 3.0
 
 
 class _Walkers(NamedTuple):
     halves: tuple[Points, ...]
-    metrics: tuple[Dense, ...]  # that which each half has learned
+    metrics: tuple[Dense, ...]  # the metric that each half has learned
     step_size: float
     seed: int
     log_likelihood: tuple[np.ndarray, ...]
@@ -39,7 +39,7 @@ class _Walkers(NamedTuple):
 def with_drift(
     target: Target, outcome: Outcome, position: np.ndarray, remedy: str
 ) -> Rounds[Outcome]:
-    """A nested run's outcome with the check `drift`, if the model has a gradient."""
+    """Add the check `drift` to a nested run's outcome, if the model has a gradient."""
     assert outcome.weights is not None and outcome.contours is not None
     if not requirements.is_differentiable(target):
         return outcome

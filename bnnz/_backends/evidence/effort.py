@@ -10,13 +10,15 @@ from bnnz._diagnostics.mixing import has_failed
 from bnnz._diagnostics.report import Check
 
 _MOST_GROWTH = 16  # in one round
-_MOST_MIXING = 64  # in all, after which a failing check is taken to be one that effort cannot fix
+# The largest total factor on the moves. A check that still fails then is taken to be one that more
+# effort cannot fix.
+_MOST_MIXING = 64
 _MOST_REPLICATES = 100  # times the first number, since all their points are kept
-_FEWEST = 4  # replicates that can replace an earlier answer
+_FEWEST = 4  # the fewest replicates that can replace an earlier answer
 
 
 class Aim(NamedTuple):
-    """The error that a run aims for, and the most effort in its answer, over that of its first."""
+    """The error that a run aims for, and its largest effort as a multiple of the first round's."""
 
     error: float
     most_effort: float
@@ -27,7 +29,7 @@ _DEFAULT_AIM, _FIXED_EFFORT = Aim(0.5, 3), Aim(math.inf, 1)
 
 
 def aim_of(settings: Any) -> Aim:
-    """That of a backend's settings, as the user gave them."""
+    """Return the aim of a backend's settings, as the user gave them."""
     if settings.target_error is not None:
         return Aim(settings.target_error, math.inf)
     return _DEFAULT_AIM if settings == type(settings)() else _FIXED_EFFORT
@@ -38,7 +40,10 @@ def require_precision(target_error: float | None, time_limit: float | None) -> N
     require_positive("target_error", target_error, optional=True)
     require_positive("time_limit", time_limit, optional=True)
     if time_limit is not None and target_error is None:
-        raise ValueError("time_limit bounds the pursuit of a target_error. Give that too.")
+        raise ValueError(
+            "time_limit only limits the time spent on reaching target_error. Give target_error "
+            "too, or leave out time_limit."
+        )
 
 
 class Replicated(Sampler):
@@ -99,11 +104,11 @@ class Replicated(Sampler):
         yield from ()
 
     def needs_mixing(self, outcome: Outcome) -> bool:
-        """Whether slower replicates would serve better than more of them."""
+        """Whether replicates with more moves would help more than additional replicates."""
         return has_failed(outcome.checks, self.mixing_checks)
 
     def is_fair_part(self, states: list[Any]) -> bool:
-        """Whether these replicates, which beat a deadline, can stand for those that did not."""
+        """Whether the replicates that finished before a deadline represent those that did not."""
         return True
 
     @abc.abstractmethod
@@ -137,7 +142,7 @@ def _check_target(outcome: Outcome, goal: float) -> Check:
         "target_error",
         error <= goal,
         error,
-        f"The error is {error:.2g}, for a target of {goal:g}.",
-        f"That needs about {(error / goal) ** 2:.2g} times the effort. Raise time_limit, or if "
-        "there is none, the number of live points or particles.",
+        f"The standard error of log Z is {error:.2g}, and the target is {goal:g}.",
+        f"Reaching the target needs about {(error / goal) ** 2:.2g} times the effort. Raise "
+        "time_limit or, if you set none, raise the number of live points or particles.",
     )

@@ -1,12 +1,13 @@
-"""From one network's posterior to that of the network with one hidden unit fewer.
+"""Anneal from one network's posterior to that of the network with one hidden unit fewer.
 
 Let s_j be the sum of squares of unit j's outgoing coordinates. The posterior is multiplied by the
 mean over the units of exp(-kappa s_j / 2), and kappa rises until one unit has no effect. That unit
-is then dropped, with an importance weight. The weights' product estimates the ratio of the two
-evidences, without bias.
+is then dropped, with an importance weight. The product of the weights is an unbiased estimate of
+the ratio of the two evidences.
 
-The mean lets each particle give up its own least useful unit. Before each move, one unit is drawn
-in proportion to its term and put in the last place, where kappa is simply added to its precision.
+Taking the mean lets each particle give up its own least useful unit. Before each move, one unit is
+drawn in proportion to its term and put in the last place, where kappa is simply added to its
+precision.
 """
 
 import dataclasses
@@ -50,7 +51,7 @@ class _Tilted(Target):
 
 
 def tilted(target: Target, kappa: Any = 0.0) -> Target:
-    """The target in the one form that is compiled."""
+    """Return the target as a `_Tilted`, which is the only form that gets compiled."""
     return _Tilted(**vars(target), kappa=np.full(target.dimension, kappa, jnp.result_type(float)))
 
 
@@ -70,7 +71,7 @@ class Tuner(NamedTuple):
 
 
 class Tune(Round[Tuner]):
-    """So many moves at a posterior."""
+    """A round that tunes the moves by making `num_moves` of them at a posterior."""
 
     num_replicates, span = 1, 0.0
 
@@ -96,7 +97,7 @@ class Tune(Round[Tuner]):
 
 
 class Removal:
-    """That of one unit from the `wide` target, which leaves the `narrow` one."""
+    """The removal of one unit from the `wide` target, which leaves the `narrow` one."""
 
     def __init__(self, wide: Target, narrow: Target) -> None:
         self.wide, self.narrow = wide, narrow
@@ -112,7 +113,7 @@ class Removal:
         return tuner._replace(position=position[:, self.kept], metric=metric)
 
     def path(self, tuner: Tuner, narrow_tuning: Tuning, num_stages: int) -> list[Stage]:
-        """From the wide posterior to the narrow one. `tuner` is that of the wide one."""
+        """Return the stages from the wide posterior, whose tuner is given, to the narrow one."""
         tuning, outgoing = tuner.tuning, self.units.outgoing
         # Until kappa nears the reciprocal of the least of the squares, it changes little.
         first = 1 / np.median(self._squares(tuner.position).min(axis=1)) / 4

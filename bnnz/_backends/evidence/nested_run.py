@@ -19,8 +19,9 @@ _INCOMPLETE = Check(
     "modes",
     False,
     1.0,
-    "Some modes were estimated apart from the nested run, and reweighting leaves them out.",
-    "Fit again at this temperature.",
+    "Some modes were estimated separately from the nested sampling run, and reweighting leaves "
+    "them out.",
+    "Fit the model again at this temperature instead of reweighting.",
 )
 
 
@@ -45,7 +46,7 @@ def nested_outcome(
     checks: tuple[Check, ...],
     remedy: str,
 ) -> Outcome:
-    """Give a run's points their weights, and add to the backend's own figures and checks."""
+    """Compute a run's posterior weights, and add the shared diagnostics and checks."""
     p_value = contours.insertion_p_value()
     diagnostics = {**diagnostics, "insertion_p_value": p_value}
     return _weigh(
@@ -56,7 +57,8 @@ def nested_outcome(
 def reweigh(outcome: Outcome, contours: Contours) -> Outcome:
     """The outcome of the same run, with its contours at another likelihood temperature."""
     lasting = {k: v for k, v in outcome.diagnostics.items() if not k.endswith("log_evidence")}
-    # A failure of the comparison with float64 stands. That of the spacing is judged afresh.
+    # A failed comparison with float64 stays failed. The check of floating-point spacing is made
+    # again.
     assert outcome.weights is not None
     dtype = next(iter(outcome.points.values())).dtype
     resolved = evidence.check_precision(outcome.log_likelihood, outcome.weights, dtype).ok
@@ -86,7 +88,7 @@ def _weigh(
     diagnostics: dict[str, Any],
     checks: tuple[Check, ...],
 ) -> Outcome:
-    """Everything that depends on the weights. The error is never less than the scatter's."""
+    """Compute all that depends on the weights. The error is at least the replicates' scatter."""
     log_evidence, weights = contours.integrate()
     error = contours.error()
     diagnostics = diagnostics | {
@@ -116,11 +118,14 @@ def _weigh(
 
 
 def dead_bytes(target: Target, num_live: int) -> float:
-    """The least memory of a run's points: it goes at least 7 deep, and holds them three times."""
+    """The least bytes of a run's points: it reaches a depth of 7 nats, and keeps three copies."""
     return -math.log(TOLERANCE) * num_live * (3 * target.point_bytes + 64)
 
 
 def split_effort(factor: int) -> tuple[int, int]:
-    """Factors on the live points and on the moves. Only the points narrow a sound run's error."""
+    """Split an effort into factors on the live points and on the moves.
+
+    Only more live points reduce the error of a run that mixes well.
+    """
     slower = 2 if factor > 2 else 1
     return factor // slower, slower

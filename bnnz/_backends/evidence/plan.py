@@ -18,10 +18,10 @@ _MOST_RATIO = 1.5
 
 
 class Knot(NamedTuple):
-    """One of the pilot's stages.
+    """One stage of the pilot run.
 
-    `beta` is the inverse temperature of the likelihood, and `autocorrelation_time` the number of
-    moves that it takes there to make an independent log-likelihood.
+    `beta` is the inverse temperature of the likelihood, and `autocorrelation_time` is the number of
+    moves that it takes there to get an independent log-likelihood.
     """
 
     beta: float
@@ -52,7 +52,7 @@ class Plan:
         ]
 
     def reverse(self, target: Target, to_stage: int, num_burn_in: int = 0) -> list[Stage]:
-        """The path from the posterior back to a stage, with the forward path's moves."""
+        """The reverse annealing path from the posterior to a stage, with the forward moves."""
         stages = self.forward(target)[to_stage:][::-1]
         path = [stages[0]] * (2 + num_burn_in)
         # A step between two stages has the autocorrelation time of the colder one, either way.
@@ -68,7 +68,7 @@ class Plan:
 
 
 def division(target_ess: float) -> float:
-    """The number of stages that this setting makes of each of the pilot's."""
+    """The number of stages into which this `target_ess` divides each stage of the pilot."""
     return math.sqrt(SPREAD / -math.log(target_ess))
 
 

@@ -1,7 +1,7 @@
-"""The evidences of ever narrower networks, from the posterior of the widest.
+"""The evidences of successively narrower networks, from the posterior of the widest.
 
-Each replicate keeps its own particles from one network to the next, so their scatter shows the
-error that has built up along the way.
+Each replicate keeps its own particles from one network to the next, so the scatter of the
+replicates shows the accumulated error.
 """
 
 import math
@@ -30,16 +30,19 @@ from bnnz._target.target import Target, map_points, positions_of
 
 NUM_REPLICATES, _PARTICLES_EACH = 8, 16
 _FIRST_TUNING, _LATER_TUNING, _NUM_KEPT = 40, 10, 4  # moves
-# The stages that remove one of 8 units. Narrower layers mix more slowly, and need more, until their
-# modes part. No number of stages then serves, and the search for modes takes over.
+# `_STAGES` is the number of stages for removing one of 8 units. Narrower layers mix more slowly and
+# need more stages, until their modes separate. No number of stages is then enough, and the search
+# for modes takes over.
 _STAGES, _POWER, _FEWEST_STAGES = 250, 1.5, 16
-_SEARCHED_WIDTH = 3  # up to which a layer has separate modes even where the checks pass
+_SEARCHED_WIDTH = 3  # up to this width, a layer has separate modes even if the checks pass.
 _MOST_ERROR = 1.0  # nats, beyond which eight replicates understate their own error
-_REMEDY = "Raise effort, or fit this width on its own with backend='smc'."
+_REMEDY = (
+    "Raise the effort argument of compare_widths, or fit this width on its own with backend='smc'."
+)
 
 
 class _Lineages(NamedTuple):
-    """Replicates that set out from one outcome, and each one's log ratio of evidences since."""
+    """Replicates that started from one outcome, and each one's log evidence ratio since then."""
 
     origin: Outcome
     states: Sequence[Replicate]
@@ -48,7 +51,7 @@ class _Lineages(NamedTuple):
 
 
 class Narrowing:
-    """The way from the first of the `targets`, whose outcome is given. Each has one unit fewer."""
+    """Anneals through the `targets`, each one unit narrower, from the outcome of the first."""
 
     def __init__(self, widest: Outcome, targets: Sequence[Target], effort: float) -> None:
         self.targets, self.effort = list(targets), effort
@@ -69,7 +72,10 @@ class Narrowing:
         )
         outcome, position = _outcome(target, self.lineages)
         if len(removal.units.outgoing) - 1 > _SEARCHED_WIDTH:
-            finding = f"No search is made while the layer has over {_SEARCHED_WIDTH} units."
+            finding = (
+                "No search for missed modes is made while the layer has more than "
+                f"{_SEARCHED_WIDTH} units."
+            )
             return outcome.adding([Check("modes", True, 0.0, finding, "")])
         stage = ModeStage(target)
         outcome = yield from stage.completed(outcome, position, is_ample=self.effort >= 1)
@@ -109,7 +115,7 @@ def _resampled(state: Replicate, rng: np.random.Generator) -> tuple[Points, int]
 
 
 def _outcome(target: Target, lineages: _Lineages) -> tuple[Outcome, np.ndarray]:
-    """That of the network which the replicates have reached, and its points' positions."""
+    """Return the outcome of the network that the replicates have reached, and its positions."""
     origin, states, log_ratios, variance = lineages
     assert origin.log_evidence is not None and origin.log_evidence_error is not None
     ideal_error = math.sqrt(variance / len(states))
@@ -123,7 +129,10 @@ def _outcome(target: Target, lineages: _Lineages) -> tuple[Outcome, np.ndarray]:
     del values[narrowing.LOG_PRIORS]
     acceptance = min(mixing.worst_tenth(state.acceptance) for state in states)
     num_nans = sum(state.num_nans for state in states)
-    finding = f"The replicates' ratios of evidences give an error of {ratio.error:.2f}."
+    finding = (
+        "The log evidence relative to the wider network has a standard error, over the "
+        f"replicates, of {ratio.error:.2f}."
+    )
     outcome = Outcome(
         points=values,
         log_likelihood=log_likelihood,
@@ -150,5 +159,9 @@ def _outcome(target: Target, lineages: _Lineages) -> tuple[Outcome, np.ndarray]:
 def _check_origin(origin: Outcome) -> Check:
     failed = [check for check in origin.checks if not check.ok]
     finding = "The wider network from which this evidence was measured "
-    finding += f"failed `{failed[0].name}`. {failed[0].finding}" if failed else "passed its checks."
+    finding += (
+        f"failed the check `{failed[0].name}`. {failed[0].finding}"
+        if failed
+        else "passed its checks."
+    )
     return Check("origin", not failed, len(failed), finding, failed[0].remedy if failed else "")

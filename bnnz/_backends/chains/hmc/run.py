@@ -1,4 +1,4 @@
-"""The course of an HMC chain, on BlackJAX's kernels and adaptation."""
+"""Run HMC chains with BlackJAX's kernels and adaptation."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -25,7 +25,8 @@ from bnnz._kernels import population
 from bnnz._target import origin
 from bnnz._target.target import Target
 
-# Until the mass is roughly known, small steps would cost more than all the draws do.
+# The first `_HASTE` of the warm-up aims for a lower acceptance rate. Until the mass matrix is
+# roughly known, small steps would cost more than all the draws.
 _HASTE, _HASTY_ACCEPTANCE = 0.55, 0.8
 DIVERGENCE = 1000  # the error in energy at which BlackJAX, like Stan, ends a trajectory
 
@@ -35,7 +36,7 @@ class _Walker(NamedTuple):
     step_size: jax.Array
     averaging: Any
     mass: Any
-    centre: jax.Array  # of the configurational thermometer: where the warm-up ended
+    centre: jax.Array  # of the configurational temperature: where the warm-up ended
     key: jax.Array
 
 
@@ -158,8 +159,9 @@ class HMCSampler(OneRound[_Chain], GroupedRound[_Chain]):
 def check_divergences(count: int, total: int, settings: Any) -> Check:
     """Whether the integrator stayed stable, with a smaller step as the remedy."""
     remedy = (
-        f"Set target_acceptance={1 - (1 - settings.target_acceptance) / 4:g}, which takes about "
-        "twice as long. Look for a NaN or a jump in the likelihood."
+        f"Set target_acceptance={1 - (1 - settings.target_acceptance) / 4:g} for smaller steps, "
+        "which takes about twice as long. Also look for a NaN or a discontinuity in the "
+        "likelihood."
     )
     return convergence.check_divergences(count, total, remedy)
 
@@ -220,14 +222,15 @@ def _chunk(
             state, info = blackjax.nuts.build_kernel()(*common, old.step_size, metric)
             ends = (info.trajectory_leftmost_state, info.trajectory_rightmost_state)
             met_nan, energy = jnp.isnan(ends[0].logdensity + ends[1].logdensity), info.energy
-        else:  # a fixed length in time could return to its start
+        else:  # a trajectory of fixed duration could be periodic
             step = old.step_size * jax.random.uniform(jitter_key, minval=0.5, maxval=1.5)
             state, info = blackjax.hmc.build_kernel(_leapfrog_to_nan)(
                 *common, step, metric, num_leapfrog
             )
             kinetic_energy = blackjax.mcmc.metrics.default_metric(metric).kinetic_energy
             energy = kinetic_energy(info.momentum) - old.state.logdensity  # the end may be refused
-            # It runs on past a divergence, so a NaN where the prior is negligible may be overflow.
+            # The trajectory continues past a divergence, so a NaN where the prior is negligible may
+            # be only an overflow.
             end, start = (target.densities(s.position)[0] for s in (info.proposal, old.state))
             met_nan = _is_nan(info.proposal) & (end > start - population.IMPLAUSIBLE)
         # Far out on a divergence, a dense metric's kinetic energy can overflow to minus infinity,

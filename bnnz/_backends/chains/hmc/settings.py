@@ -1,4 +1,4 @@
-"""Hamiltonian Monte Carlo: its settings."""
+"""The settings of Hamiltonian Monte Carlo."""
 
 import dataclasses
 
@@ -20,21 +20,26 @@ _ANNEALING = 0.4  # of the warm-up
 class HMC(Backend):
     """Hamiltonian Monte Carlo on the full data, with Stan's windowed adaptation.
 
-    A model of over 100 dimensions with a hierarchical prior gets isokinetic trajectories of a fixed
-    length, and moves of its scales between them. Both have an accept step, so it is exact too.
+    A model that has a hierarchical prior and more than 100 dimensions is sampled differently:
+    isokinetic trajectories of a fixed length alternate with updates of the prior's scales. Both
+    have a Metropolis accept step, so this sampler is exact too.
 
-    None leaves a setting to bnnz; `Result.backend` shows its choice.
+    bnnz chooses any setting that is left as None, and `Result.backend` shows the values it chose.
 
     Args:
-        num_chains: The independent chains, which run on separate cores.
-        num_draws: The draws kept from each chain.
-        num_leapfrog: The steps in a trajectory. None lets NUTS choose each trajectory's length,
-            except in such a wide model, unless you set `dense_mass`.
-        num_warmup: The iterations in which each chain tunes its step size and mass matrix.
-        anneal: Spend the first 40% of those on cooling from a hot likelihood, so that the chain
-            finds a good mode.
-        target_acceptance: The acceptance rate to tune for. Higher gives smaller steps.
-        dense_mass: Learn a full mass matrix, not a diagonal one. By default up to 100 dimensions.
+        num_chains: The number of independent chains. They run on separate cores.
+        num_draws: The number of draws kept from each chain.
+        num_leapfrog: The number of leapfrog steps in a trajectory. With None, NUTS chooses the
+            length of each trajectory. The exception is a large hierarchical model, as described
+            above, which uses a fixed length unless you set `dense_mass`.
+        num_warmup: The number of iterations in which each chain tunes its step size and mass
+            matrix.
+        anneal: Whether to spend the first 40% of the warm-up annealing from a high likelihood
+            temperature, which helps each chain to find a good mode.
+        target_acceptance: The acceptance rate that the step size is tuned for. A higher rate gives
+            smaller steps.
+        dense_mass: Whether to learn a dense mass matrix instead of a diagonal one. By default it is
+            dense for models of up to 100 dimensions.
 
     Reference:
         Hoffman and Gelman (2014), The No-U-Turn Sampler.
@@ -85,7 +90,7 @@ class HMC(Backend):
     def _device_memory(self, target: Target) -> dict[str, float]:
         matrices = 3 * self.num_chains * target.dimension * target.point_bytes
         return {
-            "the mass matrix, with dense_mass=False": matrices if self.dense_mass else 0,
+            "the mass matrix size, with dense_mass=False": matrices if self.dense_mass else 0,
             "the number of rows, or use backend='sghmc'": target.working_bytes(len(target.x)),
         }
 

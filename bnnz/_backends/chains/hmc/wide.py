@@ -1,4 +1,4 @@
-"""HMC on a wide hierarchical model: isokinetic trajectories, each with an accept step."""
+"""HMC for a large hierarchical model: isokinetic trajectories, each with an accept step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +32,7 @@ class WideHMC(ChainGroups):
         return 0.0
 
     def step_factor(self, rng: np.random.Generator) -> np.ndarray:
-        """A fixed length could return to its start, and a short step gets out of a stiff spot."""
+        """Jitter the step, to avoid periodic orbits and to let short steps leave stiff regions."""
         return rng.uniform(0.5, 1.5, self.size)
 
     def target_at(self, iteration: int) -> Target:
@@ -44,7 +44,7 @@ class WideHMC(ChainGroups):
         return Reading(is_kept, moved.energy_error > DIVERGENCE, moved.met_nan, acceptance)
 
     def goal(self, reading: Reading) -> Goal:
-        """Slower to grow than to shrink, the more so the higher the target is."""
+        """Aim for the target acceptance. The higher it is, the more slowly the step can grow."""
         return Goal(reading.figure, self.settings.target_acceptance)
 
     def finish(self, states: Sequence[Group]) -> Outcome:

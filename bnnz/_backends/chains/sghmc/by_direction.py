@@ -1,11 +1,13 @@
 """SGHMC's preconditioner for a dense network: a mass for each direction of each layer's inputs.
 
-Minibatch noise is what limits such a chain's step, and most of it lies in the few directions along
-which a layer's inputs vary most. With those made heavy, the rest move tens of times as fast. Masses
-by output would go stale, and the chain diverge, whenever a dead unit revived.
+Minibatch noise limits the step size of such a chain, and most of the noise lies in the few
+directions along which a layer's inputs vary most. Giving those directions large masses lets the
+others move tens of times as fast. Masses for each output would become outdated whenever a dead unit
+became active again, and the chain would diverge.
 
-With all the rows in each step, curvature alone limits the step, and small batches serve only to
-find the directions. Such a chain needs little friction, so a cold one is no slower than a warm one.
+With full-batch gradients, only the curvature limits the step size, and small batches serve only to
+find the directions. Such a chain needs little friction, so it is no slower at a low temperature
+than at a high one.
 """
 
 import math
@@ -23,36 +25,44 @@ from bnnz._kernels import hyperparameters
 from bnnz._kernels.langevin import Phase, kinetic_temperatures
 from bnnz._target.target import Target, Values
 
-# Of the temperature, at the full step. An epoch's batches have noises that sum to zero, so the
-# positions, which take an epoch or more to relax, are heated far less than the momenta.
+# The largest excess temperature at the full step, as a fraction of the temperature. The noises of
+# an epoch's batches sum to zero, so the positions, which take an epoch or more to relax, have far
+# less excess than the momenta.
 _MOST_EXCESS = 0.2
-# Of the temperature too. Where a network fits nearly every row, one bad row can start a burst that
-# feeds itself. It is over before the next draw, so the kinetic thermometer would not show it.
+# The excess temperature, as a fraction of the temperature, that counts as a burst. When a network
+# fits nearly every row, one badly fitted row can start a self-reinforcing burst of kinetic energy.
+# It ends before the next draw, so the kinetic temperature of the draws would not show it.
 _BURST = 0.6
-_FALSE_BURST = 1e-8  # the chance, in a stretch, of the heat that is allowed a small model besides
-_COOLING = 0.75  # of the burn-in, over which the heat that is borne falls to the target's
+# The probability, per chunk of steps, that chance alone exceeds the further allowance for a small
+# model's fluctuations.
+_FALSE_BURST = 1e-8
+# The fraction of the burn-in over which the tolerated excess temperature falls to its final value.
+_COOLING = 0.75
 
-# The rest are for steps on all the rows.
+# The remaining constants are for full-batch steps.
 _PROBE_ROWS = 1024
 # A block of rows this small stays in a core's cache from the forward pass to the backward one.
 # Fewer rows would make slow matrix products, and a few blocks fit in the shared cache together.
 _CACHED_VALUES, _LEAST_BLOCK, _FEW_BLOCKS = 2**18, 256, 32
-_EXACT_TURN = 0.85  # a ReLU network's curvature wanders: at 1.2 its chains often heat or diverge
-# Of its tensor's mean curvature. The prior's is at most that, so its ratio to a mass stays within
-# the hundreds that the stiffest direction has anyway.
+# The phase advance per step, in radians. A ReLU network's curvature fluctuates, and at 1.2 its
+# chains often overheat or diverge.
+_EXACT_TURN = 0.85
+# The least mass, as a fraction of the tensor's mean curvature. The prior's curvature is at most
+# that mean, so its ratio to a mass stays in the hundreds, which the stiffest direction reaches
+# anyway.
 _LEAST_MASS = 0.01
 
 
 def probe_size(num_rows: int) -> int:
-    """The rows in each of the batches that find the directions, if the steps take all the rows."""
+    """The size of the batches that find the directions, when the steps use all the rows."""
     return min(_PROBE_ROWS, num_rows // 2)
 
 
 class ByDirection(Preconditioner):
-    """It chooses the step too, and freezes it with the masses when the burn-in ends."""
+    """Masses by direction. It also chooses the step size, and freezes both after burn-in."""
 
     least_wait = 500
-    most_chunk = 100  # a burst shows only at the end of one
+    most_chunk = 100  # a burst can be detected only at the end of a chunk
     when_given = " with preconditioner='directions'"
 
     def __init__(self, settings: Any, target: Target, cycles: Cycles) -> None:
@@ -69,7 +79,7 @@ class ByDirection(Preconditioner):
             self.first_wait = self.least_wait
 
     def tunes_step(self, state: Chain) -> bool:
-        """A given learning rate is only a ceiling, once the chain has arrived."""
+        """Always true: a given learning rate only caps the step, from late in the burn-in."""
         return True
 
     def first_shapes(self, position: Values) -> Values:
@@ -80,13 +90,13 @@ class ByDirection(Preconditioner):
         }
 
     def step_of_unit_rate(self, phase: Phase) -> float:
-        """A rate is that of the heaviest direction, so that it is safe with scalar masses too."""
+        """The rate refers to the heaviest direction, so that it is also safe with scalar masses."""
         least = {n: np.linalg.eigvalsh(shape)[0] for n, shape in (phase.shapes or {}).items()}
         masses = (float(mass / least.get(name, 1) ** 2) for name, mass in phase.mass.items())
         return self.unit_step * math.sqrt(max(masses))
 
     def is_calm(self, state: Chain, phase: Phase) -> bool:
-        """The first descent heats a chain too, and does no harm, however long it lasts."""
+        """Whether there was no burst of kinetic energy. The initial descent does not count."""
         dimension = self.target.dimension
         by_chance = stats.chi2.isf(_FALSE_BURST, dimension) / dimension
         most = self.target.dynamics_temperature * by_chance + _BURST * self._bearable(state.step)
@@ -105,7 +115,7 @@ class ByDirection(Preconditioner):
         return self.with_step(state._replace(phase=phase), step)
 
     def _measured(self, state: Chain, target: Target) -> tuple[Phase | None, float]:
-        """The chain's phase under new masses, and the greatest curvature over those masses."""
+        """Return the phase under new masses, and the largest mass-scaled curvature."""
         key_data, rows = state.randomness(1, tuning.NUM_PROBES, self.probe_size, target.num_rows)
         position = state.phase.position
 
@@ -137,10 +147,11 @@ class ByDirection(Preconditioner):
         return phase, directions.greatest_curvature(phase, hessian, rng)
 
     def _turn(self, state: Chain) -> float:
-        """The radians that the fastest oscillation turns in a step.
+        """The phase advance of the fastest oscillation in one step, in radians.
 
-        On all the rows, a longer step is exact only under BAOAB, and would resonate with a cosine's
-        restarts. A new chain takes a shorter one, since if it overheats it saturates its units.
+        With full-batch gradients, a longer step is exact only under BAOAB, and it would resonate
+        with the restarts of a cosine schedule. A new chain takes a shorter step, because its units
+        saturate if it overheats.
         """
         if self.is_noisy:
             return tuning.TURN
@@ -153,19 +164,23 @@ class ByDirection(Preconditioner):
         return state.step < _COOLING * self.cycles.first_sampling_step
 
     def _noisy_masses(self, state: Chain) -> directions.MassRule:
-        """The tensor's mean curvature, and what the noise needs, as in `tuning.cool_step`."""
+        """Mass is the tensor's mean curvature plus a term for noise, as in `tuning.cool_step`."""
         heat = tuning.undetectable_excess(np.array(list(self.sizes.values())))
         heat = np.minimum(_MOST_EXCESS, heat / self.cycles.excess_at_draw(self.decay))
         bearable = self._bearable(state.step)
         if self._is_arriving(state):
-            # A chain that is still falling bears a share of its speed, or else it would crawl.
+            # A chain that is still descending tolerates an excess in proportion to its kinetic
+            # temperature. Otherwise it would move very slowly.
             bearable = max(bearable, self._kinetic(state.phase) - bearable)
         gains = tuning.TURN**2 / (heat * bearable * (1 - self.decay**2))
         by_name = dict(zip(self.sizes, gains.tolist(), strict=True))
         return lambda name, curvature, _: (curvature, by_name[name])
 
     def _bearable(self, step: int) -> float:
-        """The temperature of which the heat is a share. A new cold chain first travels warm."""
+        """The temperature to which the tolerated excess is relative.
+
+        For a new chain it moves geometrically from 1 to the target's during the burn-in.
+        """
         share = min(1.0, step / (_COOLING * self.cycles.first_sampling_step))
         return self.target.dynamics_temperature ** (1 if self.target.start else share)
 
@@ -175,12 +190,12 @@ class ByDirection(Preconditioner):
 
 
 def _noiseless_masses(name: str, curvature: float, noise: float) -> tuple[float, float]:
-    """A tensor's curvature is shared among its directions as its gradient's noise is."""
+    """Divide a tensor's curvature among its directions in proportion to their gradient noise."""
     return (_LEAST_MASS * curvature, curvature / noise) if noise > 0 else (curvature, 0.0)
 
 
 def _with_thermal_momentum(phase: Phase, temperature: float, seed: int) -> Phase:
-    """From rest, weak friction would take hundreds of steps to warm a chain."""
+    """Draw the momenta at the temperature, which weak friction takes hundreds of steps to reach."""
     rng = np.random.default_rng(seed)
 
     def thermal(like: jax.Array, mass: jax.Array) -> jax.Array:

@@ -8,20 +8,22 @@ from bnnz._backends.chains.sghmc import kinks, tuning
 from bnnz._backends.chains.sghmc.preconditioner import Chain, Preconditioner
 from bnnz._target.target import Target
 
-_LEAST_COOL_STEP = 0.01  # of the stable step: a chain any slower would only look cool
+# The shortest step, as a fraction of the stable one. A slower chain would only appear to have the
+# right temperature.
+_LEAST_COOL_STEP = 0.01
 # Under adaptive masses, a sampling chain's step is cut only if it exceeds the stable one by this
 # factor, so that the noise of the surveys does not ratchet it down.
 _SLACK = 1.5
-# Long before the draws, heating by minibatch noise does no harm. What is allowed grows by this
-# factor for each cycle still to come, over at most `_LENIENT_CYCLES`.
+# Long before the draws, excess temperature from minibatch noise does no harm. The tolerated excess
+# is multiplied by `_LENIENCE` for each cycle that remains, up to `_LENIENT_CYCLES` of them.
 _LENIENCE, _LENIENT_CYCLES = 16, 2
 
 
 class ByTensor(Preconditioner):
-    """A learning rate is that of the lightest tensor."""
+    """One mass for each tensor. The learning rate refers to the tensor with the least mass."""
 
     def tunes_step(self, state: Chain) -> bool:
-        """A given learning rate goes with the masses, and so holds only once annealing is over."""
+        """A given learning rate is relative to the masses, so it applies only after annealing."""
         return self.settings.learning_rate is None or state.step < self.cycles.first_burn_in_step
 
     def surveyed(self, state: Chain, target: Target) -> Chain:
@@ -45,7 +47,7 @@ class ByTensor(Preconditioner):
         return self._with_tuned_step(state, found, target) if self.tunes_step(state) else state
 
     def _with_tuned_step(self, state: Chain, found: tuning.Survey, target: Target) -> Chain:
-        """Once sampling has begun, adaptive masses can only lower it."""
+        """Tune the step size. Once sampling has begun, it can only be lowered."""
         stable = state.caution * tuning.stable_step(found)
         cycles_to_go = (self.cycles.first_sampling_step - state.step) / self.cycles.length
         if cycles_to_go < 0:

@@ -13,10 +13,13 @@ from bnnz._kernels.langevin import Phase, shaped
 from bnnz._target.target import Target, Values
 
 Bend = Callable[[int, Values], tuple[Values, Values]]
-# From a tensor's name, mean curvature and mean noise: its least mass, and that for a unit of noise.
+# Maps a tensor's name, mean curvature and mean noise variance to its least mass and the mass added
+# per unit of noise variance.
 MassRule = Callable[[str, float, float], tuple[float, float]]
 
-_INPUTS_PER_ROW = 2  # of a batch. A wider layer's matrix would cost more than its gradient
+# The most inputs per row of a batch. For a wider layer, the mass matrix would cost more than the
+# gradient.
+_INPUTS_PER_ROW = 2
 
 
 def has_directions(shape: tuple[int, ...], num_rows: int) -> bool:
@@ -32,10 +35,11 @@ def with_masses_by_direction(
     num_rows: int,
     scales: tuple[str, ...],
 ) -> Phase | None:
-    """A direction's mass is its tensor's least, plus its own noise times the tensor's gain.
+    """Set each direction's mass to its tensor's least mass plus gain times its noise variance.
 
-    A log precision among the `scales` that is far too low has a steep slope and no curvature. Their
-    sum is the curvature that it will meet, so with that mass it is not flung past its mode.
+    A log precision among the `scales` that is far too low has a steep gradient and no curvature.
+    Their sum is the curvature that it will meet at its mode, so with that mass it does not
+    overshoot.
     """
     gradients, curvatures = [], []
     for index in range(tuning.NUM_PROBES):
@@ -53,7 +57,8 @@ def with_masses_by_direction(
         mass = least + gain * variance
         if not 0 < mass < math.inf:
             return None
-        # Heat raises the noise, so a mass that fell all the way at each lull would oscillate.
+        # Excess temperature raises the noise, so a mass that followed every dip in the noise would
+        # oscillate.
         damped = max(mass, math.sqrt(mass * float(phase.mass[name])))
         masses[name] = np.asarray(damped, phase.position[name].dtype)
         if has_directions(noise.shape[1:], num_rows):
@@ -68,7 +73,7 @@ def with_masses_by_direction(
 def greatest_curvature(
     phase: Phase, hessian: Callable[[Values], Values], rng: np.random.Generator
 ) -> float:
-    """Over the mass, by power iteration."""
+    """Find the largest eigenvalue of the mass-scaled Hessian, by power iteration."""
 
     def lightened(vector: Values) -> Values:
         return {n: shaped(phase, n, part) / phase.mass[n] ** 0.5 for n, part in vector.items()}

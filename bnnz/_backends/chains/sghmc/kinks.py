@@ -1,6 +1,7 @@
-"""A prior such as Laplace's has no curvature to measure, yet each step across its kink makes heat.
+"""Limit the step size for a prior with a kink, such as the Laplace prior.
 
-No thermometer tells the weights that sit at the kink from the rest of their tensor.
+Such a prior has no curvature to measure, yet each step across its kink adds excess temperature. The
+temperature diagnostics cannot tell the weights at the kink from the rest of their tensor.
 """
 
 import math
@@ -11,25 +12,27 @@ import jax.numpy as jnp
 from bnnz._compile.cache import jit_once
 from bnnz._target.target import Target, Values
 
-# Steps of x radians heat a chain by this share times x^3 / (1 - decay), as measured.
+# Steps that advance the phase by x radians add a relative excess temperature of `_HEAT` * x^3 / (1
+# - decay). The constant is empirical, and `_MOST_HEAT` is the tolerated excess.
 _HEAT, _MOST_HEAT = 0.14, 0.02
 
 
 def longest_turn(decay: float, lenience: float = 1.0) -> float:
-    """The radians a step, at the frequency that a kink stands for, that add little heat."""
+    """The largest phase advance per step, at a kink's frequency, with little excess temperature."""
     return (lenience * _MOST_HEAT * (1 - decay) / _HEAT) ** (1 / 3)
 
 
 def crowded(kink: float, smooth: float) -> float:
-    """What a kink stands for where a smooth curvature holds weights near it, to cross more often.
+    """A kink's effective curvature when a smooth curvature also keeps the weights near it.
 
-    The heat goes as the squared force times the density at the kink, to which each adds its own.
+    The weights then cross the kink more often. The excess temperature is proportional to the
+    squared force times the density at the kink, and both curvatures add to that density.
     """
     return (kink * (math.sqrt(kink) + math.sqrt(2 / math.pi * smooth))) ** (2 / 3)
 
 
 def curvatures(target: Target, position: Values) -> dict[str, float]:
-    """What each tensor's sharpest kink stands for: its squared force over T, or else 0."""
+    """Each tensor's effective curvature at its sharpest kink: force squared over T, or else 0."""
     return dict(zip(sorted(position), _curvatures(target, position).tolist(), strict=True))
 
 
@@ -39,7 +42,7 @@ def _curvatures(target: Target, position: Values) -> jax.Array:
     names = sorted(position)
 
     def is_curved(index: jax.Array) -> jax.Array:
-        """One tensor moves alone, or its scale's pull would pass for a curvature."""
+        """Move one tensor alone, so that its dependence on a scale is not taken for curvature."""
         bent = bend({n: jnp.full_like(position[n], i == index) for i, n in enumerate(names)})
         return jnp.stack([bent[name].any() for name in names])[index]
 

@@ -13,10 +13,11 @@ from bnnz._model.execution import random_key_data
 from bnnz._target import batches
 from bnnz._target.target import Target, Values
 
-# The most that one survey raises the step by. One flat spot must not license a step that flings
-# the chain away at the next steep one, and a hot chain meets many.
+# The largest factor by which one survey raises the step size. A step that suits one flat region
+# could make the chain diverge in the next steep one, and a chain at a high temperature meets many
+# of both.
 _ANNEALING_GROWTH, _BURN_IN_GROWTH = 1.1, 2.0
-_RECOVERY = 1.2  # of the caution, at each survey: four make up for one divergence
+_RECOVERY = 1.2  # the factor on `caution` at each survey, so that four surveys undo one divergence.
 
 
 class Chain(NamedTuple):
@@ -24,7 +25,8 @@ class Chain(NamedTuple):
 
     Attributes:
         stiffest: The direction of the greatest curvature, at the last survey.
-        centre: That of the configurational thermometer: where the last burn-in cycle ended.
+        centre: The reference point of the configurational temperature, which is where the last
+            burn-in cycle ended.
         caution: A factor on the stable step, which a divergence halves.
         readings: Each cycle's kinetic and configurational temperatures, by tensor.
     """
@@ -50,13 +52,15 @@ class Chain(NamedTuple):
 
 
 class Preconditioner(abc.ABC):
-    """It sets a chain's masses and step size, from surveys of the potential around the chain.
+    """Sets a chain's masses and step size from surveys of the potential.
+
+    A survey measures the curvature and the gradient noise at the chain's position.
 
     Attributes:
         first_wait, least_wait: The steps between surveys at the start, where the potential changes
             fastest, and later, if an epoch is shorter than that.
         most_chunk: The most steps between two checks of stability.
-        block_size: The rows of a step that are taken at a time, if not all.
+        block_size: The number of rows that a step processes at a time, or None for all of them.
         when_given: What a remedy must tell the user to set along with a learning rate.
     """
 
@@ -72,7 +76,7 @@ class Preconditioner(abc.ABC):
 
     @abc.abstractmethod
     def surveyed(self, state: Chain, target: Target) -> Chain:
-        """With new masses and a new step, as far as the settings and the phase of the run allow."""
+        """Return the chain with new masses and step size, where the settings and stage allow."""
 
     @abc.abstractmethod
     def tunes_step(self, state: Chain) -> bool:
@@ -87,13 +91,14 @@ class Preconditioner(abc.ABC):
         return self.unit_step
 
     def is_calm(self, state: Chain, phase: Phase) -> bool:
-        """Whether the steps that led to `phase` may stand, apart from their change in energy."""
+        """Whether to keep the steps that led to `phase`, on grounds other than their energy."""
         return True
 
     def next_survey(self, step: int) -> int:
-        """Once an epoch, but sooner at the start, and at each change of phase.
+        """Return the step of the next survey: once an epoch, sooner at first, and at each stage.
 
-        A step that followed the chain while it sampled would bias it, so then there are none.
+        Adapting the step size during sampling would bias the chain, so there are no surveys then
+        unless the preconditioner is "adaptive".
         """
         cycles = self.cycles
         wait = max(self.least_wait, self.target.num_rows // self.settings.batch_size)
@@ -104,7 +109,7 @@ class Preconditioner(abc.ABC):
         return min(step + min(wait, self.first_wait + step // 2), end)
 
     def with_step(self, state: Chain, wanted: float) -> Chain:
-        """With this step size, or as near to it as one survey may raise it."""
+        """Return the chain with this step size, or the nearest that one survey may raise it to."""
         is_annealing = state.step < self.cycles.first_burn_in_step
         growth = _ANNEALING_GROWTH if is_annealing else _BURN_IN_GROWTH
         step = min(wanted, growth * state.step_size)

@@ -1,4 +1,4 @@
-"""The course of an SGHMC chain: cycles, recovery from divergence, and readings."""
+"""Run SGHMC chains: their cycles, their recovery from divergences, and their temperatures."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,9 +24,11 @@ from bnnz._target.rows import mean_over
 from bnnz._target.target import Target, Values
 
 _MIN_CHUNK = 50  # steps between the checks of stability, which cost about one
-_MAX_HALVINGS = 20  # a step a million times below the stable one is not what diverges
-# A stretch may gain an energy of T times (so much a dimension, plus a margin). Warming from rest
-# gains T a dimension, and the margin covers the fluctuations of a small model.
+# If a step a million times shorter than the stable one diverges, the step is not the cause.
+_MAX_HALVINGS = 20
+# A stretch, the steps of one compiled call, may gain an energy of T * (`_GAIN_PER_DIMENSION` *
+# dimension + `_GAIN_MARGIN`). Warming from rest gains T per dimension, and the margin covers the
+# fluctuations of a small model.
 _GAIN_PER_DIMENSION, _GAIN_MARGIN = 2, 50
 _ROUNDING = 1e-4  # of the energy, in float32 sums
 
@@ -99,7 +101,10 @@ class SGHMCSampler(OneRound[Chain], GroupedRound[Chain]):
         num_divergent = sum(state.num_divergent for state in states)
         total = sum(state.num_trajectories for state in states)
         lower = f"Lower learning_rate to {rates.min() / 4:.2g}{self.preconditioner.when_given}"
-        larger = " Raise batch_size: minibatch noise heats a chain, and does not cool with it."
+        larger = (
+            " Raise batch_size: minibatch noise adds an excess temperature, which does not fall "
+            "when the target temperature does."
+        )
         larger = larger if self.settings.batch_size < self.num_rows else ""
         outcome = checks.chain_outcome(
             self.target,
@@ -110,8 +115,8 @@ class SGHMCSampler(OneRound[Chain], GroupedRound[Chain]):
             (convergence.check_divergences(num_divergent, total, f"{lower}."),),
             blocks=self.blocks,
             if_slow=larger,
-            if_hot=f"{lower}, and cycle_length={2 * self.cycles.length} to travel as far, which "
-            f"takes twice as long.{larger}",
+            if_hot=f"{lower}, and set cycle_length={2 * self.cycles.length} so that the chains "
+            f"travel as far in each cycle, which takes twice as long.{larger}",
         )
         if self.settings.learning_rate is None:
             outcome.tuned["learning_rate"] = float(f"{rates.min():.3g}")
@@ -124,7 +129,7 @@ class SGHMCSampler(OneRound[Chain], GroupedRound[Chain]):
         return state._replace(next_survey=self.preconditioner.next_survey(state.step))
 
     def _next_stretch(self, state: Chain) -> Stretch:
-        """It ends at the next survey or the end of the cycle, if that comes within a chunk."""
+        """Return the next steps: a chunk, cut short at the next survey or the end of the cycle."""
         target, length = self.cycles.target_at(self.target, state.step), self.cycles.length
         count = min(self.chunk, length - state.step % length, state.next_survey - state.step)
         numbers, dtype = state.step + np.arange(self.chunk), jnp.result_type(float)
@@ -144,7 +149,7 @@ class SGHMCSampler(OneRound[Chain], GroupedRound[Chain]):
             state = state._replace(phase=phase)
         elif self.preconditioner.tunes_step(state):
             return self._retreat(state)
-        else:  # the user's step stands, so the chain loses this stretch
+        else:  # the user's step size is kept, so these steps are discarded
             state = state._replace(num_divergent=state.num_divergent + 1)
         state = state._replace(step=state.step + count)
         return state if state.step % self.cycles.length else self._end_cycle(state, target)
@@ -153,8 +158,8 @@ class SGHMCSampler(OneRound[Chain], GroupedRound[Chain]):
         """Go back to the start of a stretch that diverged, to try it with half the step."""
         if state.caution < 0.5**_MAX_HALVINGS:
             raise SamplingError(
-                "SGHMC diverges at any step size. Look for a NaN or a jump in the likelihood, "
-                "or use backend='nested'."
+                "SGHMC diverges at any step size. Look for a NaN or a discontinuity in the "
+                "likelihood, or use backend='nested'."
             )
         return state._replace(
             step_size=state.step_size / 2,
@@ -180,7 +185,7 @@ class SGHMCSampler(OneRound[Chain], GroupedRound[Chain]):
         allowed = target.dynamics_temperature * thermal + _ROUNDING * abs(before)
         if rows is not None or target.program.is_random:  # one batch's, or mask's, loss wanders
             allowed += self.num_rows
-        # A bold but stable step has a large energy error at first.
+        # A long but stable step has a large energy error at first.
         if not self.preconditioner.tunes_step(state):
             allowed += self.num_rows + abs(before)
         return after - before < allowed

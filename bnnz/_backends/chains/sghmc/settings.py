@@ -1,4 +1,4 @@
-"""Stochastic-gradient Hamiltonian Monte Carlo: its settings."""
+"""The settings of stochastic-gradient Hamiltonian Monte Carlo."""
 
 import dataclasses
 import math
@@ -18,46 +18,57 @@ from bnnz._target.target import Target
 _PRECONDITIONERS = ("frozen", "directions", "adaptive", "none")
 _NUM_CYCLES = 100  # four chains then give 400 draws, of which the `ess` check needs 100
 _CYCLE_LENGTH = 1000  # many times the 50 steps for which the momentum lasts
-_MOMENTUM_DECAY = 0.98  # that which Wenzel et al. name
-_WHITENED_DECAY = 0.9  # more friction sheds more heat, and slows no direction that noise limits
+_MOMENTUM_DECAY = 0.98  # the value of Wenzel et al.
+# More friction removes more excess temperature, and does not slow the directions whose step is
+# limited by noise.
+_WHITENED_DECAY = 0.9
 _NUM_BURN_IN = 2  # one to settle at temperature 0, and one to warm up
 _ANNEALING = 0.3  # of the sampling cycles: slow cooling finds better modes
-# A larger network does not come back from the prior. With 90,000 N(0, 1) weights, a chain that
-# annealed got 66% of Fashion-MNIST right, and one that did not 86%.
+# A larger network does not recover from annealing that starts near the prior. With 90,000 N(0, 1)
+# weights, the accuracy on Fashion-MNIST is 66% with annealing and 86% without.
 _MOST_ANNEALED = 10_000
 
 
 @stored_as("SGHMC")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SGHMC(Backend):
-    """Langevin dynamics with momentum and minibatch gradients, in cycles that each end in a draw.
+    """Stochastic-gradient Hamiltonian Monte Carlo, in cycles that each end in a draw.
 
-    There is no accept step, so thermometers check the result. None leaves a setting to bnnz;
-    `Result.backend` shows its choice.
+    It simulates Langevin dynamics with momentum, using minibatch gradients. There is no Metropolis
+    accept step, so the run is checked by comparing its kinetic and configurational temperatures
+    with the target temperature.
+
+    bnnz chooses any setting that is left as None, and `Result.backend` shows the values it chose.
 
     Args:
-        learning_rate: As for SGD with momentum on the mean loss. By default each chain takes the
-            largest that its curvature keeps stable and that minibatch noise does not heat.
-        momentum_decay: The share of the momentum that a full step keeps.
-        batch_size: The rows in a batch. By default all of them, up to 1,024, or 128 for a
-            convolutional or very large model.
-        num_cycles: The sampling cycles, and so the draws, of each chain.
-        cycle_length: The steps in a cycle.
-        num_burn_in: The cycles before those. They run at temperature 0, and the last warms up.
-            A hierarchical model that is not annealed keeps its own temperature in them, and so
-            does a model with masses by direction.
-        num_annealing: The cycles before the burn-in, in which the target cools from a hot
-            likelihood so that chains find a good mode. They tune their own step. Wenzel et al.
-            have none, nor by default has a model of over 10,000 dimensions.
-        num_chains: The independent chains, which run on separate cores.
+        learning_rate: The learning rate, defined as for SGD with momentum on the mean loss per row.
+            By default each chain takes the largest rate that is stable for its curvature and at
+            which minibatch noise adds little excess temperature.
+        momentum_decay: The fraction of the momentum that is kept after a step of the full size.
+        batch_size: The number of rows in a minibatch. The default is all the rows, up to a limit of
+            1,024, or of 128 for a convolutional or very large model.
+        num_cycles: The number of sampling cycles in each chain, and so its number of draws.
+        cycle_length: The number of steps in a cycle.
+        num_burn_in: The number of burn-in cycles before sampling. They run at temperature 0, and
+            the last one raises the temperature to the target. Burn-in runs at the target
+            temperature instead for a hierarchical model without annealing, and with the
+            "directions" preconditioner.
+        num_annealing: The number of cycles before the burn-in that anneal from a high likelihood
+            temperature, which helps the chains to find a good mode. These cycles tune their own
+            step size. Wenzel et al. use none, and the default is 0 for a model of more than
+            10,000 dimensions.
+        num_chains: The number of independent chains. They run on separate cores.
         integrator: "baoab", which is exact for a Gaussian at any stable step, or "euler", the
             symplectic Euler scheme of Wenzel et al.
-        schedule: "cosine" lowers the step to zero over each cycle. "constant" does not.
-        preconditioner: Each tensor's mass. "frozen" learns it during burn-in. "adaptive" renews
-            it for ever, as Wenzel et al. do, which is not exactly invariant. "none" leaves it at 1.
-            "directions" learns a frozen mass for each direction of each layer's inputs, for an
-            `MLP` without annealing. On minibatches, over 10,000 dimensions, "frozen" becomes that,
-            unless you give a `learning_rate` or "euler".
+        schedule: The schedule of the step size. "cosine" lowers it to zero over each sampling
+            cycle, and "constant" keeps it fixed.
+        preconditioner: How the mass of each tensor is set. "frozen" learns it during burn-in and
+            then fixes it. "adaptive" keeps updating it, as Wenzel et al. do, which does not leave
+            the posterior exactly invariant. "none" leaves it at 1. "directions" learns a mass for
+            each direction of each layer's inputs and then fixes it, which needs an `MLP` and no
+            annealing. For such a model with more than 10,000 dimensions and minibatch gradients,
+            "frozen" is replaced by "directions", unless you give a `learning_rate` or choose the
+            "euler" integrator.
 
     Reference:
         Wenzel et al. (2020), How good is the Bayes posterior in deep neural networks really?
@@ -131,7 +142,11 @@ class SGHMC(Backend):
         return SGHMCSampler(settings, target.for_descent())
 
     def _is_whitened(self, target: Target, batch_size: int) -> bool:
-        """Euler's bias grows with the friction, so is not given more of it unasked."""
+        """Whether to use masses by direction.
+
+        They come with more friction, which increases the bias of the Euler scheme, so that scheme
+        gets them only on request.
+        """
         is_dense = isinstance(target.program.source, Dense)
         is_able, probe = is_dense and not self.num_annealing, probe_size(target.num_rows)
         if self.preconditioner != "directions":
@@ -140,7 +155,8 @@ class SGHMC(Backend):
             return is_able and is_plain and is_large and self.learning_rate is None
         if not (is_able and probe and batches.takes_batches(target, probe)):
             raise ValueError(
-                "preconditioner='directions' needs an MLP that takes minibatches, two rows or "
-                "more, and no annealing. Use 'frozen'."
+                "preconditioner='directions' needs an MLP that can be fitted on minibatches, "
+                "data with two rows or more, and no annealing. Use preconditioner='frozen' "
+                "instead."
             )
         return True

@@ -15,13 +15,16 @@ from bnnz._target.statistics import as_in_prediction
 from bnnz._target.target import Target, Values
 
 NUM_PROBES = 32  # batches, as in Wenzel et al.
-_FLOOR = 1e-7  # under the root of a mass, likewise
+_FLOOR = 1e-7  # added under the square root that gives a mass, as in Wenzel et al.
 POWER_STEPS = 12  # few, since each search for the greatest curvature goes on from the last
 _RESTART = (
     0.3  # the norm of the noise that lets it leave a direction that is no longer the stiffest
 )
-TURN = 0.6  # radians a step, of the fastest oscillation. At 2 it would diverge
-_MOST_EXCESS = 0.05  # of the temperature, by minibatch noise: half of what a thermometer passes
+# The phase advance of the fastest oscillation per step, in radians. At 2 it would diverge.
+TURN = 0.6
+# The largest relative excess temperature from minibatch noise: half of what the temperature checks
+# tolerate.
+_MOST_EXCESS = 0.05
 
 
 class Survey(NamedTuple):
@@ -30,8 +33,9 @@ class Survey(NamedTuple):
     Attributes:
         phase: The chain's phase, under the new masses if those were renewed.
         stiffest: The direction of the greatest curvature, to start the next search.
-        curvature: That curvature, over the mass: the square of the highest frequency.
-        noise: Each tensor's variance of one entry of the minibatch gradient, over its mass.
+        curvature: That curvature divided by the mass, which is the square of the highest frequency.
+        noise: For each tensor, the variance of one entry of the minibatch gradient, divided by the
+            mass.
     """
 
     phase: Phase
@@ -120,8 +124,9 @@ def slope_and_bend(
 def renew_masses(target: Target, phase: Phase, key_data: jax.Array, rows: jax.Array) -> Phase:
     """Renew the masses from the gradients alone, at a quarter of the cost of a `survey`.
 
-    Wenzel et al. take them as in prediction. Batch statistics would leave a bias before them with
-    no gradient, and it would set the least mass, and so the meaning of a learning rate.
+    As in Wenzel et al., the gradients are taken in prediction mode. With batch statistics, a bias
+    that precedes a batch norm would have no gradient. It would then have the least mass, which
+    defines the meaning of the learning rate.
     """
     program, response = target.program, target.program.response
     is_held = (
@@ -146,7 +151,7 @@ def _masses(target: Target, sums: jax.Array) -> Values:
 
 
 def with_masses(phase: Phase, mass: Values) -> Phase:
-    """The momenta are rescaled, to keep their temperature."""
+    """Return the phase with new masses, and with momenta rescaled to keep their temperature."""
     momentum = jax.tree.map(
         lambda m, new, old: m * jnp.sqrt(new / old), phase.momentum, mass, phase.mass
     )
@@ -159,17 +164,18 @@ def stable_step(found: Survey) -> float:
 
 
 def undetectable_excess(sizes: np.ndarray) -> np.ndarray:
-    """The share of the temperature by which tensors of these sizes may be too hot at a draw."""
+    """The relative excess temperature that tensors of these sizes may have at a draw."""
     return np.minimum(_MOST_EXCESS, np.sqrt(2 / sizes))
 
 
 def cool_step(
     found: Survey, sizes: np.ndarray, decay: float, temperature: float, excess_at_draw: float
 ) -> float:
-    """The step at which minibatch noise heats no tensor by a readable share of `temperature`.
+    """The longest step at which minibatch noise adds no detectable excess to `temperature`.
 
-    Noise of variance V adds h^2 V / (M (1 - decay^2)) to the temperature. A large tensor's
-    thermometer is so fine that only the heat left at a draw is held to its resolution.
+    With step size h and mass M, gradient noise of variance V adds h^2 V / (M (1 - decay^2)) to the
+    temperature. A large tensor's temperature is measured so precisely that only the excess that
+    remains at a draw is required to be undetectable.
     """
     allowed = temperature * np.minimum(_MOST_EXCESS, undetectable_excess(sizes) / excess_at_draw)
     return float(np.sqrt(np.min(allowed * (1 - decay**2) / np.maximum(found.noise, 1e-30))))

@@ -1,4 +1,4 @@
-"""The replicates of `Nested`: the course of each, and their merger."""
+"""Run the replicates of `Nested`, and merge them."""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +17,16 @@ from bnnz._diagnostics.report import Check
 from bnnz._kernels import population
 from bnnz._target.target import Target, map_points
 
-# Once the live points hold less of the evidence, the moves no longer matter. By then a peak in few
-# dimensions can be too narrow for float32, and they stall.
+# Once the live points hold less than this share of the evidence, the moves are no longer checked.
+# They hardly matter by then, and they can stall on a low-dimensional peak that is too narrow for
+# float32.
 _JUDGED_SHARE = 0.02
 _STOPS = {
-    "converged": f"The live points held under {nested_run.TOLERANCE:.1%} of the evidence.",
-    "plateau": "The live points reached a plateau of the likelihood, with none above it. A higher "
-    "region too small for any of them to land in would be missed.",
+    "converged": "The run stopped when the live points held under "
+    f"{nested_run.TOLERANCE:.1%} of the evidence.",
+    "plateau": "The run stopped because the live points reached a plateau of the likelihood, "
+    "with none above it. A region of higher likelihood would have been missed if it was too "
+    "small for any live point to land in.",
 }
 
 
@@ -128,7 +131,10 @@ def merge(target: Target, states: Sequence[Replicate]) -> tuple[Outcome, np.ndar
         checks=(
             Check("stop", True, max(state.depth for state in states), _STOPS[reason], ""),
             mixing.check_jump_distance(jump_distance, 0.5, "Raise num_moves."),
-            mixing.check_acceptance(acceptance, "Try the other kind of moves."),
+            mixing.check_acceptance(
+                acceptance,
+                "Try the other kind of moves: Nested(moves='slice') or Nested(moves='gradient').",
+            ),
             evidence.check_nans(num_nans),
         ),
         remedy=nested_run.REMEDY,

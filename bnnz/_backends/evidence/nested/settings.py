@@ -22,7 +22,7 @@ from bnnz._kernels import hyperparameters, population
 from bnnz._target.target import Target
 
 _MIN_LIVE = 4  # in one replicate
-_FEWEST_AMPLE = 400  # live points, below which a failed check calls for more of them
+_FEWEST_AMPLE = 400  # with fewer live points than this, a failed check calls for more of them.
 # Above this dimension hyperparameters are the slowest to move. They then get moves of their own,
 # and the trajectories rescale the weights further along with them.
 _MANY_WEIGHTS, _CENTRING = 64, 0.75
@@ -31,24 +31,28 @@ _MANY_WEIGHTS, _CENTRING = 64, 0.75
 @stored_as("Nested")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Nested(Backend):
-    """Nested sampling, which replaces half of the live points at a time.
+    """Nested sampling that replaces half of the live points in each iteration.
 
-    The live points are shared out among independent replicates, which run on separate cores and
-    are merged at the end. None leaves a setting to bnnz; `Result.backend` shows its choice.
+    It estimates the evidence (marginal likelihood) and the posterior. The live points are divided
+    among independent replicates, which run on separate cores and are merged at the end.
+
+    bnnz chooses any setting that is left as None, and `Result.backend` shows the values it chose.
 
     Args:
-        num_live: The live points in all replicates together. The error falls as its square root.
-        num_replicates: The independent runs, at least two, whose scatter checks the error.
-        moves: "gradient" for trajectories that bounce off the likelihood contour, or "slice".
-            By default gradient moves are used if the likelihood has a finite gradient that is
-            not zero.
-        num_moves: The trajectories, or slice moves, that make one new live point. Too few bias
-            the evidence.
-        num_steps: The steps in one trajectory. Slice moves do not use it.
-        target_error: Spend more effort, beyond the other settings, until the error of log Z is
-            at most this and the checks of mixing pass.
-        time_limit: The seconds after which to give up on `target_error`. The first, ordinary run
-            always finishes. With a limit, the result depends on the machine's speed.
+        num_live: The total number of live points in all the replicates. The error of log Z is
+            inversely proportional to its square root.
+        num_replicates: The number of independent runs, at least two. Their scatter is used to check
+            the reported error.
+        moves: How new live points are drawn: "gradient" for trajectories that reflect off the
+            likelihood contour, or "slice" for slice sampling. The default is "gradient" if the
+            likelihood has a finite, nonzero gradient.
+        num_moves: The number of trajectories, or of slice moves, for each new live point. Too few
+            moves bias the evidence.
+        num_steps: The number of steps in one trajectory. Slice moves do not use it.
+        target_error: A target for the standard error of log Z. The run spends more effort than the
+            other settings specify, until the error is at most this and the checks of mixing pass.
+        time_limit: The number of seconds after which to give up on `target_error`. The initial run
+            always finishes. With a limit, the result depends on the speed of the machine.
 
     Reference:
         Skilling (2006), Nested sampling for general Bayesian computation.
@@ -77,7 +81,7 @@ class Nested(Backend):
         return Traits(gives_evidence=True, retempers=True, needs_gradient=self.moves == "gradient")
 
     def _require(self, target: Target) -> None:
-        """The traits say all, and choosing the moves would compile them."""
+        """Do nothing: the traits cover every requirement, and `_sampler` would compile moves."""
 
     def _with_effort(self, resolved: Any, factor: int) -> "Nested":
         more, slower = nested_run.split_effort(factor)
@@ -121,7 +125,8 @@ class Nested(Backend):
             count = population.share_out(num_live, num_replicates, 0)
             moves = "gradient" if _gradients_serve(target, count, names) else "slice"
         num_steps = round(3 * math.sqrt(target.dimension)) + 2
-        # Six of the short trajectories of 14 dimensions left log Z high by 0.07.
+        # Short trajectories need to be more numerous: in 14 dimensions, six bias log Z upward by
+        # 0.07.
         num_trajectories = int(np.clip(math.ceil(120 / num_steps), 6, 12))
         num_moves = num_trajectories if moves == "gradient" else 5 * target.dimension + 5
         settings = dataclasses.replace(
@@ -163,7 +168,7 @@ class _NestedSampler(Replicated):
         )
 
     def needs_mixing(self, outcome: Outcome) -> bool:
-        """More replicates narrow their scatter, but not the merger's shortfall."""
+        """More replicates reduce the scatter, but not the downward bias of the merged run."""
         spread = evidence.scatter(outcome.diagnostics["replicate_log_evidence"])
         assert outcome.contours is not None and outcome.log_evidence_error is not None
         is_short = outcome.log_evidence_error > 1.5 * max(spread, outcome.contours.error())

@@ -20,12 +20,12 @@ from bnnz._target.target import Target
 
 # Up to this dimension, or to the number of rows, a dense metric adds little to a gradient's cost.
 _ALWAYS_DENSE = 200
-_ONE_SD = 0.68  # the quantile of a normal variable's size
+_ONE_SD = 0.68  # the quantile of |z| that equals one sd, for a normal z
 _SMOOTHING = 0.2  # the weight of one iteration in the tuning of the hyperparameters' moves
 
 
 class Moves(NamedTuple):
-    """What makes one new point. `hyperparameters` are the sites that also have their own moves."""
+    """The moves that make one new point. The `hyperparameters` also get moves of their own."""
 
     gradient: bool
     hyperparameters: tuple[str, ...] = ()
@@ -53,19 +53,20 @@ class Dead(NamedTuple):
 
 
 def batch_size(num_live: int) -> int:
-    """How many points an iteration replaces.
+    """The number of points that an iteration replaces.
 
-    A half gives an error 20% above that of one at a time, for 28% fewer new points.
+    Compared with replacing one point at a time, replacing half gives a 20% larger error and needs
+    28% fewer new points.
     """
     return num_live // 2
 
 
 def first_live(target: Target, points: Points, moves: Moves) -> Live:
-    """The live set that draws from the prior make.
+    """Make the first live set from draws from the prior.
 
-    A move of no length gives their slopes, with no compilation of its own. It also gives their
-    log-likelihoods as the moves round them. Otherwise new points could land on a plateau, a last
-    digit above its old ones.
+    A move of zero length gives their gradients without a separate compilation. It also gives their
+    log-likelihoods with the rounding that the moves have. Otherwise new points on a plateau could
+    lie one last digit above the old ones.
     """
     birth, zeros = np.full_like(points.log_likelihood, np.nan), np.zeros_like(points.position)
     slopes, metric = (
@@ -124,9 +125,9 @@ def iterate(
 
 
 def _learned(live: Live, dying: np.ndarray, rise: float) -> Metric:
-    """The metric after these points, if so much more log-likelihood would halve the prior mass.
+    """Update the metric from the dying points. A `rise` in log-likelihood halves the prior mass.
 
-    The contour then acts on them much as likelihood^beta would.
+    The contour acts on these points much as likelihood^beta would, with beta = log(2) / rise.
     """
     slopes = take(live.slopes, dying)
     with np.errstate(all="ignore"):

@@ -1,8 +1,8 @@
 """PolyChord's resume file, made small enough for a checkpoint.
 
-Nearly all of that text is phantom points: the slice chains' intermediate ones, which only help to
-shape later moves. The file has the current shape too, and a run soon has new ones. So they are left
-out.
+Nearly all of the file consists of phantom points, the intermediate points of the slice chains,
+which only help to shape later moves. They are left out, because the file also holds the current
+shape and a resumed run soon makes new ones.
 """
 
 import zlib

@@ -49,11 +49,13 @@ from bnnz._target.target import Target, Values, map_points, positions_of
 
 _NUM_LIVE = 1000
 _RESUME = "run.resume"
-_PATIENCE = 30  # times what it took to copy that file, before the next copy
+# The wait before the next copy of that file, as a multiple of the time that the last copy took.
+_PATIENCE = 30
 _REMEDY = "Raise num_repeats, and compare with backend='nested'."
 # PolyChord's slice moves can leave log Z several nats high, with no sign of it in the run itself.
 _CROSS_CHECK = SMC()
-_ERRORS, _ROUNDING = 2.5, 0.02  # by which the two may differ, and nats on top of that
+# The two estimates may differ by `_ERRORS` standard errors plus `_ROUNDING` nats.
+_ERRORS, _ROUNDING = 2.5, 0.02
 _INSTALL = (
     "It is not on PyPI, and its licence is non-commercial: see "
     "https://github.com/PolyChord/PolyChordLite. backend='nested' needs no installation."
@@ -63,14 +65,14 @@ _INSTALL = (
 @stored_as("PolyChord")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolyChord(Backend):
-    """Nested sampling by the PolyChord library, which must be installed apart from bnnz.
+    """Nested sampling with the PolyChord library, which must be installed separately.
 
     Args:
-        num_live: The live points. None means 1,000, as in Javid et al. (2020).
-        num_repeats: The slice moves that make one new live point. None means five times the
-            dimension, as there.
-        clustering: Let PolyChord look for separate modes, and shape its moves to each. Javid et al.
-            turned it on.
+        num_live: The number of live points. None means 1,000, as in Javid et al. (2020).
+        num_repeats: The number of slice moves for each new live point. None means five times the
+            dimension, as in Javid et al.
+        clustering: Whether PolyChord looks for separate modes and adapts its moves to each. Javid
+            et al. turned this on.
 
     Reference:
         Handley, Hobson and Lasenby (2015), arXiv:1502.01856 and arXiv:1506.00171.
@@ -270,9 +272,12 @@ def _check_against(own: Outcome, annealed: Outcome) -> Check:
     assert own.log_evidence is not None and annealed.log_evidence is not None
     gap = own.log_evidence - annealed.log_evidence
     error = math.hypot(own.log_evidence_error or 0, annealed.log_evidence_error or 0)
-    finding = f"PolyChord's log Z differs from that of an SMC run by {gap:+.2f} ± {error:.2f}."
+    finding = (
+        f"PolyChord's log Z differs from that of an independent SMC run by {gap:+.2f} ± "
+        f"{error:.2f}."
+    )
     if not all(check.ok for check in annealed.checks):
-        finding += " That run failed a check, so it may be the one that is wrong."
+        finding += " The SMC run failed a check, so it may be the one that is wrong."
     remedy = "Use backend='smc' or 'nested', or raise num_repeats and num_live."
     return Check("annealing", abs(gap) <= _ERRORS * error + _ROUNDING, gap, finding, remedy)
 
