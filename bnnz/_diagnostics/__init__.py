@@ -1,1 +1,1 @@
-"""Arrays in, figures and checks out."""
+"""Diagnostics and checks, computed from plain arrays."""

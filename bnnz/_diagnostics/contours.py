@@ -81,7 +81,7 @@ class Contours:
         return self._error_of(np.ones(len(self.death)))
 
     def mean_error(self) -> float:
-        """That of the posterior's mean log-likelihood."""
+        """The standard deviation of the posterior mean log-likelihood, from the same cause."""
         weights = self.integrate()[1]
         values = np.where(weights > 0, self.death, 0.0)
         return self._error_of(values - weights @ values)

@@ -1,4 +1,4 @@
-"""Whether Markov chains agree, judged on quantities that a network's symmetries leave alone."""
+"""Convergence diagnostics, on quantities that are invariant to weight-space symmetries."""
 
 from collections.abc import Callable
 
@@ -36,13 +36,13 @@ def standard_error(readings: np.ndarray, sd: float | None = None) -> float:
 
 
 def check_mixing(r_hat: float, ess: float, longer: Callable[[float], str]) -> tuple[Check, Check]:
-    """Whether the chains agree with each other, and hold enough independent draws.
+    """Check that the chains agree with each other, and have enough effective draws.
 
-    `longer` says how to make them some times as long.
+    `longer` takes a factor, and returns the advice on making the chains that many times as long.
     """
     subject = "the predictions and the log-likelihood"
     if np.isnan(r_hat):
-        finding = "The draws are too few, or too alike, to judge the mixing."
+        finding = "There are too few draws, or they vary too little, to assess mixing."
         remedy = longer(_MIN_ESS)
         return Check("r_hat", False, r_hat, finding, remedy), Check(
             "ess", False, ess, finding, remedy
@@ -53,15 +53,16 @@ def check_mixing(r_hat: float, ess: float, longer: Callable[[float], str]) -> tu
             r_hat <= _MAX_R_HAT,
             r_hat,
             f"The largest R-hat of {subject} is {r_hat:.3f}.",
-            f"{longer((r_hat**2 - 1) / (_MAX_R_HAT**2 - 1))} If that does not help, the chains sit "
-            "in different modes, whose weights only backend='nested' or 'smc' can find.",
+            f"{longer((r_hat**2 - 1) / (_MAX_R_HAT**2 - 1))} If that does not help, the chains "
+            "are in different modes, and only backend='nested' or 'smc' can estimate the modes' "
+            "relative masses.",
             spares_predictions=True,
         ),
         Check(
             "ess",
             ess >= _MIN_ESS,
             ess,
-            f"The least effective size of {subject} is {ess:.0f}.",
+            f"The smallest effective sample size of {subject} is {ess:.0f}.",
             longer(_MIN_ESS / ess),
             spares_predictions=True,
         ),

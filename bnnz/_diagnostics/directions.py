@@ -1,9 +1,10 @@
-"""Bounds on the evidence, from replicates that annealed forward and others that annealed back.
+"""Bounds on the evidence, from forward and reverse annealing.
 
-A forward replicate's Z is unbiased, and so is a reverse one's 1/Z if it starts in the posterior.
-So the log of the first errs low, and that of the second high (Grosse, Ghahramani and Adams 2015).
-Reverse annealing has the heavier tails, and lacks any mode that the forward run missed. It bounds
-and checks the estimate, but is no part of it.
+A forward replicate's estimate of Z is unbiased. So is a reverse replicate's estimate of 1/Z, if it
+starts in the posterior. The forward estimate of log Z is therefore biased downward, and the reverse
+one upward (Grosse, Ghahramani and Adams 2015). Reverse annealing has heavier tails, and lacks any
+mode that the forward run missed. It is used to bound and check the estimate, but does not
+contribute to it.
 """
 
 import math
@@ -14,10 +15,11 @@ from scipy.special import logsumexp
 
 from bnnz._diagnostics.report import Check
 
-_MARGIN = 2  # errors, beyond each direction's estimate
-_CHANCE = 2  # errors, by which the reverse estimate often leads a sound one
-_ERRORS, _ROUNDING = 3.5, 0.02  # by which the directions may differ, and nats on top of that
-_WIDEST = 2.5  # nats, which no error can excuse
+_MARGIN = 2  # standard errors between each direction's estimate and its bound
+_CHANCE = 2  # standard errors by which the reverse estimate often exceeds a correct one
+# The directions may differ by `_ERRORS` standard errors plus `_ROUNDING` nats.
+_ERRORS, _ROUNDING = 3.5, 0.02
+_WIDEST = 2.5  # nats: a larger difference fails, whatever the standard errors
 
 
 class Estimate(NamedTuple):
@@ -33,7 +35,7 @@ def log_mean(logs: np.ndarray) -> float:
 
 
 def widened_error(forward: Estimate, reverse: Estimate) -> float:
-    """The forward error, and any of the reverse estimate's lead that chance does not explain."""
+    """The forward error, widened by any excess of the reverse estimate that is beyond chance."""
     noise = _CHANCE * math.hypot(forward.error, reverse.error)
     return math.hypot(forward.error, max(0.0, reverse.value - forward.value - noise))
 
@@ -41,9 +43,10 @@ def widened_error(forward: Estimate, reverse: Estimate) -> float:
 def lag_error(forward: np.ndarray, reverse: np.ndarray, variances: tuple[float, float]) -> float:
     """The least error of the forward replicates' mean Z, given how far they lag the reverse ones.
 
-    Each direction's typical log Z is off by half its variance, so their distance shows the spread
-    that a few replicates can hide. `variances` are those of one replicate, by its weights. They
-    set what chance allows, and share the rest between the directions.
+    In each direction the typical log Z is biased by half its variance. The distance between the
+    directions therefore reveals a variance that a few replicates can hide. `variances` are the
+    forward and reverse variances of one replicate, as its weights imply. They determine how much of
+    the distance chance explains, and how the rest is divided between the directions.
     """
     if not sum(variances):
         return 0.0
@@ -56,18 +59,19 @@ def lag_error(forward: np.ndarray, reverse: np.ndarray, variances: tuple[float, 
 
 
 def bounds(forward: Estimate, reverse: Estimate) -> tuple[float, float]:
-    """They never exclude the forward estimate, or its own margin."""
+    """Return bounds on log Z, which always include the forward estimate and its margin."""
     upper = max(side.value + _MARGIN * side.error for side in (forward, reverse))
     return forward.value - _MARGIN * forward.error, upper
 
 
 def check_directions(forward: Estimate, reverse: Estimate, remedy: str) -> Check:
-    """Whether annealing back finds the evidence that annealing forward did."""
+    """Check that reverse annealing and forward annealing agree on the evidence."""
     gap, error = reverse.value - forward.value, math.hypot(forward.error, reverse.error)
     return Check(
         "directions",
         abs(gap) <= min(_ERRORS * error + _ROUNDING, _WIDEST),
         gap,
-        f"Annealing back gives a log Z that differs by {gap:+.2f} ± {error:.2f}.",
+        "Annealing back from the posterior (reverse annealing) gives a log Z that differs from "
+        f"the forward estimate by {gap:+.2f} ± {error:.2f}.",
         remedy,
     )

@@ -1,4 +1,4 @@
-"""Figures and checks that the evidence backends share."""
+"""Diagnostics and checks that the evidence backends share."""
 
 import numpy as np
 from scipy import stats
@@ -7,14 +7,16 @@ from scipy.special import softmax
 from bnnz._diagnostics.directions import log_mean
 from bnnz._diagnostics.report import Check
 
-FLOOR_DEPTH = 1000  # nats below the best, at which a replicate has found only a floor
+# A replicate this many nats below the best has found only a floor of the likelihood.
+FLOOR_DEPTH = 1000
 _FALSE_ALARMS = 1e-3
 _USE_FLOAT64 = "Use float64: call jax.config.update('jax_enable_x64', True) before fitting."
-# The sd of one replicate's log Z, in nats, that its weights may imply. Coarse stages have weights
-# with long tails, which imply too little.
+# The largest sd of one replicate's log Z, in nats, that its weights may imply. The limit is lower
+# for coarse stages, whose weights have long tails and so understate the sd.
 _MOST_SPREAD, _MOST_COARSE_SPREAD, _COARSE_BELOW = 1.25, 0.5, 0.97
 _LEAST_SHIFT = 0.02  # nats, which change no model's weight by more than 2%
-_MOST_SCATTER = 0.2  # nats: were it all a smooth tilt, it would move a mean by as many sds
+# Nats: even as a smooth tilt of the posterior, this moves a mean by only 0.2 sd.
+_MOST_SCATTER = 0.2
 
 
 def effective_size(weights: np.ndarray) -> float:
@@ -40,9 +42,10 @@ def scatter(replicates: np.ndarray) -> float:
 
 
 def shortfall(replicates: np.ndarray, merged: float, ideal_error: float) -> float:
-    """How far a merger of nested runs lies below their mean Z, beyond what perfect runs would.
+    """How far the merged log Z lies below the log of the runs' mean Z, beyond what is expected.
 
-    A run that loses a mode is low, and one that keeps it makes up for that in Z, but not in log Z.
+    A run that loses a mode underestimates Z. One that keeps the mode compensates in the mean of Z,
+    but not in the mean of log Z.
     """
     expected = (len(replicates) - 1) * ideal_error**2 / 2
     return max(0.0, log_mean(replicates) - merged - expected)
@@ -62,25 +65,30 @@ def check_replicates(replicates: np.ndarray, ideal_error: float, remedy: str) ->
         "replicates",
         seen <= max(allowed, 0.5 / np.sqrt(count)),
         seen,
-        f"The scatter of {count} independent replicates gives an error of {seen:.2f}, where "
-        f"perfect mixing would give {ideal_error:.2f}.",
+        f"The scatter of {count} independent replicates gives log Z a standard error of "
+        f"{seen:.2f}. Perfect mixing would give {ideal_error:.2f}.",
         remedy,
     )
 
 
 def check_weights(spread: float, target_ess: float, remedy: str) -> Check:
-    """Whether importance weights are even enough for a replicate's Z to be near its mean.
+    """Check that the importance weights are even enough for a replicate's Z to be near its mean.
 
-    Otherwise that mean rests on rare large values, and replicates agree on a figure that is low.
+    Otherwise rare large values dominate that mean, and the replicates agree on too low an estimate.
     """
-    finding = f"The particles' uneven weights give one replicate's log Z an sd of {spread:.2f}."
+    finding = (
+        f"The variation of the importance weights implies a standard deviation of {spread:.2f} "
+        "for one replicate's log Z."
+    )
     most = _MOST_COARSE_SPREAD if target_ess < _COARSE_BELOW else _MOST_SPREAD
     return Check("weights", spread <= most, spread, finding, remedy)
 
 
 def check_insertion(p_value: float, remedy: str) -> Check:
     """Whether new live points look like independent draws from the constrained prior."""
-    finding = f"The ranks of new live points fit a uniform distribution with p = {p_value:.2g}."
+    finding = (
+        f"A test that the insertion ranks of new live points are uniform gives p = {p_value:.2g}."
+    )
     return Check("insertion", p_value >= _FALSE_ALARMS, p_value, finding, remedy)
 
 
@@ -90,9 +98,9 @@ def check_depth(unexplored: float) -> Check:
         "depth",
         unexplored <= 0.02,
         unexplored,
-        f"The final live points carry {unexplored:.1%} of the weight.",
-        "The run stopped too early for this temperature. Fit at the coldest temperature that you "
-        "need, and retemper to the warmer ones.",
+        f"The final live points carry {unexplored:.1%} of the posterior weight.",
+        "The run stopped too early for this temperature. Fit at the lowest temperature that you "
+        "need, and use result.retemper for the higher ones.",
     )
 
 
@@ -102,8 +110,8 @@ def check_effective_size(size: float) -> Check:
         "effective_size",
         size >= 100,
         size,
-        f"The weight rests on {size:.0f} effective points.",
-        "That is too few. Raise num_live, or fit at this temperature.",
+        f"After reweighting, the effective sample size is {size:.0f}.",
+        "That is too small. Raise num_live, or fit the model at this temperature.",
     )
 
 
@@ -114,8 +122,9 @@ def check_nans(count: int) -> Check:
         count == 0,
         count,
         f"The log-likelihood or its gradient was NaN at {count} points.",
-        "Points with a NaN likelihood were given zero likelihood. Look for a log, root or scale "
-        "of a negative number, or for such a one in the unused branch of a jnp.where.",
+        "Points with a NaN likelihood were given zero likelihood. Look for the logarithm or "
+        "square root of a negative number, or for a negative scale, including in the unused "
+        "branch of a jnp.where.",
     )
 
 
@@ -126,15 +135,16 @@ def check_precision(log_likelihood: np.ndarray, weights: np.ndarray, dtype: np.d
         "precision",
         spacing <= 0.01,
         spacing,
-        f"Neighbouring {np.dtype(dtype)} log-likelihoods differ by {spacing:.1g}.",
+        f"Near the posterior's log-likelihood, adjacent {np.dtype(dtype)} numbers are "
+        f"{spacing:.1g} apart.",
         _USE_FLOAT64,
     )
 
 
 def check_rounding(errors: np.ndarray, log_evidence_error: float | None) -> Check:
-    """Whether rounding, at some posterior points, leaves the posterior and any evidence alone.
+    """Check that rounding errors at some posterior points are too small to matter.
 
-    Its scatter distorts the posterior, and its mean shifts log Z.
+    Their standard deviation distorts the posterior, and their mean shifts log Z.
     """
     with np.errstate(invalid="ignore"):
         shift, spread = float(errors.mean()), float(errors.std())
@@ -143,6 +153,7 @@ def check_rounding(errors: np.ndarray, log_evidence_error: float | None) -> Chec
         "precision",
         abs(shift) <= allowed and spread <= _MOST_SCATTER,
         float(np.hypot(shift, spread)),
-        f"Rounding changes the log-likelihood by {shift:+.2g}, with a scatter of {spread:.2g}.",
+        f"Compared with float64, rounding changes the log-likelihood by {shift:+.2g} on average, "
+        f"with a standard deviation of {spread:.2g}.",
         _USE_FLOAT64,
     )

@@ -1,4 +1,4 @@
-"""Whether an evidence run's moves did their job."""
+"""Checks that the MCMC moves of an evidence run mixed well enough."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,8 @@ CHECKS = (
     "acceptance",
     "origin",
 )
-# On Boston housing, networks with a known evidence read up to 0.5, and one that is far too low 0.7.
+# The limit on the rank correlation. On Boston housing, networks with a known evidence reach 0.5,
+# and one whose estimate is far too low has 0.7.
 _MOST_FROZEN = 0.6
 
 
@@ -33,9 +34,9 @@ class Drift(NamedTuple):
 
 
 def measure_drift(traces: np.ndarray, weights: np.ndarray, first_error: float = 0.0) -> Drift:
-    """Compare the later half of the log-likelihoods `traces[move, point]` with the first.
+    """Compare the later half of the log-likelihoods `traces[move, point]` with the first row.
 
-    `first_error` is a known error in the mean of the first, which all points share.
+    `first_error` is a known error in the mean of the first row, which all the points share.
     """
     changes = traces[len(traces) // 2 :].mean(axis=0, dtype=np.float64) - traces[0]
     shift = float(weights @ changes)
@@ -43,9 +44,10 @@ def measure_drift(traces: np.ndarray, weights: np.ndarray, first_error: float = 
 
 
 def check_drift(drift: Drift, remedy: str) -> Check:
-    """Whether the run's posterior is one that exact moves leave alone."""
+    """Check that further exact MCMC moves leave the run's posterior unchanged."""
     finding = (
-        f"Further moves shift the mean log-likelihood by {drift.shift:+.2f} ± {drift.error:.2f}."
+        "Further MCMC moves, which should leave the posterior unchanged, shift the mean "
+        f"log-likelihood by {drift.shift:+.2f} ± {drift.error:.2f}."
     )
     return Check("drift", abs(drift.shift) <= 3.5 * drift.error + 0.1, drift.shift, finding, remedy)
 
@@ -60,22 +62,25 @@ def frozen_share(traces: np.ndarray, weights: np.ndarray) -> float:
 
 
 def check_frozen(share: float, remedy: str) -> Check:
-    """Whether the particles still pass between better and worse fits at the posterior.
+    """Check that the particles still move between better and worse fits at the posterior.
 
-    If they do not, the evidence rests on the best modes that some particle happened to enter, and
-    every replicate can have missed a better one.
+    If they do not, the evidence depends on the best modes that some particle happened to enter, and
+    every replicate may have missed a better one.
     """
-    finding = f"At the posterior, the particles' log-likelihoods keep a correlation of {share:.2f}."
+    finding = (
+        "At the posterior, the particles' log-likelihoods have a long-lag rank autocorrelation "
+        f"of {share:.2f}."
+    )
     if share > _MOST_FROZEN:
-        finding += " They are held in separate modes, so log Z may be far too low."
+        finding += " The particles are stuck in separate modes, so log Z may be far too low."
     return Check("frozen", share <= _MOST_FROZEN, share, finding, remedy)
 
 
 def check_jump_distance(distance: float, least: float, remedy: str) -> Check:
     """Whether the moves went far enough, in the tenth of the run where they did worst."""
     finding = (
-        f"In the worst tenth of the run, the squared jump distance was {distance:.2g} of that "
-        "between independent draws."
+        f"In the worst tenth of the run, the squared jump distance was {distance:.2g} times the "
+        "squared distance between independent draws."
     )
     return Check("travel", distance >= least, distance, finding, remedy)
 

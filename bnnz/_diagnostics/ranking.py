@@ -1,4 +1,4 @@
-"""What the errors of several evidences leave of their ranking."""
+"""How far the errors of several evidences make their ranking uncertain."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +9,17 @@ from scipy.special import softmax
 from bnnz._diagnostics.report import Check
 
 _NUM_DRAWS = 10_000
-NOISE = 2.0  # combined errors
-# Fits that are repeated until one leads get several chances to lead by luck. With so many errors,
-# all their chances together are about that of one fit.
+NOISE = 2.0  # combined standard errors
+# Fits that are repeated until one model leads get several chances to lead by luck. With this many
+# standard errors, the overall probability of a false lead is about that of a single fit.
 REPEATED_NOISE = 2.7
 
 
 def model_weights(values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
     """Models' weights and their uncertainty, from log evidences in descending order.
 
-    The errors are taken as normal and independent. Weights are far from linear in them, so they
-    are carried by simulation.
+    The errors are assumed to be normal and independent. They are propagated by simulation, because
+    the weights are far from linear in them.
     """
     noise = np.random.default_rng(0).standard_normal((_NUM_DRAWS // 2, len(values)))
     draws = values + errors * np.concatenate([noise, -noise])
@@ -45,9 +45,9 @@ def check_ranking(
     bounds: np.ndarray | None = None,
     num_errors: float = NOISE,
 ) -> Check:
-    """Whether the first of these descending evidences is clear of every other.
+    """Check that the first of these descending evidences is significantly above every other.
 
-    `bounds` has a row of the lower ones and a row of the upper, with NaN where there are none.
+    `bounds` has a row of lower bounds and a row of upper bounds, with NaN where there are none.
     """
     if len(values) == 1:
         return Check("ranking", True, np.inf, f"{names[0]!r} is the only model.", "")
@@ -61,15 +61,16 @@ def check_ranking(
     elif count and bounds is not None:
         finding = (
             f"The bounds cannot settle the ranking: {finding}, but its lower bound, "
-            f"{bounds[0, 0]:.2f}, is under the other's upper one, {bounds[1, other]:.2f}"
+            f"{bounds[0, 0]:.2f}, is below the other model's upper bound, {bounds[1, other]:.2f}"
         )
     return Check(
         "ranking",
         not count,
         float(gap),
         finding + (f". In all, {count} models could overtake it." if count > 1 else "."),
-        "Use the ensemble. To tell them apart, give compare a time_limit, which can buy up to 64 "
-        "times the effort, or set a smaller target_error.",
+        "Average over the models with an ensemble. To tell them apart, give compare a "
+        "time_limit, which lets it spend up to 64 times the effort, or set a smaller "
+        "target_error in Nested or SMC.",
     )
 
 

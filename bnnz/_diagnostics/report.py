@@ -1,4 +1,4 @@
-"""The verdict on a run."""
+"""The checks of a run, and the report that collects them."""
 
 import dataclasses
 import textwrap
@@ -8,22 +8,25 @@ import pandas as pd
 
 from bnnz._core.records import stored_as
 
-PREDICTIONS = "predictions"  # the name of the check on them
-# Checks that no effort passes, and those that only pass on the warning of a failed fit.
+PREDICTIONS = "predictions"  # the name of the check on the predictions
+# Checks that more effort cannot fix, and checks that only relay the warning of a failed fit.
 _CAUSES = ("depth", "precision", "nan", "censoring", "tempered_hierarchy", "finished", "runs")
 _ONLY_PREDICTIONS = (
-    "The predictions have settled, but do not take the draws for the exact posterior."
+    "The predictions have settled and can be used, but do not treat the draws as samples from "
+    "the exact posterior."
 )
-_APPROXIMATE = " That covers its predictions: this backend does not give the exact posterior."
+_APPROXIMATE = (
+    " The checks cover only the predictions: this backend does not give the exact posterior."
+)
 
 
 @stored_as("Check")
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """One test of a run: the figure measured, what it means, and what to do if it failed.
+    """One check of a run: the measured value, what it means, and what to do if it failed.
 
-    If it `spares_predictions`, a failure puts only the draws in doubt, so long as the predictions
-    pass their own check.
+    If `spares_predictions` is true, a failure makes only the draws unreliable, provided that the
+    predictions pass their own check.
     """
 
     name: str
@@ -39,7 +42,10 @@ class Check:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """A run's checks. `ok` is true if it passed them all, and `table` has one row for each."""
+    """The diagnostic checks of a run, as returned by `diagnose()`.
+
+    `ok` is true if the run passed every check, and `table` has one row for each check.
+    """
 
     _checks: tuple[Check, ...]
     _subject: str = "run"
@@ -52,19 +58,23 @@ class Report:
 
     @property
     def predictions_settled(self) -> bool:
-        """Whether the predictions can be used. They can even if chains sit in different modes."""
+        """Whether the predictions are reliable. They can be even if chains have not mixed."""
         if all(check.name != PREDICTIONS for check in self._checks):
             return self.ok
         return all(check.ok or check.spares_predictions for check in self._checks)
 
     @property
     def posterior_exact(self) -> bool:
-        """Whether the draws pass for the posterior's. Those of `MCLMC` and `MAP` never do."""
+        """Whether the draws can be treated as posterior samples. Never for `MCLMC` or `MAP`."""
         return self.ok and not self._is_approximate
 
     @property
     def table(self) -> pd.DataFrame:
-        """The columns are `check`, `ok`, `value`, `finding` and, for failed checks, `remedy`."""
+        """A table with one row for each check.
+
+        The columns are `check`, `ok`, `value`, `finding` and `remedy`. The remedy is empty for a
+        check that passed.
+        """
         rows = [
             (c.name, bool(c.ok), float(c.value), c.finding, "" if c.ok else c.remedy)
             for c in self._checks
@@ -73,10 +83,10 @@ class Report:
 
     @property
     def failures(self) -> str:
-        """The text of the run's warning: each failed check, and one remedy. Empty if `ok`.
+        """The text of the run's warning, which lists the failed checks. It is empty if `ok`.
 
-        A fault of the model or of a member comes first, since it can cause the others. Next is any
-        failure that puts the predictions in doubt.
+        Only one remedy is given. A fault of the model or of a member fit has priority, because it
+        can cause the other failures. Next comes any failure that makes the predictions unreliable.
         """
         if not (failed := [check for check in self._checks if not check.ok]):
             return ""
@@ -109,7 +119,7 @@ class Report:
 
 
 def combined(reports: dict[Any, Report], predictions: Check | None) -> Report:
-    """The verdict on an ensemble. A check of its `predictions` replaces those of its members."""
+    """Combine the reports of an ensemble. A check of its `predictions` replaces the members'."""
     checks = [
         dataclasses.replace(
             check,

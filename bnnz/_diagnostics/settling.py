@@ -8,14 +8,15 @@ import numpy as np
 
 from bnnz._diagnostics.report import PREDICTIONS, Check
 
-# Between two halves, in predictive sds. The whole run then errs by half of this, which costs a
-# normal prediction 0.03 nats a row. docs/reference/benchmarks.md has runs on both sides of it.
+# The largest difference between two halves of the draws, in predictive sds. The error of the whole
+# run is then half of this, which costs a normal prediction 0.03 nats per row.
+# docs/reference/benchmarks.md has runs on both sides of this limit.
 _MOST_GAP = 0.5
 _LEAST_DRAWS = 4  # of each chain
 
 
 class Effort(NamedTuple):
-    """A run's chains, and the name and value of the setting that their length follows."""
+    """A run's number of chains, and the name and value of the setting for their length."""
 
     num_chains: int
     setting: str
@@ -26,28 +27,29 @@ class Effort(NamedTuple):
         times = _round_factor(factor)
         return (
             f"Set {self.setting}={times * self.length}, which takes up to {times} times as long, "
-            f"or keep these draws with bnnz.extend(result, {times})."
+            f"or keep these draws and lengthen the chains with bnnz.extend(result, {times})."
         )
 
 
 class Differences(NamedTuple):
-    """How far two halves of the draws disagree: halves of the chains, and of each chain."""
+    """Differences in prediction between two halves of the chains, and two halves of each chain."""
 
     between_chains: float
     along_chains: float
 
     @classmethod
     def among(cls, diagnostics: dict[str, Any]) -> "Differences | None":
-        """Those in a run's diagnostics, if it has any."""
+        """Read the differences from a run's diagnostics, or return None if it has none."""
         found = [diagnostics.get(f"gap_{name}") for name in cls._fields]
         return None if None in found else cls(*found)  # type: ignore[arg-type]
 
 
 def differences(means: np.ndarray, variances: np.ndarray, is_discrete: bool) -> Differences | None:
-    """From each draw's moments of y, of shape (chain, draw, entry). None if they are not finite.
+    """Compute the differences from each draw's moments of y, of shape (chain, draw, entry).
 
-    A gap is the rms over entries of the difference in mean, in predictive sds, and for a real y of
-    sqrt(2) times the difference in log sd. Its square is twice the divergence of two close normals.
+    Each is a root mean square over the entries. It combines the difference in mean, in predictive
+    sds, and for a continuous y also sqrt(2) times the difference in log sd. Its square is twice the
+    KL divergence between two similar normals. The result is None if any moment is not finite.
     """
     if not (np.isfinite(means).all() and np.isfinite(variances).all()):
         return None
@@ -67,36 +69,48 @@ def differences(means: np.ndarray, variances: np.ndarray, is_discrete: bool) -> 
 
 
 def check(found: Differences, effort: Effort) -> Check:
-    """Whether another run would predict alike, near the training rows."""
+    """Check that another run would make similar predictions near the training rows."""
     between, along = found
     if math.isnan(between):
-        finding = "The draws are too few to judge the predictions."
+        finding = "There are too few draws to check the predictions."
         return Check(PREDICTIONS, False, math.nan, finding, effort.longer(100 / effort.length))
-    finding = f"The run's two halves predict {along:.2f} predictive sd apart"
-    finding += f", and two halves of its chains {between:.2f}." if effort.num_chains > 1 else "."
+    finding = (
+        f"The predictions of the first and second halves of the run differ by {along:.2f} "
+        "predictive standard deviations"
+    )
+    finding += (
+        f", and those of two halves of the set of chains differ by {between:.2f}."
+        if effort.num_chains > 1
+        else "."
+    )
     times = _round_factor((max(found) / _MOST_GAP) ** 2)
     if along > between:
         remedy = (
-            "The chains are still on their way. Go on from their ends, with start=result and "
-            f"{effort.setting}={times * effort.length}, which takes up to {times} times as long."
+            "The chains are still drifting. Continue them from their last draws by fitting with "
+            f"start=result and {effort.setting}={times * effort.length}, which takes up to "
+            f"{times} times as long."
         )
     else:
         remedy = (
-            f"Each chain keeps to its own fit. Average more of them, with num_chains="
-            f"{times * effort.num_chains}, which takes {times} times the CPU time."
+            "Each chain keeps to its own fit of the data. Average over more chains by setting "
+            f"num_chains={times * effort.num_chains}, which takes {times} times the CPU time."
         )
     return Check(PREDICTIONS, max(found) <= _MOST_GAP, max(found), finding, remedy)
 
 
 def check_mixture(members: Sequence[Differences], weights: np.ndarray) -> Check:
-    """Likewise for an ensemble. Its members' chains err independently, but may drift together."""
+    """Check an ensemble's predictions. Members' errors are independent, but drifts may add up."""
     between, along = np.transpose(members) * weights
     found = Differences(float(np.linalg.norm(between)), float(along.sum()))
     finding = (
-        f"The runs' two halves predict about {found.along_chains:.2f} predictive sd apart, and two "
-        f"halves of their chains {found.between_chains:.2f}."
+        "The predictions of the first and second halves of the runs differ by about "
+        f"{found.along_chains:.2f} predictive standard deviations, and those of two halves of the "
+        f"set of chains differ by {found.between_chains:.2f}."
     )
-    remedy = "Give the members more chains, or longer ones, as their own verdicts say."
+    remedy = (
+        "Fit the members with more chains or longer ones. Each member's diagnose() says which it "
+        "needs."
+    )
     return Check(PREDICTIONS, max(found) <= _MOST_GAP, max(found), finding, remedy)
 
 

@@ -1,7 +1,8 @@
 """Kinetic and configurational temperatures (Wenzel et al. 2020, arXiv:2002.02405).
 
-For a tensor of size d, with momentum m, mass M and potential U, both m.m / (M d) and
-(theta - c).grad U / d have the mean T, for any fixed c. d times the first, over T, is chi-square.
+Take a tensor theta of size d, with momentum m, mass M and potential U. Its kinetic temperature is
+m.m / (M d), and its configurational temperature is (theta - c).grad U / d for any fixed point c.
+Both have the mean T. The kinetic temperature times d / T is chi-square with d degrees of freedom.
 """
 
 from typing import Any
@@ -56,7 +57,7 @@ def tabulate(
 
 
 def summarise(table: pd.DataFrame, if_hot: str, if_cold: str) -> tuple[dict[str, Any], list[Check]]:
-    """The figures and checks of the kept draws' readings."""
+    """Return the diagnostics and checks of the temperatures at the kept draws."""
     kept = table[table["sampling"]]
     overall, tensors = kept[kept["tensor"] == OVERALL], kept[kept["tensor"] != OVERALL]
     target = float(kept["target"].iloc[0])
@@ -65,7 +66,8 @@ def summarise(table: pd.DataFrame, if_hot: str, if_cold: str) -> tuple[dict[str,
     has_momentum = kept["kinetic"].notna().any()
     for kind in ("kinetic", "configurational")[0 if has_momentum else 1 :]:
         readings = overall[kind].to_numpy().reshape(kept["chain"].nunique(), -1)
-        # The kinetic sd is known, so a burst of heat cannot hide in its own scatter.
+        # The sd of the kinetic temperature is known. Using it keeps a burst of excess temperature
+        # from inflating its own standard error.
         sd = target * (2 / overall["size"].iloc[0]) ** 0.5 if kind == "kinetic" else None
         mean, error = float(readings.mean()), standard_error(readings, sd)
         ok = abs(mean - target) <= max(_TOLERANCE * target, 4 * error)
@@ -78,7 +80,8 @@ def summarise(table: pd.DataFrame, if_hot: str, if_cold: str) -> tuple[dict[str,
         figures["fraction_in_interval"] = fraction = float(inside.mean())
         by_chance = stats.binom.cdf(inside.sum(), len(inside), _LEVEL) > 1e-3
         finding = (
-            f"{fraction:.0%} of the tensors' kinetic readings lie in their {_LEVEL:.0%} interval."
+            f"{fraction:.0%} of the tensors' kinetic temperatures lie in their expected "
+            f"{_LEVEL:.0%} interval."
         )
         ok = fraction >= _MIN_INSIDE or by_chance
         is_cold = (tensors["kinetic"] < tensors["lower"]).sum() > (~inside).sum() / 2

@@ -1,7 +1,8 @@
 """Bounds on log Z, and an estimate, from the work of forward and reverse annealing.
 
-A forward chain that starts where the likelihood is zero has work minus infinity. No reverse chain
-can end there, so the reverse chains see Z over the prior's share that has any likelihood.
+A forward chain that starts where the likelihood is zero has a work of minus infinity. No reverse
+chain can end there, so the reverse chains estimate Z divided by the prior probability that the
+likelihood is nonzero.
 """
 
 import math
@@ -48,7 +49,7 @@ def acceptance_ratio(forward: np.ndarray, reverse: np.ndarray) -> tuple[float, f
 
 
 def _support(forward: np.ndarray) -> tuple[float, float]:
-    """The log of the prior's share that has any likelihood, and its error."""
+    """The log prior probability that the likelihood is nonzero, and its standard error."""
     count = int(np.isfinite(forward).sum())
     return math.log(count / len(forward)), math.sqrt(1 / count - 1 / len(forward))
 
