@@ -34,7 +34,7 @@ __all__ = ["AutoBNNClassifier", "AutoBNNRegressor", "BNNClassifier", "BNNRegress
 
 class _Paired:
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """scikit-learn's score: R squared, or the accuracy."""
+        """Return scikit-learn's score: R squared for a regressor, or accuracy for a classifier."""
         pairing.require_same_order(X, y)
         return super().score(X, y, sample_weight)  # type: ignore[misc]
 
@@ -44,13 +44,17 @@ class _Estimator(BaseEstimator):
     result_: Any
 
     def predict_interval(self, X: Any, prob: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """The central interval `(lower, upper)` of y, or of each class's probability."""
+        """Return the central interval `(lower, upper)` that has posterior probability `prob`.
+
+        For a regressor it is the predictive interval of y. For a classifier it is the credible
+        interval of each class's probability.
+        """
         return self._prediction(X).interval(prob)
 
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the posterior. A run that fails a check gives a `SamplingWarning`.
 
-        If it raises an error, the estimator stays as it was.
+        If the fit raises an error, the estimator is left unchanged.
         """
         return self._fit_a_copy(X, y, None)
 
@@ -77,7 +81,7 @@ class _Estimator(BaseEstimator):
         return self.result_.predict(self._inputs(x, reset=False))
 
     def _inputs(self, x: Any, reset: bool) -> Any:
-        """A frame is left to our own checks, which name a fault's column and row."""
+        """Validate X. A frame is left to bnnz's checks, which name a fault's column and row."""
         x, allow_nan = frames.as_pandas(x), self.__sklearn_tags__().input_tags.allow_nan
         if isinstance(x, pd.DataFrame):
             return validate_data(self, x, reset=reset, skip_check_array=True)
@@ -150,15 +154,16 @@ class _Automatic(_Estimator):
         self.progress = progress
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Sample the posterior. If the predictions fail a check, there is a `SamplingWarning`.
+        """Sample the posterior. Predictions that fail a check give a `SamplingWarning`.
 
-        If it raises an error, the estimator stays as it was.
+        If the fit raises an error, the estimator is left unchanged.
 
         Args:
             X, y: The table and its targets. Rows that are exact copies of others are used once.
-            sample_weight: The rows' relative importance. They are scaled to sum to the effective
-                number of rows, unless they are the counts of a frequency table, whose columns are
-                all discrete.
+            sample_weight: The relative importance of the rows. The weights are rescaled to sum to
+                the effective number of rows. The exception is a frequency table, whose columns are
+                all discrete and whose rows are distinct: whole-number weights are then treated as
+                counts.
         """
         return self._fit_a_copy(X, y, sample_weight)
 
@@ -195,7 +200,10 @@ class _Regressor(_Paired, MultiOutputMixin, RegressorMixin, _Estimator):
         self.result_ = self._sample(x, y, weights, False, seed)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictive mean, and with `return_std` also the sd of y, noise included."""
+        """Return the predictive mean, and with `return_std` also the predictive sd of y.
+
+        The standard deviation includes the observation noise.
+        """
         prediction = self._prediction(X)
         return (prediction.mean, prediction.std) if return_std else prediction.mean
 
@@ -210,66 +218,82 @@ class _Classifier(_Paired, ClassifierMixin, _Estimator):
         self.classes_ = np.unique(y if weights is None else y[np.ravel(weights) != 0])
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest labels."""
+        """Return the most probable label for each row."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
     def predict_proba(self, X: Any, return_std: bool = False) -> Any:
-        """The probabilities of `classes_`, and with `return_std` also their posterior sd."""
+        """Return the probabilities of `classes_`, and with `return_std` their posterior sds."""
         prediction = self._prediction(X)
         mean = prediction.mean / prediction.mean.sum(axis=1, keepdims=True)  # to float64's digits
         return (mean, prediction.epistemic_std) if return_std else mean
 
 
 class BNNRegressor(_Regressor, _Chosen):
-    """An `MLP` with learned normal noise. It whitens X and y itself.
+    """A scikit-learn regressor that fits a Bayesian `MLP` with normal noise of unknown scale.
+
+    It standardises X and y itself.
 
     Args:
         hidden, activation: As for `MLP`.
-        prior: Likewise. None is `HierarchicalPrior("layer")`.
+        prior: As for `MLP`. None means `HierarchicalPrior("layer")`.
         backend, temperature, progress: As for `fit`.
-        random_state: The seed; or a `RandomState`, or None, to draw one from.
+        random_state: An integer seed. With a `RandomState` or None, the seed is drawn at random, as
+            usual in scikit-learn.
 
     Attributes:
-        result_: The `Result`, with the verdict, the draws and any evidence.
+        result_: The `Result` of the fit, with the checks, the draws and any estimate of the
+            evidence.
     """
 
 
 class BNNClassifier(_Classifier, _Chosen):
-    """An `MLP` with a softmax. The arguments are those of `BNNRegressor`.
+    """A scikit-learn classifier that fits a Bayesian `MLP` with a softmax likelihood.
+
+    The arguments are the same as for `BNNRegressor`.
 
     Attributes:
-        result_: The `Result`, with the verdict, the draws and any evidence.
+        result_: The `Result` of the fit, with the checks, the draws and any estimate of the
+            evidence.
         classes_: The labels, sorted.
     """
 
 
 class AutoBNNRegressor(_Regressor, _Automatic):
-    """Bayesian networks for a table, with nothing to choose. It whitens X and y itself.
+    """A Bayesian neural network regressor for tabular data that chooses its own settings.
 
-    X may hold numbers, categories, text, dates and missing values. The estimator samples one
-    network with `MixtureDensity` noise, with a log scale or a point mass if y calls for one. A
-    pilot that holds out each quarter of the rows in turn chooses how the chains start, and checks
-    the predictions. Then the chains go on with all the rows. Tied values of y are first spread over
-    the interval that rounds to them, and `result_` holds that y. Save the estimator with `pickle`,
-    or for any later release with `result_.save`.
+    X may hold numbers, categories, text, dates and missing values. The estimator standardises X and
+    y itself. It samples one network with a `MixtureDensity` likelihood, which models y on the log
+    scale or includes a point mass if the data call for that.
+
+    A pilot run holds out each quarter of the rows in turn, to choose how the chains start and to
+    check the predictions. The chains then continue on all the rows. Before the fit, tied values of
+    y are spread over the interval that rounds to them, and `result_` holds this modified y.
+
+    Save the estimator with `pickle`, or use `result_.save` for a file that any later release can
+    read.
 
     Args:
-        effort: A factor on the length of the chains, and so on the time.
-        warm_start: On the same table, let `fit` continue the chains of the last fit by `effort`,
-            and keep the new draws. On any other table it starts afresh.
-        random_state: The seed; or a `RandomState`, or None, to draw one from.
+        effort: A multiplier on the length of the chains, and so on the running time.
+        warm_start: Whether `fit`, when called again on the same data, continues the chains of the
+            last fit. `effort` sets the length of the continuation, and the new draws replace the
+            old ones. On any other data the fit starts afresh.
+        random_state: An integer seed. With a `RandomState` or None, the seed is drawn at random, as
+            usual in scikit-learn.
         progress: Show progress bars.
 
     Attributes:
-        result_: The `Ensemble`, which predicts, scores, ranks the inputs and holds the verdict.
+        result_: The fitted `Ensemble`, which can predict, score, rank the inputs and report the
+            checks.
     """
 
 
 class AutoBNNClassifier(_Classifier, _Automatic):
-    """As `AutoBNNRegressor`, with a softmax.
+    """A Bayesian neural network classifier for tabular data that chooses its own settings.
+
+    It works like `AutoBNNRegressor` and takes the same arguments, but has a softmax likelihood.
 
     Attributes:
-        result_: The `Ensemble`.
+        result_: The fitted `Ensemble`.
         classes_: The labels, sorted.
     """

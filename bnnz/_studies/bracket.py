@@ -1,4 +1,4 @@
-"""A second opinion on a result's evidence, from both sides."""
+"""Check a result's evidence with lower and upper bounds from bidirectional Monte Carlo."""
 
 import dataclasses
 from typing import Any
@@ -34,7 +34,11 @@ _MIN_OVERLAP = 16
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Bracket:
-    """Bounds on log Z, an estimate and its standard error, in the units of the result's."""
+    """Bounds on the log evidence and an estimate of it, as returned by `bracket_evidence`.
+
+    `lower` and `upper` are the bounds, `estimate` is the estimate, and `error` is its standard
+    error. All are on the same scale as the result's `log_evidence`.
+    """
 
     lower: float
     upper: float
@@ -43,7 +47,7 @@ class Bracket:
     _checks: tuple[Check, ...]
 
     def diagnose(self) -> Report:
-        """The verdict on the bracket itself, and on whether the result's evidence agrees."""
+        """Return the checks of the bounds, and of their agreement with the result's evidence."""
         return Report(self._checks)
 
     def __repr__(self) -> str:
@@ -64,18 +68,21 @@ def bracket_evidence(
     target_ess: float = 0.99,
     progress: bool = True,
 ) -> Bracket:
-    """Bound a result's log evidence by annealing from the prior, and back from its posterior.
+    """Bound a result's log evidence by forward and reverse annealed importance sampling.
 
-    The lower bound assumes nothing about the result. The upper bound, and the estimate between
-    them, assume that the result's draws cover the posterior. Further moves correct the draws
-    within a mode, but a mode that all of them missed stays unseen. Log Z may then exceed `upper`.
+    Forward chains anneal from the prior to the posterior, and give a lower bound that assumes
+    nothing about the result. Reverse chains anneal from the result's draws to the prior. The upper
+    bound and the estimate use them, and so assume that the draws cover the posterior. Further MCMC
+    moves correct the draws within a mode, but cannot reveal a mode that all the draws missed. In
+    that case log Z may exceed `upper`.
 
     Args:
         result: A fit by `Nested`, `SMC` or `PolyChord`, of a model that JAX can differentiate.
-        x, y: The data that it was fitted to.
-        seed: The same seed gives the same bracket.
-        num_chains: The chains in each direction. The error falls as its square root.
-        target_ess: As for `SMC`. Nearer to 1 anneals more slowly, and narrows the bounds.
+        x, y: The data that the result was fitted to.
+        seed: The random seed. The same seed gives the same bounds.
+        num_chains: The number of chains in each direction. The error is inversely proportional to
+            its square root.
+        target_ess: As for `SMC`. A value closer to 1 anneals more slowly and narrows the bounds.
         progress: Show a progress bar.
 
     Returns:
@@ -118,7 +125,7 @@ def bracket_evidence(
     rng = np.random.default_rng(seed)
     rows = rng.permutation(population.resample(result.weighted.weights, num_chains, rng))
     starts = positions_of(target, take(result.weighted.points, rows))
-    # Another stream than the fit's, whose seed is likely the same.
+    # Use a different random stream from the fit's, which probably had the same seed.
     rounds = annealed_both_ways(target, starts, target_ess)
     found = drive(rounds, target, int(rng.integers(2**32)), "Bracket", progress)
     bracket = _judge(result, found)
@@ -148,14 +155,14 @@ def _judge(result: Result, found: Work) -> Bracket:
             "overlap",
             overlap >= min(_MIN_OVERLAP, len(reverse) / 2),
             overlap,
-            f"The two directions overlap in about {overlap:.0f} chains.",
-            f"The estimate needs more, though the bounds hold. {slower}",
+            f"The forward and reverse annealing runs overlap in about {overlap:.0f} chains.",
+            f"That is too few for a reliable estimate, although the bounds still hold. {slower}",
         ),
         Check(
             "order",
             lower <= upper + 1e-4,
             upper - lower,
-            f"The upper bound lies {upper - lower:.2f} above the lower.",
+            f"The upper bound minus the lower bound is {upper - lower:.2f}.",
             "The result's draws miss much of the posterior. Trust the lower bound only.",
         ),
         mixing.check_drift(late, "The result's draws are far from the posterior. Fit again."),
@@ -172,6 +179,8 @@ def _check_agreement(result: Result, estimate: float, error: float) -> Check:
         "agreement",
         abs(gap) <= 3.5 * combined + 1e-3,
         gap,
-        f"The result's log evidence differs from the estimate by {gap:+.2f} ± {combined:.2f}.",
-        "Do not trust the result's error. Fit again with more effort, or with a target_error.",
+        f"The result's log evidence differs from the bidirectional estimate by {gap:+.2f} ± "
+        f"{combined:.2f}.",
+        "Do not trust the result's error. Fit again with more live points or particles, or set "
+        "target_error in Nested or SMC.",
     )

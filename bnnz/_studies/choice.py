@@ -34,12 +34,13 @@ _CLEAR = 2.0  # standard errors of a gain
 
 
 class TemperatureChoice:
-    """A temperature, and the grounds for it. Made by `choose_temperature`.
+    """The temperature that `choose_temperature` selected, with the scores that led to it.
 
     Attributes:
-        temperature: The chosen number. `result.temperature` shows what it applies to.
-        table: One row for each temperature that was tried.
-        result: The fit at the choice, on all the rows.
+        temperature: The chosen temperature. `result.temperature` shows whether it applies to the
+            likelihood, the prior or both.
+        table: The cross-validation scores, with one row for each temperature that was tried.
+        result: The fit to all the rows at the chosen temperature.
     """
 
     def __init__(self, temperature: float, table: pd.DataFrame, result: Result) -> None:
@@ -63,9 +64,9 @@ class TemperatureChoice:
         row = self.table[levels == self.temperature].iloc[0]
         is_end = self.temperature in (levels.min(), levels.max())
         return (
-            f"T = {self.temperature:g} gains {row['gain']:.3f} ± {row['gain_error']:.3f} nats a "
-            "held-out row over T = 1."
-        ) + " It is the last that was tried, and one beyond it may gain more." * is_end
+            f"T = {self.temperature:g} improves the held-out log density over T = 1 by "
+            f"{row['gain']:.3f} ± {row['gain_error']:.3f} nats per row."
+        ) + " It is at an end of the range tried, and one beyond it may gain more." * is_end
 
 
 def choose_temperature(
@@ -84,27 +85,29 @@ def choose_temperature(
     progress: bool = True,
     allow_nan: bool = False,
 ) -> TemperatureChoice:
-    """Choose a temperature by cross-validation, with no test set, and fit at it.
+    """Choose a temperature by cross-validation on the training data, and fit the model at it.
 
-    The choice is the best of those whose held-out log density beats that of T = 1 by two standard
-    errors. If none does, it is 1. That takes a fit for each temperature and fold, and one more.
+    A temperature qualifies if its held-out log density exceeds that of T = 1 by more than two
+    standard errors. The best one that qualifies is chosen, or T = 1 if none does. This takes one
+    fit for each temperature and fold, and a final fit to all the rows. No test set is needed.
 
     Args:
         model, x, y, backend, seed, standardize, progress, allow_nan: As for `fit`.
         directory, executor: As for `fit_many`.
-        temperatures: Those to try beside 1. By default 0.01, 0.03, 0.1 and 0.3, and 3 unless the
-            prior has no such temperature.
+        temperatures: The temperatures to try in addition to 1. The default is 0.01, 0.03, 0.1, 0.3
+            and 3. The value 3 is left out if the prior cannot be tempered that far.
         tempering: What a temperature applies to: "full", "likelihood" or "prior".
-        folds: The number of folds, which are random and share each class evenly. For rows that
-            come in groups or in time, give each row's fold instead.
+        folds: The number of folds, which are random and stratified by class. For grouped rows or a
+            time series, give a fold label for each row instead.
 
     Returns:
-        An object with `temperature`, `result` and `table`, which `plot.sweep` draws. The table has
-        `temperature`; the held-out `log_density` of a row; its `gain` over T = 1, and `gain_error`;
-        and the other columns of a `sweep`.
+        An object with `temperature`, `result` and `table`. `plot.sweep` can draw the table. Its
+        columns are `temperature`; `log_density`, the mean held-out log density per row; `gain`, the
+        improvement over T = 1; `gain_error`, the standard error of that gain; and the other columns
+        that `sweep` returns.
 
     Raises:
-        SamplingError: If a fit at T = 1 gave no result, or the last fit gave none.
+        SamplingError: If a fit at T = 1, or the final fit, gave no result.
 
     Warns:
         SamplingWarning: Once, if any fit failed a check.
@@ -135,10 +138,10 @@ def choose_temperature(
 
 
 def gain_and_error(folds: list[np.ndarray]) -> tuple[float, float]:
-    """The mean of each fold's differences, row by row, and its standard error.
+    """The mean of the rows' differences, which are given by fold, and its standard error.
 
-    A fold's rows share one fit's luck, or one group's. So the error is never less than that from
-    the scatter of whole folds.
+    The rows of a fold are correlated, because they share one fit or one group. The error is
+    therefore never less than the one that the scatter of whole folds gives.
     """
     with np.errstate(invalid="ignore"):
         rows = np.concatenate(folds)
@@ -148,7 +151,8 @@ def gain_and_error(folds: list[np.ndarray]) -> tuple[float, float]:
 
 
 def _usual_levels(job: Job, tempering: str) -> tuple[float, ...]:
-    with contextlib.suppress(ValueError):  # as from a Cauchy prior, which cannot be heated so far
+    # A Cauchy prior, for one, is improper at this temperature.
+    with contextlib.suppress(ValueError):
         tempered(job, tempering, _WARM)
         return (*_COLD, _WARM)
     return _COLD
@@ -178,8 +182,9 @@ def _warn_of_failures(table: pd.DataFrame, result: Result) -> None:
     if len(failed := table[~table["ok"]]):
         levels = ", ".join(f"{level:g}" for level in failed["temperature"])
         findings.append(
-            f"A fold's fit failed a check at T = {levels}, so those scores are of this backend's "
-            f"runs, and perhaps not of the posterior. The first: {failed['warning'].iloc[0]}"
+            f"A fold's fit failed a check at T = {levels}, so those scores describe this "
+            "backend's draws, and perhaps not the posterior. The first warning was: "
+            f"{failed['warning'].iloc[0]}"
         )
     if findings:
         warn("\n".join(findings), SamplingWarning)

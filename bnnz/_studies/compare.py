@@ -27,18 +27,21 @@ BOUNDS = ["lower_bound", "upper_bound"]
 
 
 class Comparison:
-    """Models in the order of their evidence. Made by `compare` or `compare_widths`.
+    """Models ranked by their evidence, as returned by `compare` or `compare_widths`.
 
     Attributes:
         table: One row for each model, the best first, indexed by name or by width.
-        results: Each model's result by name, as from `fit_many`.
+        results: The result of each model, by name, as `fit_many` returns them.
     """
 
     def __init__(self, table: pd.DataFrame, results: Results, checks: tuple[Check, ...]) -> None:
         self.table, self.results, self._checks = table, results, checks
 
     def ensemble(self, *, weights: Any = "evidence", prior: Any = None) -> Ensemble:
-        """The `Ensemble` of all the models that gave a result."""
+        """Return an `Ensemble` of all the models that gave a result.
+
+        `weights` and `prior` are as for `Ensemble`.
+        """
 
         def of_members(numbers: Any) -> Any:
             if not hasattr(numbers, "keys"):
@@ -48,7 +51,7 @@ class Comparison:
         return Ensemble(self.results, weights=of_members(weights), prior=of_members(prior))
 
     def diagnose(self) -> Report:
-        """Whether the best model is clear of the rest, and every run passed its own checks."""
+        """Report whether the best model leads significantly, and every run passed its checks."""
         return Report(self._checks, "comparison")
 
     def __repr__(self) -> str:
@@ -84,33 +87,37 @@ def compare(
     allow_nan: bool = False,
     sample_weight: Any = None,
 ) -> Comparison:
-    """Fit several models to the same data, and rank them by evidence.
+    """Fit several models to the same data, and rank them by evidence (marginal likelihood).
 
     Args:
-        models: Networks, or your own models, by name.
+        models: A dict that maps names to networks or to your own models.
         x, y, seed, standardize, allow_nan, sample_weight: As for `fit`.
-        backend: One that gives the evidence: "nested", "smc", "polychord", or their settings.
-        test: A held-out `(x, y)`, to score each model on. It plays no part in the ranking.
+        backend: A backend that estimates the evidence: "nested", "smc" or "polychord", or an
+            instance of `Nested`, `SMC` or `PolyChord`.
+        test: Held-out data `(x, y)` on which to score each model. It does not affect the ranking.
         directory, executor, progress: As for `fit_many`.
-        time_limit: Seconds in which to settle the first place. After one fit of each model, the
-            leader and those that could overtake it are fitted afresh with more effort, while
-            another round seems to fit in the time. The result then depends on the machine's speed.
+        time_limit: The number of seconds to spend on deciding which model is best. After one fit of
+            each model, the leader and the models that could overtake it are fitted again with more
+            effort, for as long as another round is expected to end in time. The result then depends
+            on the speed of the machine.
 
     Returns:
-        An object with `table`, `results`, `ensemble()` and `diagnose()`. The table has `dimension`,
-        `log_evidence` and `log_evidence_error`; `weight`, the model's posterior probability, and
-        `weight_error`, its standard deviation under those errors; `probability_best`, that its
-        evidence is the highest; `within_noise`, if another model is within two combined errors;
-        under `SMC`, `lower_bound` and `upper_bound`; with a time limit, `effort`, as a multiple of
-        the first fit's; any scores; and `backend`, `seed`, `ok`, `warning` and `seconds`. A model
-        that gave no result comes last, with its error in `warning`.
+        An object with `table`, `results`, `ensemble()` and `diagnose()`. The table has the columns
+        `dimension`, `log_evidence` and `log_evidence_error`. `weight` is the model's posterior
+        probability, and `weight_error` is its standard deviation due to the errors of the
+        evidences. `probability_best` is the probability that the model's evidence is the highest.
+        `within_noise` is true if another model is within two combined standard errors. `SMC` adds
+        `lower_bound` and `upper_bound`. A time limit adds `effort`, as a multiple of the first
+        fit's effort, and `test` adds the scores. The last columns are `backend`, `seed`, `ok`,
+        `warning` and `seconds`. A model that gave no result comes last, with its error message in
+        `warning`.
 
     Raises:
         SamplingError: If no model gave a result.
 
     Warns:
-        SamplingWarning: If the errors or the bounds leave the first place open, or a run failed a
-            check or failed.
+        SamplingWarning: If the errors or the bounds leave it uncertain which model is best, or if a
+            run failed a check or gave no result.
 
     Examples:
         >>> import bnnz
@@ -127,11 +134,11 @@ def compare(
             f"{type(models).__name__}."
         )
     if not models:
-        raise ValueError("models is empty. Give one or more.")
+        raise ValueError("models is empty. Give one or more models.")
     if not traits_of(settings := as_backend(backend)).gives_evidence:
         raise ValueError(
-            f"{records.name_of(settings)} gives no evidence. Use backend='nested' or 'smc', or mix "
-            "the results of fit_many with Ensemble(results, weights='equal')."
+            f"{records.name_of(settings)} gives no evidence estimate. Use backend='nested' or "
+            "'smc', or average the results of fit_many with Ensemble(results, weights='equal')."
         )
     require_positive("time_limit", time_limit, optional=True)
     jobs = {}

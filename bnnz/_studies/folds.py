@@ -21,7 +21,7 @@ from bnnz._target.rows import SIZE_ERRORS
 
 
 class Fold(NamedTuple):
-    """The job on some of the rows, and the others as the user gave them. `key` ends its name."""
+    """The job for a fold's training rows, and its raw held-out rows. `key` ends the job's name."""
 
     job: Job
     test: tuple[Any, Any]
@@ -36,14 +36,14 @@ def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
     is_series = site.is_autoregressive or (latents_tie_rows(target) and not predicting.is_process)
     if is_series and (isinstance(folds, Integral) or job.encoding.imputation):
         raise ValueError(
-            "This model's rows form a series, which random folds would break up. Hold out its last "
-            "rows, with sweep(test=...). Or, if y has no missing values, give each row's fold, so "
-            "that each fold is a stretch of the series."
+            "This model's rows form a series, which random folds would break up. Hold out its "
+            "last rows with sweep(test=...). Or, if y has no missing values, set folds to a "
+            "label for each row, so that each fold is a contiguous block of the series."
         )
     if not predicting.takes_any_rows:
         raise ValueError(
-            "Folds need a model that takes any number of rows. Size plates by len(x), and "
-            "put any array with an entry for each row in a column of x."
+            "Cross-validation needs a model that accepts any number of rows. Size plates by "
+            "len(x), and put any array that has an entry for each row in a column of x."
         )
     numbers = _dealt(job, folds) if isinstance(folds, Integral) else _named(job, folds, x, y)
     _require_seen(job, numbers)
@@ -51,7 +51,7 @@ def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
     for number in range(numbers.max() + 1):
         kept, held = np.flatnonzero(numbers != number), np.flatnonzero(numbers == number)
         if isinstance(folds, Integral) and len(held) == sizes.max() - 1:
-            kept = _less_one(job, kept, number)  # a row is not worth a second compilation
+            kept = _less_one(job, kept, number)  # dropping one row avoids a second compilation
         data: dict[str, Any] = {"x": target.x[kept], "y": target.y[kept]}
         try:
             program = inspect_model(target.program.model, **data)
@@ -67,9 +67,9 @@ def make_folds(job: Job, x: Any, y: Any, folds: Any) -> list[Fold]:
 
 
 def dealt(originals: np.ndarray, count: int, classes: np.ndarray | None) -> np.ndarray:
-    """Each row's fold: at random, but always alike, and each class evenly.
+    """Assign each row to a fold, at random with a fixed seed, and stratified by class.
 
-    `originals` gives the row of which each is a copy, whose fold it then shares.
+    `originals` gives the row of which each row is a copy. A copy gets the fold of its original.
     """
     order = np.random.RandomState(0).permutation(np.unique(originals))
     if classes is not None:
@@ -110,7 +110,7 @@ def _named(job: Job, labels: Any, *paired: Any) -> np.ndarray:
     if len(numbers) != len(job.target.x) or len(names) < 2:
         raise ValueError(
             f"folds must give each of the {len(job.target.x)} rows one of two or more labels, but "
-            f"has {len(numbers)} entries, with {len(names)} distinct."
+            f"it has {len(numbers)} entries and {len(names)} distinct labels."
         )
     for table in paired:
         pairing.require_same_index("folds", labels, table)
@@ -124,8 +124,8 @@ def _require_seen(job: Job, numbers: np.ndarray) -> None:
     if not (counts := np.bincount(numbers, seen.reshape(len(seen), -1).any(axis=1))).all():
         row = np.argmax(counts[numbers] == 0)
         raise ValueError(
-            f"The model masks every row of the fold that holds row {row}, "
-            "so it has nothing to score. Use fewer folds, or drop its rows."
+            f"The model masks every row of the fold that holds row {row}, so that fold has "
+            "nothing to score. Use fewer folds, or drop the masked rows."
         )
 
 

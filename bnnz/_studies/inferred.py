@@ -29,26 +29,31 @@ _SITES = {
     "apart": ("likelihood_temperature", "prior_temperature"),
     "full": ("temperature", "temperature"),
 }
-_OF_PRIOR = "Or use tempering='likelihood', or in your own model give it infer={'tempered': False}."
+_OF_PRIOR = (
+    "Or use tempering='likelihood', or, in your own model, give the site infer={'tempered': False}."
+)
 
 
 @stored_as("InferredTemperature")
 @dataclasses.dataclass(frozen=True)
 class InferredTemperature(BuiltIn):
-    """A model whose temperature T is a latent site, with a log-normal prior around 1.
+    """A model whose temperature T is a latent variable, with a log-normal prior of median 1.
 
-    Each distribution is raised to the power 1/T and normalised again: a normal's variance is
-    multiplied by T, as is that of a log-normal's log, and a softmax's logits are divided by it.
-    So this is an ordinary model, under every backend, and its evidence compares with `model`'s.
+    Each tempered distribution is raised to the power 1/T and renormalised. For a normal this
+    multiplies the variance by T, and for a softmax it divides the logits by T. For a log-normal,
+    the variance of the logarithm is multiplied by T. The result is an ordinary model: every backend
+    can fit it, and its evidence can be compared with that of `model`.
 
     Args:
         model: A network, or your own model.
-        tempering: "likelihood" or "prior" gives the site `likelihood_temperature` or
-            `prior_temperature`, and "apart" both. "full" gives one `temperature` for both.
-            Sites with `infer={"tempered": False}` keep their priors.
-        spread: The prior's standard deviation of log T.
-        tempered_predictions: False predicts with the untempered likelihood, as `fit` would.
-        observed: The name of the observed site, or a tuple of them all.
+        tempering: What is tempered. "likelihood" adds the site `likelihood_temperature`, "prior"
+            adds the site `prior_temperature`, and "apart" adds both. "full" adds one site,
+            `temperature`, which applies to both the likelihood and the prior. Sites with
+            `infer={"tempered": False}` keep their priors.
+        spread: The prior standard deviation of log T.
+        tempered_predictions: Whether predictions use the tempered likelihood. With False they use
+            the untempered one, as they do after `fit` at a fixed temperature.
+        observed: The name of the observed site, or a tuple of names if there are several.
 
     Examples:
         >>> import bnnz
@@ -70,7 +75,9 @@ class InferredTemperature(BuiltIn):
         require_flag("tempered_predictions", self.tempered_predictions)
         names = self.observed if isinstance(self.observed, tuple) else [self.observed]
         if not all(isinstance(name, str) for name in names):
-            raise TypeError(f"observed must be a site's name, or a tuple, not {self.observed!r}.")
+            raise TypeError(
+                f"observed must be a site's name, or a tuple of names, not {self.observed!r}."
+            )
 
     def __call__(self, x: jax.Array, y: jax.Array | None = None) -> None:
         names, prior = _SITES[self.tempering], dist.LogNormal(0.0, float(self.spread))
@@ -138,15 +145,16 @@ class _Powers(Messenger):
         remedy = "Or use tempering='prior'." if is_likelihood else _OF_PRIOR
         if msg.get(IN_LOOP) and not is_likelihood:  # it was drawn before this handler saw it
             raise ValueError(
-                f"Site {msg['name']!r} is a latent inside a scan or cond, where an inferred T "
-                f"cannot reach it. Draw its steps outside. {remedy}"
+                f"Site {msg['name']!r} is a latent inside a scan or cond, where an inferred "
+                "temperature cannot be applied to it. Sample its values outside the scan or "
+                f"cond. {remedy}"
             )
         try:
             msg["fn"] = _power(msg["fn"], temperature)
         except NotImplementedError as error:
             raise ValueError(
-                f"Site {msg['name']!r} is a {error}, whose power 1/T has no known normaliser for "
-                f"every T. Try choose_temperature. {remedy}"
+                f"Site {msg['name']!r} is a {error}, whose power 1/T does not have a known "
+                f"normalising constant for every T. Try choose_temperature. {remedy}"
             ) from None
 
     def _require_untempered(self, factor: dict[str, Any]) -> None:
@@ -157,9 +165,10 @@ class _Powers(Messenger):
         is_exempt = reparameterised.is_under_way() or not factor["infer"].get("tempered", True)
         if not is_exempt and any(temperature is not None for temperature in temperatures):
             raise ValueError(
-                f"Site {factor['name']!r} is a factor, whose power 1/T has no known normaliser. "
-                "Try choose_temperature. Or leave it untempered, by putting it inside `with "
-                "numpyro.handlers.infer_config(config_fn=lambda site: {'tempered': False})`."
+                f"Site {factor['name']!r} is a factor, whose power 1/T has no known normalising "
+                "constant. Try choose_temperature. Or leave the factor untempered, by putting it "
+                "inside `with numpyro.handlers.infer_config(config_fn=lambda site: "
+                "{'tempered': False})`."
             )
 
 

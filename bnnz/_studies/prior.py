@@ -29,16 +29,16 @@ def prior_predictive(
     standardize: bool | None = None,
     allow_nan: bool = False,
 ) -> Prediction:
-    """The distribution of y at x under the prior. `plot.prior_predictive` draws it.
+    """Return the prior predictive distribution of y at x. `plot.prior_predictive` draws it.
 
-    A Flax parameter with a flat prior keeps its initial value, and each draw's batch-norm
-    statistics are those of x.
+    A Flax parameter with a flat prior keeps its initial value. The batch-norm statistics of each
+    draw are computed from x.
 
     Args:
         model, x, standardize, allow_nan: As for `fit`.
-        y: The targets, which give only the class labels, or the units.
+        y: The targets. They are used only to find the class labels or the units of y.
         num_draws: The number of networks drawn from the prior.
-        seed: The same seed gives the same networks.
+        seed: The random seed. The same seed gives the same networks.
 
     Examples:
         >>> import bnnz
@@ -55,7 +55,7 @@ def prior_predictive(
     target, encoding = prepare(model, x, y, standardize, allow_nan)
     for name in target.program.prior_factors:
         raise ValueError(
-            f"Site {name!r} is a factor of the prior, which then cannot be drawn from."
+            f"Site {name!r} is a factor of the prior, so the prior cannot be sampled directly."
         )
     require_memory({"num_draws": num_draws * (3 * target.point_bytes + 32)})
     key_data = random_key_data(np.random.default_rng(seed), num_draws)

@@ -16,7 +16,9 @@ from bnnz._running.job import Job
 from bnnz._running.many import Results, replacing
 
 _MOST_DOUBLINGS = 6  # of a model's effort. Equal models would otherwise never stop
-_DOUBT = 5  # errors, and nats besides, by which a run may be low if it fails one of these checks
+# A run that fails one of the checks below may be too low by this many standard errors plus this
+# many nats.
+_DOUBT = 5
 _MENDABLE = {"replicates", "directions", "weights", "drift", "frozen", "travel", "insertion"}
 
 Run = Callable[[Mapping[Any, Job]], Results]
@@ -25,10 +27,10 @@ Run = Callable[[Mapping[Any, Job]], Results]
 def refined(
     jobs: Mapping[Any, Job], run: Run, time_limit: float, directory: Any
 ) -> tuple[Results, dict[Any, int]]:
-    """Each model's latest result, and its effort as a multiple of the first.
+    """Return each model's latest result, and its effort as a multiple of the first fit's.
 
-    A contender's earlier run made it one, and so may have been lucky. The new run has another seed,
-    and replaces it.
+    A model is refitted because of its earlier estimate, which may have been high by chance. The new
+    run therefore has another seed, and replaces the earlier one.
     """
 
     def is_stored(name: Any, job: Job) -> bool:
@@ -66,9 +68,10 @@ def refined(
 
 
 def _contenders(results: Results) -> list[Any]:
-    """The leader and its rivals, if it has any or has not mixed.
+    """Return the models to refit: the leader and its rivals, if it has any or has not mixed.
 
-    A run that was seen to miss a mode is kept, since the next might only overlook that.
+    A run that is known to have missed a mode is kept, because a new run might simply fail to detect
+    that mode.
     """
     if not results:
         return []
@@ -83,7 +86,7 @@ def _contenders(results: Results) -> list[Any]:
 
 
 def _figures(result: Result) -> tuple[tuple[Any, ...], set[str]]:
-    """Its evidence, error and bounds, and the checks that it failed."""
+    """Return a result's evidence, error and bounds, and the names of its failed checks."""
     bounds, checks = result.log_evidence_bounds or (np.nan, np.nan), result.diagnose().table
     failed = set(checks["check"][~checks["ok"]])
     return (result.log_evidence, result.log_evidence_error, *bounds), failed

@@ -45,30 +45,33 @@ def sweep(
 ) -> pd.DataFrame:
     """Fit a model at each temperature, with each backend and seed, and score every fit.
 
-    A worker compiles each backend once. Under likelihood tempering a nested sampler runs once per
-    seed, at the coldest temperature, and is reweighted to the others. `MAP` is the baseline: it
-    runs once per seed, untempered, and its `temperature` is NaN.
+    Each worker compiles each backend only once. When only the likelihood is tempered, a nested
+    sampler runs once per seed, at the lowest temperature, and is reweighted to the others. `MAP`
+    serves as a baseline: it runs once per seed without tempering, and its `temperature` is NaN.
 
     Args:
         model, x, y, standardize, progress, allow_nan: As for `fit`.
         directory, executor: As for `fit_many`.
-        temperatures: Positive numbers.
-        test: The held-out `(x, y)`.
-        folds: In place of `test`, cross-validate: the number of folds, or each row's fold. A row of
-            the table then pools its folds' fits, and has no evidence.
+        temperatures: The temperatures to fit at, which must be positive.
+        test: The held-out data `(x, y)` on which each fit is scored.
+        folds: Give this instead of `test` to cross-validate. It is the number of folds, or a fold
+            label for each row. Each row of the table then pools the fits of all the folds, and has
+            no evidence.
         tempering: What a temperature applies to: "full", "likelihood" or "prior".
-        backends: Names or settings. To compare settings of one backend, pass a dict of them.
-        seeds: One run for each.
-        keep_results: Add the column `result`, with each fit's `Result`, or with `folds` a tuple of
-            them. Otherwise each is dropped once it is scored, which saves memory.
+        backends: The backends, as names or as settings. To compare several settings of one backend,
+            pass a dict that maps labels to them.
+        seeds: The random seeds. Every fit is repeated with each seed.
+        keep_results: Whether to add the column `result`, which holds each fit's `Result`, or a
+            tuple of them with `folds`. Otherwise each result is discarded once it is scored, to
+            save memory.
 
     Returns:
-        One row per fit: `backend`, `tempering`, `temperature` and `seed`; the scores of
-        `Result.score`; `log_evidence` and `log_evidence_error`; `kinetic_temperature`,
-        `configurational_temperature`, `fraction_in_interval`, `r_hat` and `effective_sample_size`;
-        the verdicts `ok` and `predictions_settled`, with the failed checks in `warning`; and the
-        `seconds` that the fit took. What a backend does not measure is NaN. A run that ends in an
-        error keeps its row, with the message and no scores.
+        A table with one row per fit. Its columns are `backend`, `tempering`, `temperature` and
+        `seed`; the scores of `Result.score`; `log_evidence` and `log_evidence_error`; the
+        diagnostics `kinetic_temperature`, `configurational_temperature`, `fraction_in_interval`,
+        `r_hat` and `effective_sample_size`; `ok` and `predictions_settled`, with the failed checks
+        in `warning`; and the `seconds` that the fit took. A value that a backend does not measure
+        is NaN. A run that ends in an error keeps its row, with the error message and no scores.
 
     Warns:
         SamplingWarning: Once, if any run failed a check.
@@ -106,9 +109,9 @@ def sweep(
     if not table["ok"].all():
         first = table[~table["ok"]].iloc[0]
         warn(
-            f"{(~table['ok']).sum()} of {len(table)} runs failed a check: see the columns 'ok' and "
-            f"'warning'. The first is {first['backend']} at {first['temperature']:g}. "
-            f"{first['warning']}",
+            f"{(~table['ok']).sum()} of {len(table)} runs failed a check: see the columns 'ok' "
+            f"and 'warning'. The first is {first['backend']} at temperature "
+            f"{first['temperature']:g}. {first['warning']}",
             SamplingWarning,
         )
     return table
@@ -120,5 +123,8 @@ def _labelled(backends: Any) -> dict[str, Backend]:
     chosen = [as_backend(backend) for backend in distinct("backends", backends, as_backend)]
     labelled = {records.name_of(backend).lower(): backend for backend in chosen}
     if len(labelled) < len(chosen):
-        raise ValueError("Two backends are of one kind. Name them in a dict: {'label': backend}.")
+        raise ValueError(
+            "Two of the backends are of the same kind, so they need labels. Name them in a dict: "
+            "{'label': backend}."
+        )
     return labelled

@@ -20,7 +20,7 @@ from bnnz._studies.folds import Fold
 from bnnz._tables import frames
 
 PARTS = {"full": ("likelihood", "prior"), "likelihood": ("likelihood",), "prior": ("prior",)}
-# A fit's figures, and how those of several folds make one.
+# The diagnostics of a fit, and the function that pools each of them over folds.
 FIGURES: dict[str, Callable[[Any], Any]] = {
     "kinetic_temperature": np.mean,
     "configurational_temperature": np.mean,
@@ -56,7 +56,7 @@ def tempered(job: Job, tempering: str, level: float) -> Job:
 
 
 def job_name(label: Any, job: Job) -> tuple[Any, ...]:
-    """That of a fit on all the rows, which a sweep and a choice in one directory then share."""
+    """The name of a fit to all the rows. `sweep` and `choose_temperature` both use it."""
     return label, job.target.likelihood_temperature, job.target.prior_temperature, job.seed
 
 
@@ -69,7 +69,7 @@ def fit_and_score(
     progress: bool,
     keep_results: bool = False,
 ) -> dict[tuple[Any, float, int], list[Scored]]:
-    """Each fold's figures, by label, temperature and seed."""
+    """Return each fold's scores and diagnostics, by label, temperature and seed."""
     jobs, plans = {}, {}
     for label, backend, seeds, levels in series:
         reweighs = tempering == "likelihood" and traits_of(backend).retempers
@@ -90,7 +90,7 @@ def fit_and_score(
         ]
         if ended.error is not None and type(ended.error) is not SamplingError:
             faults.append(ended.error)
-    if len(faults) == len(jobs):  # no sampler is to blame, and there is nothing to lose
+    if len(faults) == len(jobs):  # every job raised a non-sampling error, so no result is lost
         raise faults[0]
     cells: dict[tuple[Any, float, int], list[Scored]] = {}
     for name, job in jobs.items():
@@ -126,7 +126,7 @@ def pooled(folds: list[Scored]) -> dict[str, Any]:
 
 
 def distinct(name: str, values: Any, check: Callable[[Any], object]) -> list[Any]:
-    """A user's list, checked."""
+    """Validate a user's list of distinct values, and return it as a list."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list of values, not {values!r}.")
     values = values.tolist() if hasattr(values, "tolist") else list(values)

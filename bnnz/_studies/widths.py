@@ -43,20 +43,24 @@ def compare_widths(
     progress: bool = True,
     sample_weight: Any = None,
 ) -> Comparison:
-    """Fit a network, and then remove its hidden units one at a time, to rank every width.
+    """Rank every width of a network by evidence, by removing its hidden units one at a time.
+
+    The widest network is fitted first. Each narrower one is reached from the previous one by
+    annealing.
 
     Args:
-        network: The widest `MLP`. With several hidden layers, a width is a cap on them all: at
-            width 6, `MLP((8, 4))` has become `MLP((6, 4))`.
+        network: The widest `MLP`. With several hidden layers, a width is an upper limit on all of
+            them: at width 6, `MLP((8, 4))` has become `MLP((6, 4))`.
         x, y, seed, standardize, checkpoint, progress, sample_weight: As for `fit`.
-        test: A held-out `(x, y)`, to score each width on. It plays no part in the ranking.
+        test: Held-out data `(x, y)` on which to score each width. It does not affect the ranking.
         backend: The settings of `SMC` for the widest network.
-        effort: A factor on the number of stages in which a unit is removed.
+        effort: A multiplier on the number of annealing stages that remove each unit.
 
     Returns:
-        What `compare` returns, with widths for names. Each evidence is measured from that of the
-        next wider network, so neighbouring widths share most of their error. Where the search for
-        modes estimates a narrow network afresh, its error starts again.
+        The same kind of object as `compare` returns, with the widths as names. Each evidence is
+        estimated relative to that of the next wider network, so neighbouring widths share most of
+        their error. The exception is a narrow network whose evidence the search for modes estimates
+        afresh: its error does not include that of the wider networks.
 
     Warns:
         SamplingWarning: If any width fails a check.
@@ -127,13 +131,18 @@ def _require_arguments(network: Any, effort: float, progress: bool) -> None:
     if not isinstance(network, MLP):
         raise TypeError(f"network must be an MLP, not {network!r}. For other models, use compare.")
     if not network.hidden:
-        raise ValueError("network has no hidden layer. Give the widest, such as MLP((32,)).")
+        raise ValueError(
+            "network has no hidden layer. Give the widest network to consider, such as MLP((32,))."
+        )
     if network.ordered_biases:
-        raise ValueError("Leave out ordered_biases. It does not change the evidence.")
+        raise ValueError(
+            "compare_widths does not support ordered_biases. Leave it out: it does not change "
+            "the evidence."
+        )
     if sum(network.hidden) > _MOST_UNITS:
         raise ValueError(
-            f"network has {sum(network.hidden)} hidden units, and the limit is {_MOST_UNITS}. "
-            "Give compare a few widths instead."
+            f"network has {sum(network.hidden)} hidden units, and the limit is {_MOST_UNITS}. Use "
+            "compare with networks of a few chosen widths instead."
         )
     require_positive("effort", effort)
     require_flag("progress", progress)
@@ -149,11 +158,14 @@ def _shapes(hidden: tuple[int, ...]) -> list[tuple[int, ...]]:
 
 
 def _summary(table: Any) -> Check:
-    """Neighbouring widths nearly always tie, so a tie is no failure."""
+    """Summarise the ranking. It always passes, since neighbouring widths nearly always tie."""
     values, errors = table["log_evidence"], table["log_evidence_error"]
     is_close = values.iloc[0] - values <= ranking.NOISE * np.hypot(errors.iloc[0], errors)
     close = table.index[is_close]
     finding = f"The evidence is highest at width {table.index[0]}."
     if len(close) > 1:
-        finding += f" {len(close)} widths, from {close.min()} to {close.max()}, are within noise."
+        finding += (
+            f" {len(close)} widths, from {close.min()} to {close.max()}, are within noise of the "
+            "best."
+        )
     return Check("ranking", True, len(close), finding, "")

@@ -1,4 +1,4 @@
-"""Try the members on held-out rows, go on with all the rows, and judge the predictions."""
+"""Run pilot chains with held-out rows, continue on all the rows, and check the predictions."""
 
 import dataclasses
 from itertools import compress
@@ -51,7 +51,7 @@ def fit_table(
     progress: bool,
     earlier: Fitted | None,
 ) -> Fitted:
-    """Fit a table. The chains go on from those of an `earlier` fit, if that was to the same one."""
+    """Fit a table. The chains continue those of an `earlier` fit, if it had the same data."""
     require_positive("effort", effort)
     require_flag("progress", progress)
     table = read_rows(x, y, sample_weight, has_classes)

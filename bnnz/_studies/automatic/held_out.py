@@ -1,4 +1,4 @@
-"""Figures of how the pilot predicted the rows that it never saw."""
+"""Statistics of the pilot's predictions for its held-out rows."""
 
 from typing import NamedTuple
 
@@ -32,11 +32,11 @@ class HeldOut(NamedTuple):
 
     @property
     def squared_errors(self) -> np.ndarray:
-        """Each row's, summed over the columns that it has."""
+        """Each row's squared error, summed over its observed columns."""
         return np.sum(((truth := self.truth) - self.mean) ** 2, axis=1, where=~np.isnan(truth))
 
     def information(self) -> float:
-        """What X tells of y, in nats a row, as if the errors were normal."""
+        """The information that X gives about y, in nats per row, assuming normal errors."""
         truth = self.truth
         errors, spreads = (
             self.weights @ np.nan_to_num(truth - guess) ** 2

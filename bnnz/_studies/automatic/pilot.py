@@ -26,7 +26,7 @@ Points = dict[str, Any]
 
 
 class Pilot(NamedTuple):
-    """What a member's chains made of the rows that they never saw, and each fold's last draw."""
+    """A member's predictions for the held-out rows, and the last draw of each fold."""
 
     held_out: Summary
     ends: Points

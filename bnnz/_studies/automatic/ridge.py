@@ -17,7 +17,7 @@ def design(x: Table, rows: np.ndarray, num_ramps: int) -> np.ndarray:
 
 
 def squared_residuals(inputs: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Those of each entry of a table y, when its row is left out of the fit."""
+    """The squared leave-one-out residual of each entry of the table y."""
     if len(y) < 2:
         return y**2
     errors = RidgeCV(_PENALTIES, store_cv_results=True).fit(inputs, y).cv_results_

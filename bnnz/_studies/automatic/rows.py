@@ -1,4 +1,4 @@
-"""Read a training table, refuse one that is too large, and keep the rows that are evidence."""
+"""Read a training table, refuse one that is too large, and drop copied and zero-weight rows."""
 
 from typing import Any, NamedTuple
 
@@ -32,14 +32,14 @@ def read_rows(x: Any, y: Any, sample_weight: Any, has_classes: bool) -> Rows:
     """The table without its copied rows, and without those of weight zero."""
     targets = Targets(y)
     values = targets.labels if has_classes else targets.numbers.reshape(targets.shape[0], -1)
-    _require_at_most(len(values), MOST_ROWS, "rows", "Fit a sample of them, or use SGHMC")
+    _require_at_most(len(values), MOST_ROWS, "rows", "Fit a sample, or use bnnz.fit with SGHMC")
     _require_at_most(frames.as_frame("x", x).shape[1], MOST_COLUMNS, "columns in X", "Drop some")
     if has_classes:
         _require_at_most(len(pd.unique(values)), MOST_CLASSES, "classes", "Merge the rare ones")
     else:
         _require_at_most(values.shape[1], MOST_TARGETS, "targets", "Fit them in several groups")
     table = read_columns(x, automatic=True)
-    what = "inputs, with one for each level of a category"
+    what = "inputs, counting one for each level of a categorical column"
     _require_at_most(table.numbers.shape[1], MOST_INPUTS, what, "Merge rare levels")
     pairing.require_equal_rows(len(table.numbers), len(values))
     weights = read_weights(sample_weight, len(values), x, y)
@@ -52,7 +52,12 @@ def read_rows(x: Any, y: Any, sample_weight: Any, has_classes: bool) -> Rows:
     kept, places, counts = np.unique(originals, return_inverse=True, return_counts=True)
     weights = np.bincount(places, weights[used]) / counts
     if not (weights % 1).any() and copies.is_frequency_table(table.numbers[kept], values[kept]):
-        _require_at_most(int(weights.sum()), MOST_ROWS, "counted rows", "Scale the weights down")
+        _require_at_most(
+            int(weights.sum()),
+            MOST_ROWS,
+            "rows when its weights are read as counts",
+            "Scale the weights down",
+        )
         kept = np.repeat(kept, weights.astype(int))  # so that each fold gets some of each count
         weights = np.ones(len(kept))
     table, values = table._replace(numbers=table.numbers[kept], row_index=None), values[kept]
@@ -76,6 +81,6 @@ def _warn_of_copies(rows: np.ndarray, originals: np.ndarray) -> None:
     examples = ", ".join(f"row {row} of row {original}" for row, original in pairs)
     count = "1 row is an exact copy" if len(rows) == 1 else f"{len(rows):,} rows are exact copies"
     warn(
-        f"{count} in X and y (counting from 0: {examples}). A copy is no new evidence, so each "
+        f"{count} in X and y (counting from 0: {examples}). A copy adds no information, so each "
         "such row is used once. To give rows more influence, use sample_weight."
     )

@@ -14,17 +14,18 @@ NUM_CHAINS, NUM_FOLDS = 8, 4
 _HIDDEN = (16, 16, 16)
 _RAMPS, _MOST_RAMPS = 8, 512  # for each column, and in all
 _ROWS_PER_RAMP = 50  # with fewer, ramps make a smooth function rough
-# One chain's steps: of Adam, of warm-up and of sampling. The final run goes on from the pilot,
-# and its steps of Adam take in the rows that were held out.
+# One chain's numbers of Adam steps, warm-up steps and sampling steps. The final run continues from
+# the pilot, and its Adam steps adjust to the rows that were held out.
 _PILOT_STEPS, _FINAL_STEPS = (600, 1000, 300), (300, 1400, 2600)
 # Up to this many rows times weights, chains have their full length. Beyond it, the time grows as
 # the square root of that product.
 _FULL_WORK = 1.2e7
 _FEWEST_PILOT_ROWS = 8000  # below which the pilot takes fewer steps, rather than fewer rows
 _THINNING, _FEWEST_DRAWS, _MOST_DRAWS = 50, 2, 100  # of each chain
-# Unadjusted steps heat the directions that the data determine, and few of those can absorb little
-# heat. So the variance of a step's energy error, summed over all dimensions, is this much for each
-# nat of information in the data. It has a floor, and a ceiling for each dimension.
+# Unadjusted steps add excess temperature in the directions that the data determine, and the fewer
+# those are, the less energy error they tolerate. So the variance of a step's energy error, summed
+# over all dimensions, is `_VARIANCE_PER_NAT` for each nat of information in the data. The sum has a
+# floor, and the variance per dimension has a ceiling.
 _VARIANCE_PER_NAT, _LEAST_VARIANCE, _MOST_ENERGY_VARIANCE = 0.003, 0.05, 0.002
 _PILOT_NATS = 1.5  # for each row: the pilot's guess at that information
 
@@ -36,7 +37,10 @@ def most_ramps(x: Table) -> int:
 
 
 def network(x: Table, likelihood: Likelihood) -> MLP:
-    """Its prior can shrink it to an additive or a linear model, with noise of a constant shape."""
+    """Return the network. Its prior can shrink it to an additive or linear model.
+
+    The prior can also shrink the noise to a shape that does not depend on the inputs.
+    """
     return MLP(
         _HIDDEN,
         activation="smooth_relu",
@@ -64,7 +68,7 @@ def starts(num_groups: int) -> dict[str, dict[str, np.ndarray]]:
 
 
 def num_pilot_rows(num_rows: int) -> int:
-    """The pilot's rows grow as the square root of a long table's."""
+    """The number of rows in the pilot, which for a long table grows as the square root."""
     return min(num_rows, round(math.sqrt(_FEWEST_PILOT_ROWS * num_rows)))
 
 
@@ -76,7 +80,7 @@ def pilot_run(num_rows: int, dimension: int, effort: float) -> MCLMC:
 
 
 def final_run(num_rows: int, dimension: int, effort: float, information: float) -> MCLMC:
-    """The settings of the final chains. `information` is what X tells of y, in nats in all."""
+    """The settings of the final chains. `information` is the total of X about y, in nats."""
     return _settings(_FINAL_STEPS, effort * _share(num_rows, dimension), information, dimension)
 
 

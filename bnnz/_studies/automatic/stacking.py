@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from bnnz._studies.automatic.held_out import HeldOut
 
-_NUM_ITERATIONS = 200  # which stop short of the optimum, so that near equals share the weight
+_NUM_ITERATIONS = 200  # too few to reach the optimum, so that similar members share the weight
 _MOST_ERROR_RATIO = 1.5  # of a member's mean squared error to the best one's
 
 
@@ -25,7 +25,7 @@ def member_weights(members: Sequence[HeldOut]) -> np.ndarray:
 
 
 def stacking_weights(log_densities: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
-    """From each model's log density of each row (Yao, Vehtari, Simpson and Gelman 2018)."""
+    """Stacking weights from log densities by model and row (Yao, Vehtari, Simpson, Gelman 2018)."""
     weights = np.full(len(log_densities), 1 / len(log_densities))
     log_densities = np.maximum(np.nan_to_num(log_densities, nan=-np.inf), -1e30)
     log_densities -= log_densities.max(axis=0)

@@ -54,9 +54,9 @@ def _dequantised(column: np.ndarray, mass: float | None) -> np.ndarray:
 def _prefers_log(
     column: np.ndarray, mass: float | None, inputs: np.ndarray, rows: np.ndarray
 ) -> bool:
-    """Whether ridge regression, with Laplace noise, predicts left-out rows clearly better so.
+    """Whether ridge regression with Laplace noise predicts clearly better on the log scale.
 
-    Where a point mass bounds y from below, the logarithm is what keeps the rest above it.
+    If a point mass bounds y from below, the logarithm is what keeps the other values above it.
     """
     excess = column - (mass or 0.0)
     if (excess < 0).any() or (is_positive := excess[rows] > 0).sum() < 2:

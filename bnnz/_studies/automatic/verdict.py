@@ -11,8 +11,8 @@ from bnnz._studies.automatic import ridge
 from bnnz._studies.automatic.held_out import HeldOut
 
 _ERRORS = 3  # standard errors by which a figure must miss its limit, to fail
-# One fold's short chain is far surer than all the final chains together. On a wide table it can
-# cover two thirds of the rows where they cover 90%.
+# One fold's short chain gives much narrower intervals than all the final chains together. On a wide
+# table its intervals can cover two thirds of the rows where theirs cover 90%.
 _LEAST_COVERAGE, _MOST_OVERCONFIDENCE = 0.6, 0.05
 # The squared error may be this multiple of ridge regression's, plus this much in encoded units.
 _MOST_ERROR_RATIO, _NEGLIGIBLE_ERROR = 1.2, 0.01
@@ -23,11 +23,11 @@ _MOST_DRIFT = 0.3  # nats, which would change an interval's width by a third
 def checks(
     log_likelihoods: np.ndarray, held_out: HeldOut, inputs: np.ndarray, effort: float
 ) -> tuple[Check, ...]:
-    """The verdict.
+    """Check the final run for drift, and the held-out predictions for calibration and accuracy.
 
     Args:
         log_likelihoods: The mean over the values of y, by chain and draw of the final run.
-        inputs: Those of the held-out rows, for ridge regression.
+        inputs: The inputs of the held-out rows, for ridge regression.
     """
     remedy = f"Set warm_start=True and effort={max(1, 4 * effort):g}, and fit again."
     return (
@@ -38,9 +38,10 @@ def checks(
 
 
 def judged_by(found: tuple[Check, ...], outcome: Outcome) -> Outcome:
-    """The outcome with these checks in place of the sampler's.
+    """Return the outcome with these checks in place of the sampler's.
 
-    The sampler's figures of disagreement go too, or `Ensemble` would make its own check of them.
+    The sampler's differences in prediction are removed too. Otherwise `Ensemble` would make its own
+    check from them.
     """
     figures = {name: value for name, value in outcome.diagnostics.items() if "gap_" not in name}
     return dataclasses.replace(outcome, checks=found, diagnostics=figures)
@@ -62,8 +63,8 @@ def _settled(log_likelihoods: np.ndarray, effort: float, remedy: str) -> Check:
     first, second = (half.mean(axis=1) for half in np.array_split(log_likelihoods, 2, axis=1))
     drift, error = _mean_and_error(second - first, np.ones(len(first)))
     finding = (
-        f"From the first half of the run to the second, the log-likelihood changes by {drift:+.2f} "
-        "a row."
+        "From the first half of the run to the second, the log-likelihood changes by "
+        f"{drift:+.2f} per value of y."
     )
     is_settled = abs(drift) - error <= _MOST_DRIFT * min(1.0, effort) ** 0.5
     return Check(PREDICTIONS, is_settled, drift, finding, remedy)
@@ -85,8 +86,8 @@ def _confidence(held_out: HeldOut, remedy: str) -> Check:
     excess, error = _mean_and_error(held_out.mean.max(axis=1) - is_right, held_out.weights)
     share = np.average(is_right, weights=held_out.weights)
     finding = (
-        f"On held-out rows, the likeliest class has a mean probability of {share + excess:.0%}, "
-        f"and is right in {share:.0%}."
+        "On held-out rows, the most probable class has a mean probability of "
+        f"{share + excess:.0%}, and is correct for {share:.0%} of the rows."
     )
     is_honest = excess - _ERRORS * error <= _MOST_OVERCONFIDENCE
     return Check("confidence", is_honest, excess, finding, remedy)
@@ -101,7 +102,7 @@ def _accuracy(held_out: HeldOut, inputs: np.ndarray, remedy: str) -> Check:
     excess, error = _mean_and_error(errors - _MOST_ERROR_RATIO * reference, weights)
     floor = _NEGLIGIBLE_ERROR**2 * weights.sum()
     ratio = (weights @ errors + floor) / (weights @ reference + floor)
-    finding = f"On held-out rows, the squared error is {ratio:.2f} times ridge regression's."
+    finding = f"On held-out rows, the squared error is {ratio:.2f} times that of ridge regression."
     # A few wild predictions make the standard error as large as the excess, however large that is.
     allowance = _ERRORS * error * (ratio <= _WILD_ERROR_RATIO)
     return Check("accuracy", excess - allowance <= _NEGLIGIBLE_ERROR, ratio, finding, remedy)
