@@ -283,3 +283,12 @@ def test_stacked_layers_of_two_units_are_flagged():
     assert any(
         "lower bound" in text for text in failed(fit(network, *train, backend="smc")).values()
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mode_with_large_weights_under_the_input_prior(seed):
+    """A run alone gives -198.5. The reference is from the search of the previous release."""
+    (train, _), prior = bnnz.datasets.boston(split=10), bnnz.HierarchicalPrior("input")
+    result = fit(bnnz.MLP((2,), prior=prior), *train, backend="smc", seed=seed)
+    assert_evidence(result, -191.4, 0.3)

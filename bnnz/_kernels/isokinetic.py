@@ -79,21 +79,6 @@ def stand(target: Target, position: np.ndarray, whitener: np.ndarray) -> tuple[P
     )
 
 
-def glide(
-    target: Target,
-    whitener: np.ndarray,
-    num_steps: int,
-    position: np.ndarray,
-    step_sizes: np.ndarray,
-) -> Points:
-    """The ends of trajectories on the posterior that start at rest, with no accept step."""
-    return population.in_blocks(
-        lambda rows: _propose(target, *rows, 1.0, whitener, num_steps)[0],
-        target,
-        (position, np.zeros_like(position), step_sizes),
-    )
-
-
 def steps_for(length: float, step_size: float, dimension: int) -> int:
     """The steps of a trajectory that moves each whitened coordinate by about `length`."""
     return min(math.ceil(length / step_size), max(round(12 * dimension**0.5) + 4, _LEAST_CAP))

@@ -1,7 +1,7 @@
 """Optimise from draws of the prior to the posterior's peaks, and sample the modes around them.
 
-All the moves are the isokinetic ones that the run has compiled already. They adapt as they go,
-which does no harm: they only choose where to look, and how to anneal afterwards.
+The chains make the isokinetic moves that the run has compiled already. They adapt as they go, which
+does no harm: they only choose where to look, and how to anneal afterwards.
 """
 
 import math
@@ -17,7 +17,8 @@ from bnnz._backends.base import Round, host_seed
 from bnnz._backends.evidence.modes.student import Student
 from bnnz._backends.evidence.pilot import ALWAYS_DENSE
 from bnnz._compile.blocks import in_blocks, join, take
-from bnnz._kernels import isokinetic, population
+from bnnz._compile.cache import jit_small
+from bnnz._kernels import dynamics, isokinetic, population
 from bnnz._kernels.isokinetic import Moved, Tuning
 from bnnz._kernels.population import Points
 from bnnz._target.target import Target
@@ -26,12 +27,14 @@ SIZE = 64  # of every population here, so that one compiled move serves
 # A population is chosen from as many draws of the prior as this much work allows. Early heights
 # say little in many dimensions, where the best modes are the slowest to reach.
 _WORK, _MOST_DRAWS = 2**24, 8192
-_EARLY_ASCENTS = 2  # after which three quarters drop out
+# The steps in each run of Adam. Three quarters of the points drop out after each early round.
+_EARLY_RUNS, _FINAL_RUNS = (8, 8), (800, *[10] * 10)
+_RETREAT = 0.3  # the factor on a learning rate after a run that ended lower
+# Starts near the prior's centre find other modes than its draws do. Half of the starts have this
+# share of its spread, and the first of these learning rates, which are in the prior's widths.
+_NEAR, _LEARNING_RATES = 0.25, (0.03, 0.1)
 _MOST_STEPS = 40  # of a trajectory, which bounds the cost of a search that finds nothing
-_FIRST_STEP, _GROWTH, _RETREAT = 0.05, 1.3, 0.4  # in the prior's widths; after a gain; after a loss
-# Starts near the prior's centre find other modes than its draws do. They have this share of its
-# spread.
-_NEAR = 0.25
+_FIRST_STEP = 0.05  # of the chains, in the prior's widths
 _FULL_DIMENSION = 32  # below which chains need fewer moves
 _WHITENED_STEP = 0.2  # a step that a fitted metric nearly always allows
 _LONGEST, _JITTER = 10.0, 0.5  # a trajectory's whitened length, and the sd of its log step
@@ -50,56 +53,62 @@ def long_steps(target: Target, step_size: float) -> int:
 
 
 class Ascent(NamedTuple):
-    """Points, each one's step size, and the number of ascents that they have made as finalists."""
+    """The optimiser's points, each coordinate's learning rate, and the prior's widths."""
 
     points: Points
-    step_sizes: np.ndarray
+    learning_rates: np.ndarray
     widths: np.ndarray
-    seed: int
-    num_ascents: int = 0
+    is_finished: bool = False
 
 
 class Optimise(Round[Ascent]):
-    """Populations that start at the prior, and keep each trajectory that ends higher."""
+    """Populations that start at the prior, and ascend by Adam to the posterior's peaks.
+
+    Long steps cross a network's ridges, but they jump out of a narrow peak. So a point keeps only
+    the runs of Adam that end higher than they began, and lowers its learning rate after any other.
+    """
 
     span = 0.1
 
-    def __init__(self, target: Target, num_populations: int, num_ascents: int) -> None:
-        self.target, self.num_replicates, self.num_ascents = target, num_populations, num_ascents
+    def __init__(self, target: Target, num_populations: int) -> None:
+        self.target, self.num_replicates = target, num_populations
         affordable = _WORK / (len(target.x) * target.program.footprint * target.dimension)
         self.num_draws = int(np.clip(affordable, SIZE, _MOST_DRAWS)) // SIZE * SIZE
 
     def start(self, replicate: int, key: jax.Array) -> Ascent:
-        rng = np.random.default_rng(seed := host_seed(key))
-        points, _ = population.draw_prior(self.target, rng, self.num_draws)
-        position, widths = points.position.copy(), robust_widths(points.position)
-        centre = np.median(position, axis=0)
-        position[::4] = centre + _NEAR * (position[::4] - centre)
-        step_sizes = np.full((self.num_draws, 1), _FIRST_STEP, position.dtype)
-        return Ascent(evaluated(self.target, position), step_sizes, widths, seed)
+        rng = np.random.default_rng(host_seed(key))
+        position = population.draw_prior(self.target, rng, self.num_draws)[0].position.copy()
+        widths, centre = robust_widths(position), np.median(position, axis=0)
+        position[::2] = centre + _NEAR * (position[::2] - centre)
+        rates = np.tile(np.outer(_LEARNING_RATES, widths), (self.num_draws // 2, 1))
+        return Ascent(evaluated(self.target, position), rates.astype(position.dtype), widths)
 
     def advance(self, state: Ascent) -> Ascent:
-        if len(state.step_sizes) == SIZE:
-            return self._ascended(state, _MOST_STEPS)._replace(num_ascents=state.num_ascents + 1)
-        for _ in range(_EARLY_ASCENTS):
-            state = self._ascended(state, min(4 + self.target.dimension, _MOST_STEPS))
-        count = max(1, len(state.step_sizes) // 4 // SIZE) * SIZE
-        best = np.argsort(-state.points.log_likelihood)[:count]
-        return state._replace(points=take(state.points, best), step_sizes=state.step_sizes[best])
+        count = len(state.learning_rates)
+        for num_steps in _FINAL_RUNS if count == SIZE else _EARLY_RUNS:
+            state = self._ascended(state, num_steps)
+        if count == SIZE:
+            return state._replace(is_finished=True)
+        best = np.argsort(-state.points.log_likelihood)[: max(1, count // 4 // SIZE) * SIZE]
+        return Ascent(take(state.points, best), state.learning_rates[best], state.widths)
 
     def progress(self, state: Ascent) -> float:
-        return state.num_ascents / self.num_ascents
+        return float(state.is_finished)
 
     def _ascended(self, state: Ascent, num_steps: int) -> Ascent:
-        """A trajectory that starts at rest turns uphill, and gathers momentum as it goes."""
-        glide = partial(isokinetic.glide, self.target, _whitener(state.widths), num_steps)
-        ends = in_blocks(lambda rows: glide(*rows), (state.points.position, state.step_sizes), SIZE)
+        rows = state.points.position, state.learning_rates
+        ends = in_blocks(lambda part: _ascend(self.target, *part, num_steps), rows, SIZE)
         is_higher = _heights(ends) > _heights(state.points)
-        factors = np.where(is_higher, _GROWTH, _RETREAT).astype(state.step_sizes.dtype)
         return state._replace(
             points=population.select(is_higher, ends, state.points),
-            step_sizes=state.step_sizes * factors[:, None],
+            learning_rates=population.select(is_higher, rows[1], _RETREAT * rows[1]),
         )
+
+
+@jit_small()
+def _ascend(target: Target, position: jax.Array, rates: jax.Array, num_steps: jax.Array) -> Points:
+    rule = dynamics.adam(rates, num_steps)
+    return dynamics.follow(partial(population.differentiate, target), rule, position, num_steps).end
 
 
 class Chains(NamedTuple):

@@ -28,7 +28,7 @@ LEAST_SHARE = 0.02  # of the posterior: a smaller mode changes no answer by much
 # and this much more for the sake of few dimensions.
 _REACH, _LEAST_REACH = 8.0, 16.0
 _NUM_DRAWS, _NUM_OWN = 1024, 16  # for any share or pilot estimate; and the run's, as candidates
-_FIRST_SEARCH, _FULL_SEARCH = (4, 20), (12, 50)  # populations, and the ascents of each
+_FIRST_SEARCH, _FULL_SEARCH = 4, 12  # populations of the optimiser
 # Windows of moves: for end points to leave their peaks, for a new mode, and for one that matters.
 _SETTLING, _SAMPLING, _REFINING = (4, 6, 6), (4, 6, 10, 12, 24), (24, 48, 96)
 _BATCH, _MOST_BATCHES = 4, 6  # of candidates
@@ -56,7 +56,7 @@ class Mode(NamedTuple):
 def explored(target: Target, run: Outcome, position: np.ndarray) -> Rounds["Survey"]:
     """A first survey: of the run's own mode, and of the most promising others."""
     survey = Survey(target, run, position)
-    yield from survey.optimise(*_FIRST_SEARCH)
+    yield from survey.optimise(_FIRST_SEARCH)
     yield from survey.add_modes()
     return survey
 
@@ -96,9 +96,9 @@ class Survey:
         self._run_draws = position[run.some_rows(_NUM_DRAWS, np.random.default_rng(0))]
         self.shares = self.counts(self._run_draws) / _NUM_DRAWS
 
-    def optimise(self, num_populations: int, num_ascents: int) -> Rounds[None]:
+    def optimise(self, num_populations: int) -> Rounds[None]:
         """Optimise from the prior, and let the end points settle into the modes around them."""
-        optimised = yield Optimise(self.target, num_populations, num_ascents)
+        optimised = yield Optimise(self.target, num_populations)
         starts, widths = [state.points for state in optimised], optimised[0].widths
         settled = yield Sample(self.target, starts, widths, _SETTLING, are_apart=True)
         ends, whitener = join([state.points for state in settled]), settled[0].whitener
@@ -127,7 +127,7 @@ class Survey:
 
     def complete(self) -> Rounds[None]:
         """Search harder, for as long as that finds more mass."""
-        yield from self.optimise(*_FULL_SEARCH)
+        yield from self.optimise(_FULL_SEARCH)
         for _ in range(_MOST_BATCHES):
             count = len(self.modes)
             yield from self.add_modes()
