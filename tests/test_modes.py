@@ -16,7 +16,14 @@ from bnnz._backends.evidence.modes import survey
 from bnnz._backends.evidence.modes.bridge import ModeSampler
 from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._results.result import parts_of
-from tests.problems import assert_evidence, assert_identical, failed, fit, fit_function
+from tests.problems import (
+    assert_evidence,
+    assert_identical,
+    failed,
+    fit,
+    fit_function,
+    paper_network,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::bnnz.SamplingWarning")
 SEPARATE, CONCENTRIC = (0.8, 1, 0.05, -1, 0.3), (0.9, 0, 0.03, 0, 0.5)
@@ -287,8 +294,13 @@ def test_stacked_layers_of_two_units_are_flagged():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
-def test_a_mode_with_large_weights_under_the_input_prior(seed):
-    """A run alone gives -198.5. The reference is from the search of the previous release."""
-    (train, _), prior = bnnz.datasets.boston(split=10), bnnz.HierarchicalPrior("input")
-    result = fit(bnnz.MLP((2,), prior=prior), *train, backend="smc", seed=seed)
-    assert_evidence(result, -191.4, 0.3)
+@pytest.mark.parametrize(
+    ("prior", "split", "expected", "error"),
+    [("input", 10, -191.4, 0.3), ("single", 2, -203.9, 0.2)],
+    ids=["large weights", "not the best fit"],
+)
+def test_modes_under_other_priors(prior, split, expected, error, seed):
+    """The references are from the separate search of commit eaf685d."""
+    train, _ = bnnz.datasets.boston(split=split)
+    result = fit(paper_network("2", prior), *train, backend="smc", seed=seed)
+    assert_evidence(result, expected, error)

@@ -72,7 +72,7 @@ class Survey:
         run, shares: The run that is being examined, and the share of its draws in each region.
         end_points: Where the optimiser's runs from the prior ended.
         candidates: Points that no mode accounts for.
-        is_exhausted: Whether `complete` went on until it found no more mass.
+        is_exhausted: Whether the last candidates that `complete` tried added no mass.
     """
 
     def __init__(self, target: Target, run: Outcome, position: np.ndarray) -> None:
@@ -84,7 +84,7 @@ class Survey:
         self.examine(run, position)
         draws = evaluated(target, self._run_draws)
         self.end_points, self.is_exhausted = draws.position[:0], False
-        self.candidates = take(draws, slice(_NUM_OWN))
+        self.candidates, self._num_tried = take(draws, slice(_NUM_OWN)), 0
         # A run from the prior does not miss a mode that fits clearly worse than its draws, so such
         # candidates are not sampled. Chains can miss one.
         mean, sd = draws.log_likelihood.mean(), draws.log_likelihood.std()
@@ -108,17 +108,12 @@ class Survey:
         self.candidates = join([self.candidates, take(ends, ~self._accounts_for(ends))])
 
     def add_modes(self) -> Rounds[None]:
-        """Sample the modes of the next few candidates, those of the highest likelihood first."""
+        """Sample the modes of the next few candidates."""
         for _ in range(_BATCH):
-            if self.modes:
-                order = np.argsort(-self.candidates.log_likelihood, kind="stable")
-                is_good = self.candidates.log_likelihood[order] > self.least_log_likelihood
-                self.candidates = take(self.candidates, order[is_good])
-            if not len(self.candidates.position):
+            if (position := self._next_candidate()) is None:
                 return
-            start = evaluated(self.target, self.candidates.position[[0] * SIZE])
+            start = evaluated(self.target, np.tile(position, (SIZE, 1)))
             (chains,) = yield Sample(self.target, [start], self.widths, _SAMPLING)
-            self.candidates = take(self.candidates, slice(1, None))
             mode = self._mode_of(chains)
             # Its chains may have drifted into a mode that is known.
             if mode and self._accounts_for(mode.draws).mean() < 0.5:
@@ -126,16 +121,31 @@ class Survey:
                 self.candidates = take(self.candidates, ~self._accounts_for(self.candidates))
 
     def complete(self) -> Rounds[None]:
-        """Search harder, for as long as that finds more mass."""
+        """Search harder, and find out whether the last candidates still added mass."""
         yield from self.optimise(_FULL_SEARCH)
         for _ in range(_MOST_BATCHES):
             count = len(self.modes)
             yield from self.add_modes()
-            masses = self.masses
-            least = max(logsumexp(masses), self.run.log_evidence or 0.0) + math.log(LEAST_SHARE)
-            self.is_exhausted = not len(self.candidates.position) or all(masses[count:] < least)
-            if self.is_exhausted:
-                return
+        least = max(logsumexp(self.masses), self.run.log_evidence or 0.0) + math.log(LEAST_SHARE)
+        self.is_exhausted = not len(self.candidates.position) or all(self.masses[count:] < least)
+
+    def _next_candidate(self) -> np.ndarray | None:
+        """Remove one, and give its position. The best fit and a random good fit take turns.
+
+        The best fits lead to modes that few starts reach, but they are often outliers of a mode
+        that is known already. A random choice leads to the modes that many starts reach.
+        """
+        if self.modes:
+            order = np.argsort(-self.candidates.log_likelihood, kind="stable")
+            is_good = self.candidates.log_likelihood[order] > self.least_log_likelihood
+            self.candidates = take(self.candidates, order[is_good])
+        if not (count := len(self.candidates.position)):
+            return None
+        is_random = bool(self.modes) and self._num_tried % 2 == 0
+        rank = int(count * np.random.default_rng(self._num_tried).random() ** 2) if is_random else 0
+        position, self._num_tried = self.candidates.position[rank], self._num_tried + 1
+        self.candidates = take(self.candidates, np.arange(count) != rank)
+        return position
 
     def refine(self, number: int) -> Rounds[None]:
         """Sample a mode for longer, since a network's can have long, curved ridges."""
