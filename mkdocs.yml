@@ -13,7 +13,11 @@ theme:
   navigation_depth: 3
 extra_css: [style.css]
 
+hooks: [docs/hooks.py]
+exclude_docs: hooks.py
+
 markdown_extensions:
+  - pymdownx.arithmatex: { generic: true }
   - pymdownx.highlight: { noclasses: true, pygments_style: friendly }
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
@@ -40,11 +44,47 @@ plugins:
             filters: ["!^_"]
 
 nav:
-  - Start: index.md
-  - choosing.md
-  - Predict: [tables.md, input.md, models.md, own_models.md, priors.md, results.md, downstream.md]
-  - Compare: [many.md, verdicts.md]
-  - Temper: [temperature.md]
-  - Running: [backends.md, clusters.md, format.md, ecosystem.md, datasets.md]
-  - Measurements: [benchmarks.md, boston.md, cold.md]
-  - Reference: [api.md]
+  - Home: index.md
+  - Tutorials:
+      - tutorials/1_getting_started.md
+      - tutorials/2_choosing_by_evidence.md
+      - tutorials/3_nested_against_sghmc.md
+      - tutorials/4_temperature_sweep.md
+      - tutorials/5_your_own_model.md
+      - tutorials/6_a_messy_table.md
+      - tutorials/7_an_emulator.md
+  - How-to guides:
+      - how-to/tables.md
+      - how-to/network.md
+      - how-to/compare.md
+      - how-to/temperature.md
+      - how-to/own_model.md
+      - how-to/interpret.md
+      - how-to/serve.md
+      - how-to/cluster.md
+      - how-to/failed_check.md
+      - how-to/other_libraries.md
+  - Explanations:
+      - explanations/evidence.md
+      - explanations/modes.md
+      - explanations/comparison.md
+      - explanations/chains.md
+      - explanations/temperature.md
+      - explanations/predictions.md
+      - explanations/automatic.md
+      - boston.md
+      - cold.md
+  - Reference:
+      - reference/api.md
+      - reference/input.md
+      - reference/networks.md
+      - reference/priors.md
+      - reference/numpyro.md
+      - reference/backends.md
+      - reference/results.md
+      - reference/checks.md
+      - reference/running.md
+      - reference/format.md
+      - reference/datasets.md
+      - reference/benchmarks.md
+      - reference/sources.md

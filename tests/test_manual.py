@@ -12,11 +12,14 @@ import pytest
 from matplotlib import pyplot
 
 import bnnz
-from tests.problems import fit
 from tests.quick import shrink
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(page):
@@ -50,22 +53,19 @@ def offline(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if examples(page) and page.name != "CONTRIBUTING.md"],
-    ids=lambda page: page.name,
+    ids=name_of,
 )
 def test_examples_run(page, offline):
     names = {"__name__": "__main__"}
-    if page.name not in ("README.md", "index.md"):  # the other pages go on from their example
-        train, test = bnnz.datasets.boston(split=7)
-        net = bnnz.MLP((2,))
-        names |= {"bnnz": bnnz, "np": np, "train": train, "test": test, "net": net}
-        names["posterior"] = fit(net, *train)
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         linked = page.parent / path if path else page
+        if linked.parent.name == "tutorials":  # the site makes these from the notebooks
+            linked = ROOT / "notebooks" / f"{linked.stem}.ipynb"
         assert linked.exists(), path
         assert not anchor or anchor in anchors(linked), f"{path}#{anchor}"
