@@ -20,7 +20,7 @@ def main() -> None:
     arguments = parser.parse_args()
     train, test = bnnz.datasets.boston(split=arguments.split)
     ranking = bnnz.compare(NETWORKS, *train, backend=arguments.backend, test=test)
-    print(f"\nBoston housing, split {arguments.split}. mse is the whitened test loss.")
+    print(f"\nBoston housing, split {arguments.split}. mse is the test loss of the standardised y.")
     print(ranking)
 
 

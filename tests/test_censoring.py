@@ -149,7 +149,7 @@ def test_a_value_outside_the_support_has_a_whole_tail_or_none():
 
 
 def test_standardising_may_not_change_the_flags():
-    with pytest.raises(ValueError, match="flags of censoring are computed from x"):
+    with pytest.raises(ValueError, match="censoring indicators are computed from x"):
         fit(censored, *censored_rows(), standardize=True)
 
 

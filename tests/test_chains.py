@@ -93,7 +93,7 @@ def test_chains_in_different_modes_are_flagged_but_mirror_images_are_not():
 
     symmetric = fit(mirrored, [0.0], [4.0], backend=bnnz.HMC(num_chains=12, num_draws=300))
     assert symmetric.draws["w"].min() < -1 < 1 < symmetric.draws["w"].max()
-    with pytest.warns(bnnz.SamplingWarning, match="keeps to its own fit"):
+    with pytest.warns(bnnz.SamplingWarning, match="settle on different fits"):
         apart = fit(
             mirrored, [0.0, 0.05], [4.0, 4.1], backend=bnnz.HMC(num_chains=12, num_draws=300)
         )
@@ -149,7 +149,7 @@ def test_a_model_that_mixes_rows_keeps_the_full_batch():
     result = fit(lagged, x, 0.5 * np.roll(x, 1), backend=bnnz.MAP(num_steps=1000))
     assert result.backend.batch_size == 1100
     assert result.draws["w"][0] == pytest.approx(0.5, abs=0.01)
-    with pytest.raises(ValueError, match="treats each by itself"):
+    with pytest.raises(ValueError, match="independently"):
         fit(lagged, x, x, backend=bnnz.SGHMC(batch_size=100))
 
 

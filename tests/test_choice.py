@@ -62,7 +62,7 @@ def test_a_clearly_better_temperature_is_chosen_and_fitted(backend, num_runs, ru
     np.testing.assert_allclose(
         table.loc[0.1, ["gain", "gain_error"]].to_numpy(float), exact, rtol=0.05
     )
-    assert "one beyond it may gain more" in " ".join(repr(choice).split())
+    assert "consider extending the range" in " ".join(repr(choice).split())
     ax = bnnz.plot.sweep(choice, ax=matplotlib.figure.Figure().subplots())
     assert ax.get_ylabel() == "Held-out log density per row"
     assert [line.get_xdata()[0] for line in ax.lines if "chosen" in line.get_label()] == [0.1]
@@ -72,7 +72,7 @@ def test_a_true_model_stays_at_1_and_a_directory_resumes(runs, tmp_path):
     options = {"backend": "hmc", "temperatures": [0.1, 3], "directory": tmp_path}
     first = choose(**options)
     assert (first.temperature, list(first.table["temperature"])) == (1, [0.1, 1, 3])
-    assert "T = 1 stands" in first._repr_html_()
+    assert "T = 1 is chosen" in first._repr_html_()
     runs.clear()
     pd.testing.assert_frame_equal(choose(**options).table, first.table)
     assert not runs

@@ -283,9 +283,9 @@ def no_plate(x, y=None):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (indicators, "comes out wrong"),
+        (indicators, "cannot be summed out correctly"),
         (spike, "'a' may depend on the discrete latent 'z'"),
-        (endless, "'z' is a discrete latent with no end"),
+        (endless, "'z' is a discrete latent variable that has unbounded support"),
         (no_plate, "needs a plate"),
     ],
 )

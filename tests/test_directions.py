@@ -59,7 +59,7 @@ def test_a_loss_that_all_forward_replicates_share_is_flagged(monkeypatch):
 
     monkeypatch.setattr(annealing.Annealing, "advance_group", leaking)
     without_search(monkeypatch)  # which would correct it
-    with pytest.warns(bnnz.SamplingWarning, match="Annealing back"):
+    with pytest.warns(bnnz.SamplingWarning, match="Reverse annealing"):
         result = PROBLEM.fit(backend)
     assert failed(result).keys() == {"directions"}
     assert result.log_evidence_bounds[1] > PROBLEM.log_evidence()

@@ -62,7 +62,7 @@ def test_a_network_with_features_is_used_as_any_other(result, tmp_path):
     result.save(tmp_path / "fit")
     loaded = bnnz.load(tmp_path / "fit", model=NETWORK)
     np.testing.assert_array_equal(loaded.predict(TABLE).mean, result.predict(TABLE).mean)
-    with pytest.warns(UserWarning, match="'idle' of x, a value lies over 10 times"):
+    with pytest.warns(UserWarning, match="'idle' of x, a value lies outside the training range"):
         result.predict(TABLE.assign(idle=1e4))
 
 

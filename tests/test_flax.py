@@ -135,7 +135,7 @@ def test_chance_does_not_hide_that_rows_depend_on_each_other():
     backend = bnnz.MAP(batch_size=10, num_steps=10)
     for model in (dropping(), dropping(always=True), linen_normed):
         assert fit(model, PROBLEM.x, PROBLEM.y, backend=backend).backend.batch_size == 10
-    with pytest.raises(ValueError, match="treats each by itself"):
+    with pytest.raises(ValueError, match="independently"):
         fit(dropping(lambda x: jnp.roll(x, 1, axis=0)), PROBLEM.x, PROBLEM.y, backend=backend)
 
 

@@ -98,7 +98,7 @@ def test_data_that_float32_cannot_hold_warn_unless_they_are_whitened():
 
 @given(arrays(float, (6, 2), elements=st.floats(-1e9, 1e9)))
 def test_whitening_is_undone(table):
-    encoding = Numbers("y", None, (2,)).whitening(table)
+    encoding = Numbers("y", None, (2,)).standardising(table)
     error = abs(encoding.decode(encoding.encode(table)) - table)
     assert (error <= 1e-6 * np.ptp(table, axis=0) + 1e-14 * abs(table).max() + 1e-30).all()
 

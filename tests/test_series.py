@@ -187,7 +187,7 @@ def test_a_latent_walk_goes_on_from_its_fitted_end(model):
         np.testing.assert_allclose(prediction.mean[-3:], start, atol=4 * SAMPLING_ERROR)
         np.testing.assert_allclose(prediction.std[-3:], sds, rtol=4 * SAMPLING_ERROR)
     np.testing.assert_allclose(result.predict(TIMES[2:5]).mean, result.draws["z"][0, 2:5], 1e-4)
-    with pytest.warns(UserWarning, match="y is another"):
+    with pytest.warns(UserWarning, match="y differs from the training y"):
         result.score(TIMES[:3], Y[7:])
 
 

@@ -169,7 +169,7 @@ def test_a_latent_for_each_row_is_drawn_afresh_for_new_rows():
     ]:  # of 8,000 draws
         np.testing.assert_allclose(prediction.mean, a * x, atol=4 * 2 / 8000**0.5)
         np.testing.assert_allclose(prediction.std, 5**0.5, rtol=4 / 16000**0.5)
-    with pytest.warns(UserWarning, match="y is another"):
+    with pytest.warns(UserWarning, match="y differs from the training y"):
         result.score(X, Y + 1)
 
 

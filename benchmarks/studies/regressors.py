@@ -127,7 +127,7 @@ def gaussian_process(data: Split) -> Row:
 
 
 def _score_mixture(data: Split, fit: Callable[..., Any], family: Any = stats.norm) -> Row:
-    """Score the locations and scales, of shape (draw, row), that a peer fits to whitened data."""
+    """Score the locations and scales, of shape (draw, row), that a peer fits to scaled data."""
     shift, scale = data.x.mean(axis=0), data.x.std(axis=0)
     x, x_test = ((rows - shift) / np.where(scale > 0, scale, 1) for rows in (data.x, data.x_test))
 

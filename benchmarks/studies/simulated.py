@@ -1,7 +1,7 @@
 """Calibration above 100 dimensions, where references are few.
 
 Data that are simulated from a model come with one exact posterior draw: the parameters that made
-them. Annealing back from it bounds log Z from above, and assumes nothing.
+them. Reverse annealing from it bounds log Z from above, and assumes nothing.
 """
 
 from pathlib import Path
@@ -65,7 +65,7 @@ def simulated(
     network = paper_network(hidden, prior, activation)
 
     def model(x: Any, y: Any = None) -> None:
-        """As a user's model, whose y is not whitened."""
+        """As a user's model, whose y is not standardised."""
         network(x, y)
 
     x = np.asarray(bnnz.datasets.boston(split=data_set + 1)[0].x)[:NUM_ROWS]

@@ -71,7 +71,7 @@ def check_directions(forward: Estimate, reverse: Estimate, remedy: str) -> Check
         "directions",
         abs(gap) <= min(_ERRORS * error + _ROUNDING, _WIDEST),
         gap,
-        "Annealing back from the posterior (reverse annealing) gives a log Z that differs from "
+        "Reverse annealing, from the posterior to the prior, gives a log Z that differs from "
         f"the forward estimate by {gap:+.2f} ± {error:.2f}.",
         remedy,
     )

@@ -86,13 +86,14 @@ def check(found: Differences, effort: Effort) -> Check:
     times = _round_factor((max(found) / _MOST_GAP) ** 2)
     if along > between:
         remedy = (
-            "The chains are still drifting. Continue them from their last draws by fitting with "
+            "The chains are still drifting. Lengthen the backend's warm-up, or continue from their "
+            "last draws by calling bnnz.fit with "
             f"start=result and {effort.setting}={times * effort.length}, which takes up to "
             f"{times} times as long."
         )
     else:
         remedy = (
-            "Each chain keeps to its own fit of the data. Average over more chains by setting "
+            "The chains settle on different fits of the data. Average over more chains by setting "
             f"num_chains={times * effort.num_chains}, which takes {times} times the CPU time."
         )
     return Check(PREDICTIONS, max(found) <= _MOST_GAP, max(found), finding, remedy)

@@ -143,9 +143,9 @@ def summed(model: Model, x: Any, y: Any, values: dict[str, Any], sites: Sites) -
     for name in names:
         if not observed.base_of(sites[name]["fn"]).has_enumerate_support:
             raise ValueError(
-                f"Site {name!r} is a discrete latent with no end to its values (unbounded "
-                "support), or is inside to_event, so it cannot be summed out. Use a Categorical "
-                "over the plausible values, in a plate."
+                f"Site {name!r} is a discrete latent variable that has unbounded support or is "
+                "inside to_event, so it cannot be summed out. Use a Categorical over the "
+                "plausible values, in a plate."
             )
     found = Summed(model, tuple(name for name in discrete if name in names), apart=apart)
     if not any(IN_LOOP in sites[name] for name in names):

@@ -23,7 +23,7 @@ class Conventions:
     Attributes:
         row_shape: The shape in which it takes one row of an x. It raises ValueError for an x that
             the model cannot take.
-        whitens: Whether its data are standardised by default.
+        standardises: Whether its data are standardised by default.
         takes_integers: Whether x holds codes, which stay integers.
         takes_bundles: Whether x and y may be dicts, or None.
         codes_categories: Whether a categorical column of x becomes dummies.
@@ -36,7 +36,7 @@ class Conventions:
     """
 
     row_shape: Callable[[np.ndarray], tuple[int, ...]] = lambda x: x.shape[1:]
-    whitens: bool = False
+    standardises: bool = False
     takes_integers: bool = False
     takes_bundles: bool = True
     codes_categories: bool = False

@@ -166,7 +166,7 @@ class MLP(Network, Layered, Dense):
             dims["weight_precision_1"] = dims["skip_precision"] = ("group",)
         return dataclasses.replace(
             conventions,
-            whitens=True,
+            standardises=True,
             codes_categories=True,
             robust=self.robust,
             ramps=self.ramps,

@@ -69,8 +69,8 @@ def warn_of_other_targets(target: Target, y: np.ndarray, start: int) -> None:
     names, fitted = target.program.predicting.row_latents, np.asarray(target.y)[start:][: len(y)]
     if names and not are_same(y[: len(fitted)], fitted):
         warn(
-            f"x holds training rows, which keep their fitted {names[0]!r}, but y is another set "
-            f"of values than in training. If these are new cases, pass fresh={list(names)}."
+            f"x holds training rows, which keep their fitted {names[0]!r}, but y differs from "
+            f"the training y. If these are new cases, pass fresh={list(names)}."
         )
 
 

@@ -59,7 +59,7 @@ class Site(NamedTuple):
 
     @property
     def reads_y(self) -> bool:
-        """Whether scoring must give y to the model: for its lags, or for its flags of censoring."""
+        """Whether scoring must give y to the model: for its lags or its censoring indicators."""
         name = require_response(self.target.program).name
         has_flags = name in self.program.censored and name in self.program.reads_y
         return self.is_autoregressive or has_flags

@@ -35,14 +35,14 @@ def encoded(
     model: Callable[..., Any],
     x: Table,
     y: Table | Targets,
-    whiten: bool,
+    standardize: bool,
     row_weights: np.ndarray | None = None,
 ) -> tuple[Target, Encoding]:
     """The model on the encoded tables, and their encoding."""
     model, labels = adapted(model, y) if isinstance(y, Targets) else (model, None)
     conventions = conventions_of(model)
     forms = itertools.product(
-        _input_forms(x, conventions, whiten, row_weights),
+        _input_forms(x, conventions, standardize, row_weights),
         _target_forms(y, labels, conventions, row_weights),
     )
     target, encoding = _in_accepted_form(model, x, y, [Encoding(*form) for form in forms])
@@ -54,9 +54,11 @@ def encoded(
         if row_weights is not None:
             weights = ((np.ones(target.y.shape) if weights is None else weights).T * row_weights).T
         if not is_own_scale:
-            target, encoding = _fitted_to_response(model, target, encoding, x, y, weights, whiten)
+            target, encoding = _fitted_to_response(
+                model, target, encoding, x, y, weights, standardize
+            )
         encoding = _with_counts(encoding, np.asarray(target.y), weights)
-    if whiten and target.program.censored:
+    if standardize and target.program.censored:
         _require_same_censoring(target, encoding.x, x)
     if imputation := series.imputation_for(target):
         encoding = dataclasses.replace(encoding, imputation=imputation)
@@ -72,7 +74,7 @@ def encoded(
 
 
 def _input_forms(
-    x: Table, conventions: Conventions, whiten: bool, row_weights: np.ndarray | None
+    x: Table, conventions: Conventions, standardize: bool, row_weights: np.ndarray | None
 ) -> list[Numbers]:
     """Integers go in as floats, whose arithmetic cannot overflow, unless they serve as indices."""
     shape, takes_integers = conventions.row_shape(x.numbers), conventions.takes_integers
@@ -82,8 +84,8 @@ def _input_forms(
         counted = x.numbers if row_weights is None else x.numbers[row_weights > 0]
         features = Features.learn(counted, is_amount, conventions.robust, conventions.ramps)
         form = dataclasses.replace(form, features=features)
-    if whiten and not takes_integers:
-        return [form.whitening(x.numbers, row_weights)]
+    if standardize and not takes_integers:
+        return [form.standardising(x.numbers, row_weights)]
     if takes_integers or x.numbers.dtype.kind == "f":
         return [form]
     return [form, dataclasses.replace(form, keeps_integers=True)]
@@ -153,24 +155,25 @@ def _fitted_to_response(
     x: Table,
     y: Targets,
     weights: np.ndarray | None,
-    whiten: bool,
+    standardize: bool,
 ) -> tuple[Target, Encoding]:
     """The final target and encoding, once a trace has shown which site observes y."""
     assert isinstance(plain.y, Numbers)
     program, inputs = trial.program, trial.x
-    if whiten and not program.is_built_in and observes_inputs(trial):
+    if standardize and not program.is_built_in and observes_inputs(trial):
         warn(
             "The model observes x, and the density of x is evaluated in standardised units. Its "
             "evidence is therefore comparable only with that of other models fitted with "
             "standardize=True."
         )
-    whitens_y = whiten and not program.likelihood_factors  # a factor of y has no known Jacobian
-    y_encoding = _encode_targets(plain.y, program.response, y, weights, whitens_y)
-    if whiten and isinstance(y_encoding, Numbers) and conventions_of(model).rescales_targets:
+    # A factor of y has no known Jacobian.
+    standardises_y = standardize and not program.likelihood_factors
+    y_encoding = _encode_targets(plain.y, program.response, y, weights, standardises_y)
+    if standardize and isinstance(y_encoding, Numbers) and conventions_of(model).rescales_targets:
         y_encoding = y_encoding.rescaling(y.numbers, weights)
     encoding = Encoding(plain.x, y_encoding)
-    if weights is not None and whiten and program.response and program.response.is_weighted:
-        encoding = _whitened_by_weights(trial, encoding, x, y, weights)
+    if weights is not None and standardize and program.response and program.response.is_weighted:
+        encoding = _standardised_by_weights(trial, encoding, x, y, weights)
         inputs = jax.device_put(encoding.x.encode(x))
     targets = encoding.y.encode(y)
     if trial.y.dtype == targets.dtype:  # the traced program can be reused
@@ -179,7 +182,11 @@ def _fitted_to_response(
 
 
 def _encode_targets(
-    plain: Numbers, response: Response | None, y: Targets, weights: np.ndarray | None, whiten: bool
+    plain: Numbers,
+    response: Response | None,
+    y: Targets,
+    weights: np.ndarray | None,
+    standardize: bool,
 ) -> Numbers | Labels:
     """The kind of target follows from the site that observes it."""
     if response is None:
@@ -196,10 +203,12 @@ def _encode_targets(
     targets = y.numbers.reshape(-1, *plain.row_shape)
     _require_support(response, targets, seen)
     encoding = dataclasses.replace(plain, keeps_integers=response.discrete)
-    return encoding.whitening(targets, weights) if whiten and response.unbounded else encoding
+    return (
+        encoding.standardising(targets, weights) if standardize and response.unbounded else encoding
+    )
 
 
-def _whitened_by_weights(
+def _standardised_by_weights(
     trial: Target, encoding: Encoding, x: Table, y: Targets, weights: np.ndarray
 ) -> Encoding:
     """Standardise x as if each row came as often as its weight."""
@@ -208,7 +217,7 @@ def _whitened_by_weights(
     def weights_under(x_encoding: Numbers, y: Any = targets, point: int = 0) -> np.ndarray:
         return weights_in(with_rows(trial, x_encoding.encode(x), y), points[point])
 
-    own = encoding.x.whitening(x.numbers, weights.reshape(len(weights), -1).mean(axis=1))
+    own = encoding.x.standardising(x.numbers, weights.reshape(len(weights), -1).mean(axis=1))
     final = weights_under(encoding.x)
     x_encoding = own if np.allclose(weights_under(own), final) else encoding.x
     raw = dataclasses.replace(encoding.x, shift=None, scale=None, constant=None)
@@ -241,8 +250,8 @@ def _require_same_censoring(target: Target, encoding: Numbers, x: Table) -> None
     sides = (censored_sides(own, point) for own in (target, with_rows(target, raw, target.y)))
     if not np.array_equal(*sides):
         raise ValueError(
-            "The flags of censoring are computed from x, and change when x is standardised. Pass "
-            "x as a dict, whose integers and booleans are not standardised, or pass "
+            "The censoring indicators are computed from x, and change when x is standardised. "
+            "Pass x as a dict, whose integers and booleans are not standardised, or pass "
             "standardize=False."
         )
 

@@ -148,8 +148,8 @@ def _digest(array: Any, encoding: Numbers | Labels) -> str:
     elif encoding.shift is None or encoding.scale is None:
         units = encoding.columns
     else:
-        whitening = np.round([encoding.shift / encoding.scale, np.log(encoding.scale)], 7) + 0.0
-        units = encoding.columns, whitening.tolist()
+        scaling = np.round([encoding.shift / encoding.scale, np.log(encoding.scale)], 7) + 0.0
+        units = encoding.columns, scaling.tolist()
     if reader := getattr(encoding, "reader", None):
         units = units, reader.sources
     digest = hashlib.sha256(np.ascontiguousarray(array).data)

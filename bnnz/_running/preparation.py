@@ -48,9 +48,9 @@ def prepare(
     )
     num_targets = len(targets.numbers) if isinstance(targets, Table) else targets.shape[0]
     pairing.require_equal_rows(len(inputs.numbers), num_targets)
-    whiten = conventions.whitens if standardize is None else standardize
+    is_standardised = conventions.standardises if standardize is None else standardize
     weights = reading.read_weights(sample_weight, num_targets, x, y)
-    target, encoding = encoded(model, inputs, targets, whiten, weights)
+    target, encoding = encoded(model, inputs, targets, is_standardised, weights)
     if weights is not None:
         require_independent_rows(target)
     if np.isnan(target.y).any() and not (target.program.is_built_in or encoding.imputation):

@@ -60,13 +60,17 @@ class TemperatureChoice:
     def _verdict(self) -> str:
         levels = self.table["temperature"]
         if self.temperature == 1:
-            return "T = 1 stands: no other temperature is clearly better on held-out rows."
+            return "T = 1 is chosen, since no other temperature is clearly better on held-out rows."
         row = self.table[levels == self.temperature].iloc[0]
         is_end = self.temperature in (levels.min(), levels.max())
         return (
-            f"T = {self.temperature:g} improves the held-out log density over T = 1 by "
-            f"{row['gain']:.3f} ± {row['gain_error']:.3f} nats per row."
-        ) + " It is at an end of the range tried, and one beyond it may gain more." * is_end
+            (
+                f"T = {self.temperature:g} improves the held-out log density over T = 1 by "
+                f"{row['gain']:.3f} ± {row['gain_error']:.3f} nats per row."
+            )
+            + " It is at an end of the range that was tried, so consider extending the range."
+            * is_end
+        )
 
 
 def choose_temperature(

@@ -65,7 +65,7 @@ class Numbers:
     features: Features | None = None
     point_masses: np.ndarray | None = None
 
-    def whitening(self, array: np.ndarray, weights: np.ndarray | None = None) -> "Numbers":
+    def standardising(self, array: np.ndarray, weights: np.ndarray | None = None) -> "Numbers":
         """This encoding with the mean and sd of `array`. A constant column is only shifted.
 
         A column that varies only where its `weights` are zero takes the moments of all its rows.

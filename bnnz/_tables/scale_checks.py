@@ -62,9 +62,9 @@ def warn_if_far(encoding: Numbers, encoded: np.ndarray, training: Any) -> None:
     beyond = np.maximum(least - low, high - most)
     if (far := beyond > _FAR * np.maximum(most - least, 1)).any():
         warn(
-            f"In {_first_of(encoding, far)}, a value lies over {_FAR} times the training range's "
-            "width outside that range, so its prediction is unreliable. Check its units, and any "
-            "transform."
+            f"In {_first_of(encoding, far)}, a value lies outside the training range by more than "
+            f"{_FAR} times that range's width, so its prediction is unreliable. Check its units, "
+            "and any transformation."
         )
 
 

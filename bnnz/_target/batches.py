@@ -29,8 +29,9 @@ def resolve_batch_size(target: Target, batch_size: int | None) -> int:
     if batch_size is None:
         return num_rows
     raise ValueError(
-        "Minibatches need a model that takes any number of rows and treats each by itself, with "
-        "one observed site and no latent per row. Size plates by len(x), or use "
+        "Minibatches need a model that takes any number of rows and treats them independently. "
+        "It must have one observed site, and no latent variable for each row. Size its plates by "
+        "len(x), or use "
         f"batch_size={num_rows}."
     )
 

@@ -41,7 +41,7 @@ def require_true_sum(target: Target) -> None:
         found[0], found[1], rtol=2e-5, atol=1e-2, equal_nan=True
     ):
         raise ValueError(
-            f"The sum over {[name for name, _ in target.program.discrete]} comes out wrong. Each "
+            f"{[name for name, _ in target.program.discrete]} cannot be summed out correctly. Each "
             "entry of a discrete latent in a plate may affect only the same entry of the plate's "
             "other sites, and the model must broadcast over extra axes on the left. If entries "
             "interact, sample each as a separate site."

@@ -64,8 +64,8 @@ def chain_outcome(
     if blocks is not None:
         watched["series"][:, 0] = [log_likelihood_at(target, target.split(p), blocks) for p in flat]
     restart = (
-        "The chains have not reached the posterior. Continue them from their last draws by "
-        "passing start=result to fit, which takes as long as this run did."
+        "The chains have not reached the posterior. Lengthen the backend's warm-up, or continue "
+        "from their last draws by calling bnnz.fit with start=result."
     )
     figures, checks = thermometers.summarise(readings, if_hot or restart, restart)
     outcome = Outcome(
