@@ -14,8 +14,11 @@ from scipy import integrate, special, stats
 import bnnz
 from bnnz._backends.evidence.modes import survey
 from bnnz._backends.evidence.modes.bridge import ModeSampler
+from bnnz._backends.evidence.modes.exploration import evaluated
+from bnnz._backends.evidence.modes.student import Student
 from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._results.result import parts_of
+from bnnz._target.target import positions_of
 from tests.problems import (
     assert_evidence,
     assert_identical,
@@ -281,6 +284,16 @@ def test_a_guess_points_to_a_missed_mode_but_does_not_overrule_the_run(share, is
     found.masses, found.errors = np.array([10.0]), np.array([survey.MOST_ERROR])
     found.shares = np.array([share])
     assert found.lacking(found.shares, 0.0).tolist() == [is_lacking]
+
+
+def test_an_added_mode_with_a_poor_pilot_hides_no_distant_candidate():
+    parts = parts_of(fit_function(two_normals, "smc", 5, x=EASY))
+    position = positions_of(parts.target, parts.outcome.points)
+    found = survey.Survey(parts.target, parts.outcome, position)
+    draws = evaluated(parts.target, position[:256])
+    mode = survey.Mode(Student(np.zeros(5), np.ones(5)), 50.0, draws, draws)
+    found.modes, found.errors = [mode, mode], np.array([0.1, survey.MOST_ERROR])
+    assert not found._accounts_for(evaluated(parts.target, position[:8] + 20)).any()
 
 
 @pytest.mark.slow

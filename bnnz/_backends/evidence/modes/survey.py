@@ -54,10 +54,17 @@ class Mode(NamedTuple):
 
 
 def explored(target: Target, run: Outcome, position: np.ndarray) -> Rounds["Survey"]:
-    """A first survey: of the run's own mode, and of the most promising others."""
+    """A first survey: of the run's own mode, and of the most promising others.
+
+    It goes on while its candidates lead to new modes, and some fit better than all of those.
+    """
     survey = Survey(target, run, position)
     yield from survey.optimise(_FIRST_SEARCH)
-    yield from survey.add_modes()
+    for _ in range(_MOST_BATCHES):
+        count = max(1, len(survey.modes))
+        yield from survey.add_modes()
+        if len(survey.modes) <= count or not survey.has_better_candidate():
+            break
     return survey
 
 
@@ -120,6 +127,11 @@ class Survey:
                 self._set_modes([*self.modes, mode])
                 self.candidates = take(self.candidates, ~self._accounts_for(self.candidates))
 
+    def has_better_candidate(self) -> bool:
+        """Whether a candidate has a higher likelihood than every draw of every known mode."""
+        best = max(mode.draws.log_likelihood.max() for mode in self.modes)
+        return bool(np.any(self.candidates.log_likelihood > best))
+
     def complete(self) -> Rounds[None]:
         """Search harder, and find out whether the last candidates still added mass."""
         yield from self.optimise(_FULL_SEARCH)
@@ -154,6 +166,8 @@ class Survey:
         (chains,) = yield Sample(self.target, [start], mode.student.root, _REFINING)
         refined = self._mode_of(chains) or mode
         self._set_modes([*self.modes[:number], refined, *self.modes[number + 1 :]])
+        if self.counts(mode.draws.position)[number] < len(mode.draws.position) / 2:
+            self._set_modes([*self.modes, mode])  # the chains have left it, so it is another mode
 
     def regions(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of each position's mode, or -1; and whether it is in that mode's own copy."""
@@ -239,7 +253,8 @@ class Survey:
         """Which points could be draws of the mode in whose region they lie.
 
         A point with a far higher ratio than those draws is on another peak within the region. A
-        mode that no Student-t covers, as that of a wide network, is known only by how well it fits.
+        mode that no Student-t covers is known only by how well it fits. If that is the run's own
+        mode, as for a wide network, it has no boundary, and accounts for all that fits no better.
         """
         numbers, found = self.regions(points.position)[0], np.zeros(len(points.position), bool)
         for number, mode in enumerate(self.modes):
@@ -249,7 +264,8 @@ class Survey:
                 most = high + _RATIO_SPREADS * (high - median) + _RATIO_MARGIN
                 found |= (numbers == number) & (ratios <= most)
             else:
-                found |= points.log_likelihood <= mode.draws.log_likelihood.max()
+                is_inside = (numbers == number) | (number == 0)
+                found |= is_inside & (points.log_likelihood <= mode.draws.log_likelihood.max())
         return found
 
     def _mode_of(self, chains: Chains) -> Mode | None:
