@@ -43,7 +43,7 @@ def test_the_bounds_hold_the_evidence_in_the_users_units_and_are_saved(tmp_path)
     assert PROBLEM.fit(bnnz.Nested(num_live=100)).log_evidence_bounds is None
 
 
-def test_the_way_back_is_unbiased_for_the_inverse_of_z():
+def test_reverse_annealing_is_unbiased_for_the_inverse_of_z():
     result = PROBLEM.fit(bnnz.SMC(num_particles=64 * 64, num_replicates=64))
     ratios = np.exp(PROBLEM.log_evidence() - result.diagnostics["reverse_log_evidence"])
     assert stats.sem(ratios) < 0.1
@@ -83,6 +83,13 @@ def lognormal_runs(variance, foreseen):
     least = np.array([directions.lag_error(*pair, (foreseen, foreseen)) for pair in pairs])
     own = np.maximum(stats.sem(forward, axis=1), (foreseen / 6) ** 0.5)
     return abs(special.logsumexp(forward, axis=1) - np.log(6)), own, np.maximum(own, least)
+
+
+@pytest.mark.parametrize("sd", [0.3, 1.0, 1.5, 2.0])
+def test_the_error_of_a_log_mean_covers_its_miss(sd):
+    logs = np.random.default_rng(0).normal(-(sd**2) / 2, sd, (4000, 8))  # each Z has the mean 1
+    miss = np.sqrt(np.mean([directions.log_mean(row) ** 2 for row in logs]))
+    assert 0.95 * miss < directions.log_mean_error(sd**2, 8) < 1.3 * miss
 
 
 def test_the_lag_shows_a_spread_that_the_weights_and_a_few_replicates_hide():
@@ -136,7 +143,7 @@ def knots_at(betas, time=1.0, num_steps=10):
 
 
 @given(st.sets(st.floats(1e-30, 0.99), max_size=9), st.floats(1e-6, 0.999))
-def test_the_way_back_has_the_same_ends_and_no_steep_stage(betas, target_ess):
+def test_the_reverse_path_has_the_same_ends_and_no_steep_stage(betas, target_ess):
     knots = knots_at([*sorted(betas), 1.0])
     there, back = (plan.Plan(knots, target_ess, back=back) for back in (False, True))
     assert set(there.betas) <= set(back.betas)

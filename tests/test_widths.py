@@ -58,6 +58,12 @@ def test_every_width_has_its_own_evidence(hidden, prior):
     pyplot.close()
 
 
+def test_a_narrow_layer_is_searched_while_a_wider_one_loses_units():
+    network = bnnz.MLP((5, 2), prior=bnnz.NormalPrior(), likelihood=NOISE)
+    report = bnnz.compare_widths(network, X, Y, effort=0.2, **QUICK).results[4].diagnose()
+    assert "A search described" in report.table.set_index("check").loc["modes", "finding"]
+
+
 def test_an_interrupted_run_is_resumed_and_its_results_are_saved(tmp_path, monkeypatch):
     def run(**options):
         return bnnz.compare_widths(bnnz.MLP((2,), likelihood=NOISE), X, Y, **QUICK, **options)

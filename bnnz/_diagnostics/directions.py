@@ -34,6 +34,15 @@ def log_mean(logs: np.ndarray) -> float:
     return float(logsumexp(logs) - math.log(len(logs)))
 
 
+def log_mean_error(variance: float, count: int) -> float:
+    """The standard error of `log_mean`, for this many normal logs of this variance.
+
+    The mean of lognormals is about lognormal (Fenton 1960). At large variances its error is far
+    above that of the mean log, since one term then dominates the sum.
+    """
+    return math.sqrt(max(0.0, variance + math.log((1 + (count - 1) * math.exp(-variance)) / count)))
+
+
 def widened_error(forward: Estimate, reverse: Estimate) -> float:
     """The forward error, widened by any excess of the reverse estimate that is beyond chance."""
     noise = _CHANCE * math.hypot(forward.error, reverse.error)
@@ -53,9 +62,7 @@ def lag_error(forward: np.ndarray, reverse: np.ndarray, variances: tuple[float, 
     noise = variances[0] / len(forward) + variances[1] / len(reverse)
     chance = _CHANCE * math.sqrt(noise * math.pi / 2)  # medians are that much noisier than means
     lag = max(0.0, float(np.median(reverse) - np.median(forward)) - chance)
-    variance, count = 2 * lag * variances[0] / sum(variances), len(forward)
-    # The mean of lognormals is about lognormal (Fenton 1960).
-    return math.sqrt(max(0.0, variance + math.log((1 + (count - 1) * math.exp(-variance)) / count)))
+    return log_mean_error(2 * lag * variances[0] / sum(variances), len(forward))
 
 
 def bounds(forward: Estimate, reverse: Estimate) -> tuple[float, float]:

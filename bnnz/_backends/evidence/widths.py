@@ -10,7 +10,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from bnnz._adaptation.diagonal import Diagonal
 from bnnz._backends.base import Outcome, Rounds
@@ -22,11 +21,12 @@ from bnnz._backends.evidence.smc.outcome import replicate_variance
 from bnnz._backends.evidence.smc.replicates import pooled
 from bnnz._compile.blocks import take
 from bnnz._diagnostics import evidence, mixing
-from bnnz._diagnostics.directions import Estimate, log_mean
+from bnnz._diagnostics.directions import Estimate, log_mean, log_mean_error
 from bnnz._diagnostics.report import Check
 from bnnz._kernels import population
 from bnnz._kernels.population import Points
 from bnnz._target.target import Target, map_points, positions_of
+from bnnz._target.units import units_of
 
 NUM_REPLICATES, _PARTICLES_EACH = 8, 16
 _FIRST_TUNING, _LATER_TUNING, _NUM_KEPT = 40, 10, 4  # moves
@@ -71,9 +71,9 @@ class Narrowing:
             self.lineages.variance + replicate_variance(states),
         )
         outcome, position = _outcome(target, self.lineages)
-        if len(removal.units.outgoing) - 1 > _SEARCHED_WIDTH:
+        if min(len(layer.outgoing) for layer in units_of(target)) > _SEARCHED_WIDTH:
             finding = (
-                "No search for missed modes is made while the layer has more than "
+                "No search for missed modes is made while every layer has more than "
                 f"{_SEARCHED_WIDTH} units."
             )
             return outcome.adding([Check("modes", True, 0.0, finding, "")])
@@ -118,8 +118,8 @@ def _outcome(target: Target, lineages: _Lineages) -> tuple[Outcome, np.ndarray]:
     """Return the outcome of the network that the replicates have reached, and its positions."""
     origin, states, log_ratios, variance = lineages
     assert origin.log_evidence is not None and origin.log_evidence_error is not None
-    ideal_error = math.sqrt(variance / len(states))
-    ratio = Estimate(log_mean(log_ratios), max(ideal_error, float(stats.sem(log_ratios))))
+    variance = max(variance, float(np.var(log_ratios, ddof=1)))
+    ratio = Estimate(log_mean(log_ratios), log_mean_error(variance, len(states)))
     value = origin.log_evidence + ratio.value
     points, weights = pooled(
         [state._replace(log_evidence=own) for state, own in zip(states, log_ratios, strict=True)]
