@@ -14,8 +14,15 @@ from scipy import stats
 import bnnz
 from bnnz._backends.base import make_sampler
 from bnnz._backends.evidence.polychord import child, resume
-from bnnz._backends.evidence.polychord.run import _PolyChordSampler, export_likelihood, read_run
+from bnnz._backends.evidence.polychord.run import (
+    _check_against,
+    _PolyChordSampler,
+    export_likelihood,
+    read_run,
+)
 from bnnz._compile.options import PLAIN_OPTIONS
+from bnnz._diagnostics.report import Check
+from bnnz._results.result import parts_of
 from bnnz._running.preparation import prepare
 from tests.problems import (
     Conjugate,
@@ -174,6 +181,13 @@ def test_a_run_that_is_two_nats_high_fails_the_check_against_annealing(monkeypat
 
     monkeypatch.setattr(_PolyChordSampler, "_outcome", raised)
     assert set(failed(PROBLEM.fit(bnnz.PolyChord(num_live=200)))) == {"annealing"}
+
+
+def test_an_annealing_run_that_failed_a_check_confirms_nothing():
+    own = parts_of(PROBLEM.fit(bnnz.SMC())).outcome
+    assert _check_against(own, own).ok
+    check = _check_against(own, own.adding([Check("modes", False, 0.0, "", "")]))
+    assert not check.ok and "`modes`" in check.finding
 
 
 @pytest.mark.slow

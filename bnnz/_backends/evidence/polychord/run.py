@@ -177,7 +177,10 @@ class _PolyChordSampler(Sampler, Round[_Run]):
         outcome = yield from ModeStage(self.target).completed(outcome, position, is_ample=False)
         if not requirements.is_differentiable(self.target):
             return outcome
-        annealed = yield from make_sampler(_CROSS_CHECK, self.target).rounds()
+        try:
+            annealed = yield from make_sampler(_CROSS_CHECK, self.target).rounds()
+        except SamplingError as error:  # which must not lose hours of PolyChord's work
+            return outcome.adding([_unconfirmed(f"An independent SMC run stopped: {error}")])
         return outcome.adding([_check_against(outcome, annealed)])
 
     def start(self, replicate: int, key: jax.Array) -> _Run:
@@ -276,10 +279,15 @@ def _check_against(own: Outcome, annealed: Outcome) -> Check:
         f"PolyChord's log Z differs from that of an independent SMC run by {gap:+.2f} ± "
         f"{error:.2f}."
     )
-    if not all(check.ok for check in annealed.checks):
-        finding += " The SMC run failed a check, so it may be the one that is wrong."
+    if failed := [check.name for check in annealed.checks if not check.ok]:
+        return _unconfirmed(f"{finding} That run failed the check `{failed[0]}`.", gap)
     remedy = "Use backend='smc' or 'nested', or raise num_repeats and num_live."
     return Check("annealing", abs(gap) <= _ERRORS * error + _ROUNDING, gap, finding, remedy)
+
+
+def _unconfirmed(reason: str, gap: float = math.nan) -> Check:
+    remedy = "Compare it with a run of backend='smc' at its default effort."
+    return Check("annealing", False, gap, f"{reason} PolyChord's log Z is unconfirmed.", remedy)
 
 
 def _values(target: Target, scores: jax.Array) -> Values:
