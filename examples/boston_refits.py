@@ -1,4 +1,4 @@
-"""Refit, at SMC's default effort, the Boston study's fits that are flagged or imprecise.
+"""Refit, at SMC's default effort, the Boston study's flagged or imprecise hierarchical fits.
 
 Run boston_study.py first. Stop this at any time, and run it again to resume.
 """
