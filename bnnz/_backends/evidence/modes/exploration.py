@@ -29,6 +29,7 @@ SIZE = 64  # of every population here, so that one compiled move serves
 _WORK, _MOST_DRAWS = 2**24, 8192
 # The steps in each run of Adam. Three quarters of the points drop out after each early round.
 _EARLY_RUNS, _FINAL_RUNS = (8, 8), (800, *[10] * 10)
+_UNSELECTED = SIZE // 4  # points that never drop out, to reach broad modes that fit less well
 _RETREAT = 0.3  # the factor on a learning rate after a run that ended lower
 # Starts near the prior's centre find other modes than its draws do. Half of the starts have this
 # share of its spread, and the first of these learning rates, which are in the prior's widths.
@@ -89,7 +90,8 @@ class Optimise(Round[Ascent]):
             state = self._ascended(state, num_steps)
         if count == SIZE:
             return state._replace(is_finished=True)
-        best = np.argsort(-state.points.log_likelihood)[: max(1, count // 4 // SIZE) * SIZE]
+        ranked = _UNSELECTED + np.argsort(-state.points.log_likelihood[_UNSELECTED:])
+        best = np.r_[:_UNSELECTED, ranked][: max(1, count // 4 // SIZE) * SIZE]
         return Ascent(take(state.points, best), state.learning_rates[best], state.widths)
 
     def progress(self, state: Ascent) -> float:
