@@ -243,16 +243,19 @@ def test_the_frozen_share_is_the_variance_that_stays_with_a_particle(share):
     assert mixing.frozen_share(np.ones((9, 7)), np.full(7, 1 / 7)) == 0
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("is_walled", [False, True])
-def test_particles_that_are_held_at_different_fits_are_flagged(is_walled, monkeypatch):
+def test_particles_that_are_held_at_different_fits_are_flagged(is_walled, seed, monkeypatch):
     without_search(monkeypatch)
 
     def model(x, y=None):
         a = numpyro.sample("a", dist.Normal().expand([40]))
-        # Ridges of different heights, with or without deep troughs between them.
+        # Ridges of different heights, with or without deep troughs between them. The slope is
+        # gentle enough that the prior's draws reach several ridges that matter.
         troughs = 1e4 * is_walled * jnp.sin(4 * a[0]) ** 2
-        numpyro.sample("y", LogValue(-4 * a[0] - troughs), obs=y)
+        numpyro.sample("y", LogValue(-2 * a[0] - troughs), obs=y)
 
     backend = bnnz.SMC(num_particles=256, target_ess=0.98)
     with warnings.catch_warnings(action="ignore", category=bnnz.SamplingWarning):
-        assert ("frozen" in failed(fit(model, [0.0], [0.0], backend=backend))) == is_walled
+        result = fit(model, [0.0], [0.0], backend=backend, seed=seed)
+    assert ("frozen" in failed(result)) == is_walled

@@ -10,7 +10,9 @@ import pytest
 import bnnz
 from bnnz._backends.base import require_target
 from bnnz._core import jax_settings, memory
+from bnnz._running.job import make_job
 from bnnz._running.preparation import prepare
+from bnnz._target.padding import padded
 from tests.problems import Conjugate, fit
 
 PROBLEM = Conjugate()
@@ -57,6 +59,8 @@ def test_under_a_cap_the_need_and_the_setting_are_named():
     ],
 )
 def test_each_setting_that_takes_memory(backend, setting, compilations):
+    padded(make_job(**PROBLEM.job(backend)).target)  # which compiles one evaluation of the model
+    compilations.clear()
     with pytest.raises(ValueError, match=f"GB of memory.*Lower.*{setting}"):
         PROBLEM.fit(backend)
     with pytest.raises(ValueError, match="GB of memory"):
