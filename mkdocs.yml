@@ -29,6 +29,9 @@ plugins:
         python:
           options:
             heading_level: 3
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false

@@ -48,7 +48,7 @@ def test_categories_are_coded_by_value(result):
 
 
 def test_an_unseen_category_averages_over_the_others(result):
-    with pytest.warns(UserWarning, match="never saw, such as 'pink', from row 1"):
+    with pytest.warns(UserWarning, match="such as 'pink'. The first is row 1"):
         prediction = result.predict(pd.DataFrame({"size": 0.0, "colour": ["green", "pink"]}))
     assert prediction.mean[0] == pytest.approx(3, abs=0.01)
     assert prediction.std[0] < 0.2 < 1 < prediction.std[1]
@@ -403,7 +403,7 @@ def test_an_automatic_fit_takes_a_messy_table(tmp_path):
     sd = model.predict(rows, return_std=True)[1]
     for name in ("size", "dose", "colour"):  # only the second had missing values in training
         assert np.median(model.predict(rows.assign(**{name: None}), return_std=True)[1] / sd) > 2
-    with pytest.warns(UserWarning, match="never saw"):
+    with pytest.warns(UserWarning, match="not in the training data"):
         assert np.isfinite(model.predict_interval(rows.assign(colour="pink"))).all()
     model.result_.save(tmp_path / "fit")
     np.testing.assert_allclose(

@@ -224,8 +224,8 @@ def test_plots_of_a_comparison(comparison):
     bnnz.plot.dimension(marked, score="mse", by="kind", ax=right)
     assert [text.get_text() for text in right.get_legend().texts] == ["a", "b", "failed a check"]
     assert right.lines[1].get_xydata().tolist() == [[3, table["mse"].iloc[1]]]
-    with pytest.raises(ValueError, match="no test loss"):
-        bnnz.plot.evidence(table.drop(columns="mse"))
+    drawn = bnnz.plot.evidence(table.drop(columns="mse")).lines[0].get_xydata()
+    np.testing.assert_allclose(drawn, table[["dimension", "log_evidence"]])
     with pytest.raises(ValueError, match="different temperatures"):
         bnnz.plot.evidence(table.assign(temperature=[1, 2, 3]))
     with pytest.raises(TypeError, match="compare returned"):

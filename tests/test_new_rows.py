@@ -207,14 +207,16 @@ def test_indexes_that_disagree_are_warned_of_at_every_entry():
     result.score(pair[0].reset_index(drop=True), pair[1])
 
 
-def test_a_noise_that_its_prior_sets_is_warned_of_and_can_be_freed(runs):
+def test_a_noise_that_its_prior_sets_is_warned_of_and_can_be_freed(runs, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=100)
     y = x + 0.01 * rng.normal(size=100)
     with pytest.warns(UserWarning, match=r"prior, not the data.*Regression\(noise_rate=1e-06\)"):
         assert fit(bnnz.MLP(()), x, y, backend=QUICK).predict(x).std.min() > 0.1
-    with pytest.warns(UserWarning, match="Job 0: The noise's prior"):
-        bnnz.fit_many({0: {"model": bnnz.MLP(()), "x": x, "y": y, "backend": QUICK}})
+    job = {"model": bnnz.MLP(()), "x": x, "y": y, "backend": QUICK}
+    for _ in ("fitted", "read from the directory"):
+        with pytest.warns(UserWarning, match="Job 0: The noise's prior.*same holds for 1"):
+            bnnz.fit_many({0: job, 1: job | {"seed": 1}}, directory=tmp_path)
     freed = bnnz.MLP((), likelihood=bnnz.Regression(noise_rate=1e-6))
     std = fit(freed, x, y, backend="smc").predict(x).std
     np.testing.assert_allclose(std, 0.01, rtol=4 / 200**0.5)

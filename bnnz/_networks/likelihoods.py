@@ -225,8 +225,9 @@ class Regression(Likelihood):
         return (
             "The noise's prior, not the data, sets the noise level: "
             f"noise_rate={self.noise_rate:g} makes up {min(share, 1):.0%} of the variance, so "
-            "intervals are too wide. Weaken the prior with "
-            f"likelihood=Regression(noise_rate={self.noise_rate / 1e6:g}{kept})."
+            "intervals are too wide, and a ranking by evidence can mislead. Weaken the prior with "
+            f"likelihood=Regression(noise_rate={self.noise_rate / 1e6:g}{kept}), and use the same "
+            "noise_rate in every model that you compare."
         )
 
 

@@ -62,7 +62,7 @@ def background(parts: Parts, x: Any, most: int) -> np.ndarray:
     if len(encoding.row_shape) > 1:
         raise ValueError(f"This needs a table, but a row of x has shape {encoding.row_shape}.")
     if x is None:
-        parts.require_data("Leaving out x")
+        parts.require_data("Unless you pass rows as x, this")
     rows = training if x is None else encoding.encode(x)
     if len(rows) > most:
         rows = rows[np.random.default_rng(1).choice(len(rows), most, replace=False)]

@@ -53,7 +53,8 @@ def predict_site(
         if not encoding.has_data:
             warn(
                 "Some inputs are missing or unknown. This result was saved without its training "
-                "data, so they are set to their means, and those rows' intervals are too narrow."
+                "data, so they are set to their means, and those rows' intervals are too narrow. "
+                "Supply the values, or use a file that was saved with training_data=True."
             )
         kept = new_rows.without(target, points, dropped)
         blend = unknown_inputs.averaged(target, kept, weights, inputs, encoding.y)

@@ -399,7 +399,7 @@ class Result:
 
     @property
     def _verdict(self) -> str:
-        scope = " on its predictions; the draws are biased" * traits_of(self.backend).is_biased
+        scope = " of its predictions (for parameters, use HMC)" * traits_of(self.backend).is_biased
         return self.diagnose().failures or f"passed every check{scope}"
 
     @property

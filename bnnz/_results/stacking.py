@@ -46,7 +46,7 @@ def by_leave_one_out(fits: Mapping[Any, tuple[Parts, dict[str, np.ndarray]]]) ->
     for name, (parts, draws) in fits.items():
         own, is_unreliable = _leave_one_out(name, parts, draws)
         log_densities.append(own)
-        causes += [f"{is_unreliable.sum()} rows in member {name!r}"] * bool(is_unreliable.any())
+        causes += [f"{is_unreliable.sum()} in member {name!r}"] * bool(is_unreliable.any())
     if causes:
         warn(
             "The stacking weights may favour the most flexible model, because Pareto k is too "

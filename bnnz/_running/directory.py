@@ -27,10 +27,16 @@ from bnnz._target.identity import Identity, identify, spread_points
 
 
 class Receipt(NamedTuple):
-    """What is known of a finished job without its result: its time, and the checks it failed."""
+    """What is known of a finished job without its result.
+
+    Attributes:
+        warning: The checks that it failed.
+        advice: Any warning about its model. Jobs that were stored in format 1 or 2 have none.
+    """
 
     seconds: float
     warning: str
+    advice: str = ""
 
 
 class Directory:
@@ -47,7 +53,7 @@ class Directory:
         """The job's receipt, if it is finished. Raises ValueError if another job has its name."""
         if not (path := self._file(name)).exists():
             return None
-        stored = storage.read_job(path)
+        stored = Receipt._field_defaults | storage.read_job(path)
         try:
             then, now = dict(stored["key"]), describe(job)
             fault, receipt = (

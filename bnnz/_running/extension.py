@@ -76,8 +76,8 @@ def extend(
 def _require_chains(result: Result) -> None:
     if traits_of(result.backend).length is None:
         raise ValueError(
-            f"{records.name_of(result.backend)} has no chains to lengthen. Fit again with "
-            "settings that give a longer run."
+            f"{records.name_of(result.backend)} has no chains to lengthen. Fit again, with a "
+            "target_error for Nested or SMC, or with more num_steps for MAP."
         )
     parts_of(result).require_data("extend")
     parts_of(result).require_every_draw("extend")

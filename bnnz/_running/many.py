@@ -11,9 +11,7 @@ from bnnz._diagnostics.report import Check, Report
 from bnnz._results.result import Result
 from bnnz._running.directory import Directory, Receipt
 from bnnz._running.job import Job, make_job, sharing_inputs
-from bnnz._running.pool.scheduler import Ended, about_job, run_jobs
-
-_MOST_NAMED = 5
+from bnnz._running.pool.scheduler import Ended, about_job, run_jobs, some_names
 
 
 class Results(Mapping[Any, Result]):
@@ -61,8 +59,10 @@ class Results(Mapping[Any, Result]):
         return Results, (self._jobs, self._ends, self._directory)
 
     def __repr__(self) -> str:
-        failed = f", {len(self.failures)} failed [{_some(self.failures)}]" if self.failures else ""
-        return f"<Results: {len(self)} finished [{_some(self)}]{failed}>"
+        failed = (
+            f", {len(self.failures)} failed [{some_names(self.failures)}]" if self.failures else ""
+        )
+        return f"<Results: {len(self)} finished [{some_names(self)}]{failed}>"
 
 
 def fit_many(
@@ -149,8 +149,8 @@ def checks_of(results: Results) -> tuple[Check, ...]:
         finding = f"{len(names)} of {len(results._jobs)} fits {fate}"
         if not names:
             return Check(title, True, 0, f"{finding}.", "")
-        first = f"In {names[0]!r}: {warning_of(results, names[0])}"
-        return Check(title, False, len(names), f"{finding}: {_some(names)}.", first)
+        first = f"The fit {names[0]!r} reports: {warning_of(results, names[0])}"
+        return Check(title, False, len(names), f"{finding}: {some_names(names)}.", first)
 
     flagged = [name for name in results if warning_of(results, name)]
     return (
@@ -170,8 +170,3 @@ def _from_keywords(keywords: Any) -> Job:
     except TypeError as error:
         raise TypeError(f"{error}. The keywords are {', '.join(signature.parameters)}.") from None
     return make_job(**keywords)
-
-
-def _some(names: Any) -> str:
-    names = list(names)
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + ", ..." * (len(names) > _MOST_NAMED)

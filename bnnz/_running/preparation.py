@@ -86,7 +86,8 @@ def with_start(target: Target, start: Any, num_chains: int) -> Target:
         return _with_values(target, _chain_ends(start, num_chains))
     if not isinstance(start, Mapping):
         raise TypeError(
-            f"start must be a result, or a dict of values by site, not {type(start).__name__}."
+            f"start must be a result, or a dict of values by site, not {type(start).__name__}. "
+            "For an ensemble, pass one of its results. An automatic estimator has warm_start."
         )
     return _with_values(target, {name: np.asarray(value)[None] for name, value in start.items()})
 

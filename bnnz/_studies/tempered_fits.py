@@ -144,7 +144,7 @@ def as_levels(temperatures: Any) -> tuple[float, ...]:
 
 
 def _measure(ended: Ended, served: tuple[float, ...], test: tuple[Any, Any]) -> Iterator[Scored]:
-    seconds, warning = ended.receipt
+    seconds, warning = ended.receipt.seconds, ended.receipt.warning
     if ended.result is None:
         verdict = dict(zip(VERDICT, (False, False, warning, seconds), strict=True))
         yield from (Scored(verdict) for _ in served)

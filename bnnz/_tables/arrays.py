@@ -10,9 +10,9 @@ import pandas as pd
 from bnnz._tables import frames
 
 _ADVICE = (
-    "Convert it to numbers (pandas.to_numeric for text, read_csv(decimal=',') for decimal "
-    "commas, pandas.get_dummies for categories), or drop it. MLP also accepts a column of dtype "
-    "'category'. The automatic estimators accept a column that held text or dates in training."
+    "If it holds numbers, correct that value, or use pandas.to_numeric, or read_csv(decimal=',') "
+    "for decimal commas. If it holds categories of x, use astype('category') for an MLP, or "
+    "pandas.get_dummies for your own model."
 )
 
 

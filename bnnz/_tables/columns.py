@@ -156,8 +156,9 @@ class Column:
         if len(unseen := values[~is_known]):
             examples = ", ".join(map(repr, unseen.unique()[: levels.MOST_SHOWN].tolist()))
             notes.append(
-                f"In column {self.name!r}, {_rows(len(unseen))} at a level that training never "
-                f"saw, such as {examples}, from row {unseen.index[0]} on. Such a level counts as "
+                f"In column {self.name!r}, {_rows(len(unseen))} at a level that was not in the "
+                f"training data, such as {examples}. The first is row {unseen.index[0]}. Such a "
+                "level counts as "
                 + ("a rare one." if self.pooled else "unknown, so its prediction is an average.")
             )
         return np.where(is_known, found, len(self.levels) if self.pooled else -1), notes

@@ -11,6 +11,7 @@ from bnnz._core.errors import require_choice
 from bnnz._studies.compare import Comparison
 from bnnz.plot._shared import (
     STYLES,
+    TEST_LOSSES,
     add_legend,
     choose_score,
     given_or_new,
@@ -40,10 +41,13 @@ def evidence(
 
     Args:
         table: What `bnnz.compare` returned, its table, or one with the same columns.
-        score: The column for the horizontal axis. By default it is `mse` or `cross_entropy`.
+        score: The column for the horizontal axis. By default it is `mse` or `cross_entropy`, or
+            the dimension if the comparison had no test rows.
         by: A column to group by. Each of its values gets its own marker and legend entry.
     """
     table = _as_table(table, "log_evidence")
+    if score is None and not TEST_LOSSES & set(table):
+        return dimension(table, by=by, ax=ax)
     return _scatter(table, choose_score(table, score), "log_evidence", by, ax)
 
 

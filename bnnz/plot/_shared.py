@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Markers and lines, so that series differ without their colours.
 STYLES = (("o", "-"), ("s", "--"), ("^", "-."), ("D", (0, (3, 1, 1, 1, 1, 1))), ("v", (0, (5, 1))))
+TEST_LOSSES = {"mse", "cross_entropy"}
 _SHOWN = "\N{ZERO WIDTH SPACE}"
 _LABELS = {
     "mse": "Test mean squared error",
@@ -76,7 +77,7 @@ def require_result(result: Any, *others: type) -> None:
 
 def choose_score(table: pd.DataFrame, score: str | None) -> str:
     """The column asked for, or by default the test loss."""
-    if score is None and not {"mse", "cross_entropy"} & set(table):
+    if score is None and not TEST_LOSSES & set(table):
         raise ValueError("The table has no test loss. Make it with test=(x, y), or name a score.")
     score = score or ("mse" if "mse" in table else "cross_entropy")
     require_choice("score", score, table.select_dtypes("number").columns)

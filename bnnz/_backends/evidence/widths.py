@@ -130,8 +130,8 @@ def _outcome(target: Target, lineages: _Lineages) -> tuple[Outcome, np.ndarray]:
     acceptance = min(mixing.worst_tenth(state.acceptance) for state in states)
     num_nans = sum(state.num_nans for state in states)
     finding = (
-        "The log evidence relative to the wider network has a standard error, over the "
-        f"replicates, of {ratio.error:.2f}."
+        "The log evidence relative to the wider network has a standard error of "
+        f"{ratio.error:.2f}, where the limit is {_MOST_ERROR:g}."
     )
     outcome = Outcome(
         points=values,

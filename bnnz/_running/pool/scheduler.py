@@ -18,6 +18,7 @@ from bnnz._running.pool.pools import Here, Pool, make_pool, require_executor
 from bnnz._running.pool.worker import Reply, UnportableError
 
 _POLL = 0.5  # seconds between looks for new workers, and for jobs that other processes gave up
+_MOST_NAMED = 5
 
 
 class Ended(NamedTuple):
@@ -27,6 +28,12 @@ class Ended(NamedTuple):
     receipt: Receipt
     result: Result | None = None
     error: Exception | None = None
+
+
+def some_names(names: Any) -> str:
+    """The first few names of jobs, for a message."""
+    names = list(names)
+    return ", ".join(map(repr, names[:_MOST_NAMED])) + ", ..." * (len(names) > _MOST_NAMED)
 
 
 @contextlib.contextmanager
@@ -54,14 +61,17 @@ def run_jobs(
     left = {name: job for name, job in jobs.items() if name not in finished}
     for name, receipt in finished.items():
         yield Ended(name, receipt)
-    if not left:
-        return
-    if directory:
-        directory.create()
-    with progress_bar(f"{title}, {len(left)} to run", progress) as bar:
-        for ended in _run(left, directory, executor):
-            bar.update(min(1 / len(left), 1 - bar.n))
-            yield ended
+    if left:
+        if directory:
+            directory.create()
+        with progress_bar(f"{title}, {len(left)} to run", progress) as bar:
+            for ended in _run(left, directory, executor):
+                bar.update(min(1 / len(left), 1 - bar.n))
+                finished[ended.name] = ended.receipt
+                yield ended
+    if advised := [name for name in jobs if finished[name].advice]:
+        others = f" The same holds for {some_names(advised[1:])}." if advised[1:] else ""
+        warn(f"Job {advised[0]!r}: {finished[advised[0]].advice}{others}")
 
 
 def _run(jobs: Mapping[Any, Job], directory: Directory | None, executor: Any) -> Iterator[Ended]:
@@ -108,7 +118,6 @@ class _Scheduler:
         self.begun: set[Hashable] = set()
         self.done: queue.SimpleQueue[Hashable] = queue.SimpleQueue()
         self.ended: list[Ended] = []
-        self.has_advised = False
 
     def run(self) -> Iterator[Ended]:
         try:
@@ -183,10 +192,7 @@ class _Scheduler:
             self._end(_failed(name, reply.answer, reply.seconds))
             return
         result = Result(reply.answer[0], job.target, job.encoding, reply.answer[1], job.seed)
-        receipt = Receipt(reply.seconds, result.diagnose().failures)
-        if (advice := advice_on(result)) and not self.has_advised:
-            self.has_advised = True
-            warn(f"Job {name!r}: {advice}")
+        receipt = Receipt(reply.seconds, result.diagnose().failures, advice_on(result) or "")
         is_stored = self.directory and self.directory.store(name, job, result, receipt)
         self._end(Ended(name, receipt, None if is_stored else result))
 
