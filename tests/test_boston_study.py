@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from scipy.special import logsumexp
 
+import boston_refits
 import boston_study
 from boston import fits, measurements, networks, tables
 from tests.problems import reference
@@ -68,3 +69,22 @@ def test_the_committed_tables_follow_from_the_committed_runs(tmp_path):
     pd.testing.assert_frame_equal(ours.iloc[:, :4], theirs.iloc[:, :4])
     exact = logsumexp(reference("linear_exact").filter(like="log_evidence"), axis=0) - np.log(10)
     assert (abs(ours["log_evidence"][:3] - exact) < 3 * ours["log_evidence_error"][:3]).all()
+
+
+def test_a_refit_replaces_its_row_and_updates_the_ensembles_that_hold_it():
+    runs = tables.read("boston_runs", tables.RESULTS)
+    is_row = (runs["kind"] == "network") & (runs["name"] == "lh sv (4)") & (runs["split"] == 1)
+    (index,) = runs.index[is_row]
+    runs.loc[index, ["failed_checks", "survey_log_evidence"]] = "modes", np.nan
+    due = boston_refits.due(runs)
+    assert index in due.index and not due["name"].str.contains("2, 2").any()
+
+    new = {"log_evidence": 0.0, "log_evidence_error": 0.1, "failed_checks": ""}
+    after = boston_refits.with_refit(runs, index, new | {"survey_log_evidence": -1.0})
+    assert index not in boston_refits.due(after).index
+    changed = after[(after["log_evidence"] - runs["log_evidence"]).abs() > 0].drop(index)
+    holders = {name for name, members in networks.ENSEMBLES.items() if "lh sv (4)" in members}
+    assert holders and set(changed["name"]) == holders and set(changed["split"]) == {1}
+    for _, row in changed.iterrows():  # the new fit now carries all of their evidence
+        assert row["log_evidence"] == pytest.approx(-np.log(len(networks.ENSEMBLES[row["name"]])))
+        assert row["log_evidence_error"] == pytest.approx(0.1)

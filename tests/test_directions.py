@@ -15,7 +15,7 @@ from scipy import special, stats
 import bnnz
 from bnnz._adaptation.diagonal import Diagonal
 from bnnz._backends.evidence import annealing, pilot, plan
-from bnnz._backends.evidence.smc import budget, settings, tempering
+from bnnz._backends.evidence.smc import budget, tempering
 from bnnz._backends.evidence.smc.outcome import smc_outcome
 from bnnz._diagnostics import directions, mixing
 from bnnz._diagnostics.directions import Estimate
@@ -178,7 +178,7 @@ def test_a_likelihood_that_is_mostly_zero_keeps_its_particles():
 
 def test_only_a_default_run_is_repeated_more_slowly(monkeypatch):
     plain = PROBLEM.fit("smc")
-    monkeypatch.setattr(settings._SMCSampler, "_fails_to_mix", lambda *_: True)
+    monkeypatch.setattr("bnnz._backends.evidence.effort.has_failed", lambda *_: True)
     again = PROBLEM.fit("smc")
     assert again.diagnostics["num_stages"] > 2.9 * plain.diagnostics["num_stages"]
     assert_evidence(again, PROBLEM.log_evidence())

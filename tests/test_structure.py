@@ -10,7 +10,7 @@ import bnnz
 from bnnz._core import records
 
 ROOT = Path(bnnz.__file__).parent
-NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
+NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_replace"}
 OF_OTHER_LIBRARIES = {"_exit", "_mask", "_max_workers"}  # see test_internals.py
 
 
