@@ -52,7 +52,7 @@ def check_mixing(r_hat: float, ess: float, longer: Callable[[float], str]) -> tu
             "r_hat",
             r_hat <= _MAX_R_HAT,
             r_hat,
-            f"The largest R-hat of {subject} is {r_hat:.3f}.",
+            f"The largest R-hat of {subject} is {r_hat:#.4g}.",
             f"{longer((r_hat**2 - 1) / (_MAX_R_HAT**2 - 1))} If that does not help, the chains "
             "are in different modes, and only backend='nested' or 'smc' can estimate the modes' "
             "relative masses.",
