@@ -95,8 +95,9 @@ def bands(
 
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
     if np.size(inputs) > _GRID:
-        points_too = "" if targets is None else "; the data's are not"
-        ax.set_title(f"The other inputs are those of a typical row{points_too}", fontsize="medium")
+        ax.set_title(
+            "The curve holds the other inputs at a typical row's values", fontsize="medium"
+        )
     add_legend(ax)
     return ax
 
