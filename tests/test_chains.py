@@ -137,7 +137,7 @@ def test_batches_that_cannot_be_made():
 
     with pytest.raises(ValueError, match="Choose from 1 to 200"):
         PROBLEM.fit(bnnz.SGHMC(batch_size=201))
-    with pytest.raises(ValueError, match=r"Size plates by len\(x\)"):
+    with pytest.raises(ValueError, match=r"Size its plates by len\(x\)"):
         fit(fixed_plate, np.zeros(4), np.zeros(4), backend=bnnz.SGHMC(batch_size=2))
 
 

@@ -399,7 +399,8 @@ class Result:
 
     @property
     def _verdict(self) -> str:
-        scope = " of its predictions (for parameters, use HMC)" * traits_of(self.backend).is_biased
+        limit = " of its predictions (the draws of parameters are biased; use HMC for those)"
+        scope = limit if traits_of(self.backend).is_biased else ""
         return self.diagnose().failures or f"passed every check{scope}"
 
     @property
