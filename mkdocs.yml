@@ -29,9 +29,6 @@ plugins:
         python:
           options:
             heading_level: 3
-            docstring_options:
-              returns_multiple_items: false
-              returns_named_value: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false
@@ -42,8 +39,12 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list
-            # An entry such as "x, y: As for fit" covers several arguments.
-            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              # An entry such as "x, y: As for fit" covers several arguments.
+              warn_unknown_params: false
+              warn_missing_types: false
             filters: ["!^_"]
 
 nav:
