@@ -137,9 +137,23 @@ class Survey:
         yield from self.optimise(_FULL_SEARCH)
         for _ in range(_MOST_BATCHES):
             count = len(self.modes)
+            yield from self._settle_candidates()
             yield from self.add_modes()
         least = max(logsumexp(self.masses), self.run.log_evidence or 0.0) + math.log(LEAST_SHARE)
         self.is_exhausted = not len(self.candidates.position) or all(self.masses[count:] < least)
+
+    def _settle_candidates(self) -> Rounds[None]:
+        """Move the candidates further, and drop those that arrive in a known mode.
+
+        Most are still on their way to such a mode, and would hide the few that are in a new one.
+        """
+        if not (count := len(self.candidates.position)):
+            return
+        rows = np.resize(np.arange(count), (math.ceil(count / SIZE), SIZE))
+        starts = [take(self.candidates, row) for row in rows]
+        settled = yield Sample(self.target, starts, self.widths, _SETTLING, are_apart=True)
+        ends = take(join([state.points for state in settled]), slice(count))
+        self.candidates = take(ends, ~self._accounts_for(ends))
 
     def _next_candidate(self) -> np.ndarray | None:
         """Remove one, and give its position. The best fit and a random good fit take turns.
