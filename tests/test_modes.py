@@ -296,7 +296,11 @@ def test_an_added_mode_with_a_poor_pilot_hides_no_distant_candidate():
     assert not found._accounts_for(evaluated(parts.target, position[:8] + 20)).any()
 
 
-@pytest.mark.slow
+def test_stacked_layers_of_two_units_pass_if_the_prior_and_the_noise_are_fixed():
+    train, _ = bnnz.datasets.boston(split=7)
+    assert not failed(fit(paper_network("2 2", "fixed"), *train, backend="smc"))
+
+
 def test_stacked_layers_of_two_units_are_flagged():
     """The evidence of this network is at least -137."""
     (train, _), network = bnnz.datasets.boston(split=7), bnnz.MLP((2, 2))

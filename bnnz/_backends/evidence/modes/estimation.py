@@ -132,7 +132,7 @@ class ModeStage:
         ).adding([], **figures), shares[1:]
 
     def _check(self, survey: Survey, shares: np.ndarray, left_out: float) -> Check:
-        is_complete = left_out < _MINOR
+        is_complete = left_out < _MINOR and not _is_out_of_reach(survey)
         if self.parts:
             is_rare = survey.counts(survey.end_points) < _FEWEST_STARTS
             if all(check.ok for check in survey.run.checks if check.name == "replicates"):
@@ -148,6 +148,17 @@ class ModeStage:
         if not is_complete:
             finding += " The result probably lacks others that matter."
         return Check("modes", bool(is_complete), float(shares.sum()), finding, _LOWER_BOUND)
+
+
+def _is_out_of_reach(survey: Survey) -> bool:
+    """Whether the network has several layers of two units, and learns its noise or its scales.
+
+    Neither annealing nor the optimiser reaches such a network's best modes, so a search that finds
+    nothing shows nothing.
+    """
+    num_weights_and_biases = 2 * (len(survey.layers) + 1)  # as sites
+    has_hyperparameters = len(survey.target.program.latents) > num_weights_and_biases
+    return has_hyperparameters and sum(len(layer.incoming) == 2 for layer in survey.layers) > 1
 
 
 def _worth_estimating(survey: Survey, is_rough: bool) -> dict[int, float]:
