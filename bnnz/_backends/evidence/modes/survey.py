@@ -16,7 +16,7 @@ from bnnz._backends.evidence.modes.exploration import (
     fitted_to,
 )
 from bnnz._backends.evidence.modes.student import Student
-from bnnz._compile.blocks import join, take
+from bnnz._compile.blocks import Blocks, join, take
 from bnnz._diagnostics import work
 from bnnz._diagnostics.directions import Estimate
 from bnnz._kernels.population import Points
@@ -149,8 +149,7 @@ class Survey:
         """
         if not (count := len(self.candidates.position)):
             return
-        rows = np.resize(np.arange(count), (math.ceil(count / SIZE), SIZE))
-        starts = [take(self.candidates, row) for row in rows]
+        starts = [take(self.candidates, rows) for rows in Blocks.padded(count, SIZE).rows]
         settled = yield Sample(self.target, starts, self.widths, _SETTLING, are_apart=True)
         ends = take(join([state.points for state in settled]), slice(count))
         self.candidates = take(ends, ~self._accounts_for(ends))
