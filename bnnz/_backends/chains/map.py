@@ -195,16 +195,6 @@ def _transformation(settings: MAP) -> Any:
     return {"adam": optax.adam, "sgd": optax.sgd}[settings.optimizer](rate, settings.momentum_decay)
 
 
-def _loss_of(target: Target, batch: Target, position: Values, use_prior: bool) -> _Loss:
-    def mean_loss(position: Values) -> tuple[jax.Array, jax.Array]:
-        log_prior, log_likelihood = batch.value_densities(position)
-        log_density = log_likelihood + (log_prior if use_prior else 0.0)
-        return -target.dynamics_temperature * log_density / target.num_rows, log_likelihood
-
-    (value, log_likelihood), gradient = jax.value_and_grad(mean_loss, has_aux=True)(position)
-    return _Loss(value, gradient, log_likelihood)
-
-
 @jit_loop("settings")
 def _descend(
     target: Target,
@@ -215,14 +205,28 @@ def _descend(
     count: int,
     settings: MAP,
 ) -> tuple[Values, Any, _Loss]:
-    """Take `count` steps. The loss is that of the last batch, before its update."""
+    """Take `count` steps. If that is one step, the loss is its batch's, before the update.
 
-    def update(i: jax.Array, carry: tuple[Values, Any, _Loss]) -> tuple[Values, Any, _Loss]:
-        position, optimiser, _ = carry
+    The steps need only the prior's gradient. Its value, which is a sum over all the parameters,
+    would add a third to the cost of a step in a wide network.
+    """
+
+    def mean_loss(position: Values, i: Any) -> tuple[jax.Array, jax.Array]:
         batch = batches.on_batch(target, rows, i, key_data[i])
-        loss = _loss_of(target, batch, position, settings.use_prior)
-        updates, optimiser = _transformation(settings).update(loss.gradient, optimiser)
-        return optax.apply_updates(position, updates), optimiser, loss
+        log_prior, log_likelihood = batch.value_densities(position)
+        return per_row(log_prior, log_likelihood), log_likelihood
 
-    unknown = _Loss(jnp.zeros(()), position, jnp.zeros(()))
-    return jax.lax.fori_loop(0, count, update, (position, optimiser, unknown))
+    def per_row(log_prior: jax.Array, log_likelihood: jax.Array) -> jax.Array:
+        log_density = log_likelihood + (log_prior if settings.use_prior else 0.0)
+        return -target.dynamics_temperature * log_density / target.num_rows
+
+    def update(i: jax.Array, carry: tuple) -> tuple[Values, Any, Values, jax.Array]:
+        position, optimiser, *_ = carry
+        gradient, log_likelihood = jax.grad(mean_loss, has_aux=True)(position, i)
+        updates, optimiser = _transformation(settings).update(gradient, optimiser)
+        return optax.apply_updates(position, updates), optimiser, gradient, log_likelihood
+
+    log_prior, _ = batches.on_batch(target, rows, 0, key_data[0]).value_densities(position)
+    first = position, optimiser, position, jnp.zeros(())
+    position, optimiser, gradient, log_likelihood = jax.lax.fori_loop(0, count, update, first)
+    return position, optimiser, _Loss(per_row(log_prior, log_likelihood), gradient, log_likelihood)
