@@ -5,6 +5,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy import stats
 
 import bnnz
 from bnnz._diagnostics import convergence, thermometers
@@ -205,6 +206,16 @@ def test_map_is_ridge_regression_or_least_squares(optimizer, use_prior):
 def test_map_with_minibatches():
     result = PROBLEM.fit(bnnz.MAP(batch_size=20))
     np.testing.assert_allclose((result.draws["w"][0] - MEAN) / SD, 0, atol=0.1)
+
+
+@pytest.mark.parametrize(("batch_size", "use_prior"), [(None, True), (60, True), (60, False)])
+def test_maps_loss_is_that_of_all_the_rows_at_its_estimate(batch_size, use_prior):
+    result = PROBLEM.fit(bnnz.MAP(batch_size=batch_size, use_prior=use_prior))
+    w = result.draws["w"][0]
+    log_likelihood = stats.norm.logpdf(PROBLEM.y, PROBLEM.x @ w, PROBLEM.noise_sd).sum()
+    log_prior = stats.norm.logpdf(w, 0, PROBLEM.prior_sd).sum() if use_prior else 0
+    expected = -(log_likelihood + log_prior) / PROBLEM.num_rows
+    assert result.diagnostics["loss"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_map_leaves_out_the_jacobian():
