@@ -17,6 +17,7 @@ from cold.runs import Study
 # The function that makes each experiment's table, and the one that draws it.
 EXPERIMENTS = {
     "imdb": (experiments.imdb, figures.sweep),
+    "friction": (experiments.friction, figures.beside_published),
     "simulation": (experiments.simulation, figures.comparison),
     "bias": (experiments.bias, figures.teachers),
     "batches": (experiments.batches, figures.comparison),

@@ -63,6 +63,9 @@ def test_the_sweep_and_the_experiments_that_share_its_runs(study, runs):
     assert len(run("starts", study)) == 3  # of which only the run from a draw is new
     assert len(runs) == len(table) + 1
     assert runs[-1].target.start
+    decays = run("friction", study).groupby("backend")["temperature"].agg(list).to_dict()
+    assert decays == {"Momentum decay 0.9": [1, 0.1], "Momentum decay 0.98": [1, 0.1]}
+    assert len(runs) == len(table) + 3
 
 
 @pytest.mark.end_to_end

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import special
 
 import bnnz
-from cold.presets import HE, Preset
+from cold.presets import HE, NAMED_MOMENTUM_DECAY, Preset
 from cold.runs import PRIORS, Run, Study, measured, optimised, sampled
 
 
@@ -26,6 +26,13 @@ def imdb(study: Study, preset: Preset) -> pd.DataFrame:
         brief = problem.but(epochs_per_cycle=epochs, num_burn_in=0, num_draws=1)
         series.setdefault("MAP", []).extend(optimised(brief))
     return study.table(series)
+
+
+def friction(study: Study, preset: Preset) -> pd.DataFrame:
+    """Why do the published scores differ? Try the momentum decay that the authors' scripts name."""
+    problem = preset.imdb.but(temperatures=preset.hypotheses.temperatures)
+    series = sampled(preset.imdb), sampled(problem, momentum_decay=NAMED_MOMENTUM_DECAY)
+    return study.table({f"Momentum decay {r[0].backend.momentum_decay:g}": r for r in series})
 
 
 def simulation(study: Study, preset: Preset) -> pd.DataFrame:

@@ -6,6 +6,8 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from cold import published
+
 _SCORES = {"cross_entropy": "Test cross-entropy", "accuracy": "Test accuracy"}
 _READINGS = {"kinetic_temperature": "Kinetic", "configurational_temperature": "Configurational"}
 _MARKERS, _LINES = "os^Dv", (":", "--", "-.", "-")
@@ -24,6 +26,25 @@ def sweep(table: pd.DataFrame) -> Figure:
         ax.set(xscale="log", xlabel="Temperature", ylabel=label)
     figure.legend(*ax.get_legend_handles_labels(), loc="outside upper left", ncols=5, frameon=False)
     _readings_against_temperature(chains, for_readings)
+    return figure
+
+
+def beside_published(table: pd.DataFrame) -> Figure:
+    """Each series' scores and thermometers against temperature, with the published scores."""
+    figure, (*for_scores, for_readings) = _panels(3)
+    series = list(zip(table.groupby("backend", sort=False), _MARKERS, strict=False))
+    for (score, label), ax in zip(_SCORES.items(), for_scores, strict=True):
+        for (name, rows), marker in series:
+            ax.plot(rows["temperature"], rows[score], f"{marker}-", label=name)
+        ax.plot(published.SWEEP[score], ".-", color="0.4", linewidth=1, label="Published SGHMC")
+        ax.axhline(published.SGD[score], color="0.4", linestyle=":", label="Published SGD")
+        ax.set(xscale="log", xlabel="Temperature", ylabel=label)
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside upper left", ncols=4, frameon=False)
+    for (_, rows), marker in series:
+        ratios = rows["configurational_temperature"] / rows["temperature"]
+        for_readings.plot(rows["temperature"], ratios, f"{marker}-")
+    for_readings.axhline(1, color="0.3", linewidth=0.8)
+    for_readings.set(xscale="log", xlabel="Temperature", ylabel="Configurational reading / T")
     return figure
 
 

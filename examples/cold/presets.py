@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import bnnz
 
 HE = bnnz.NormalPrior(weight_scale=2**0.5, bias_scale=0.05, fan_in=True)
-# The authors' scripts name a momentum decay of 0.98, but leave this default in effect.
-_LEARNING_RATE, _MOMENTUM_DECAY = 0.1, 0.9
+_LEARNING_RATE = 0.1
+# The authors' scripts name one momentum decay, but do not pass it on, so their default applies.
+NAMED_MOMENTUM_DECAY, _MOMENTUM_DECAY = 0.98, 0.9
 
 
 @dataclasses.dataclass(frozen=True)
