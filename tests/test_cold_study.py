@@ -56,16 +56,14 @@ def test_the_sweep_and_the_experiments_that_share_its_runs(study, runs):
     assert list(table.query("backend == 'MAP'")["epochs"]) == [1, 3]
     assert len(runs) == len(table)
 
+    low = run("friction", study).query("backend == 'Momentum decay 0.98'")
+    assert [job.backend.momentum_decay for job in runs[len(table) :]] == [0.98, 0.98]
     whole = run("draws", study).query("draws == 2")
-    first = table.query("backend == 'SGHMC' and seed == 0")
     for score in ("cross_entropy", "accuracy"):
-        np.testing.assert_allclose(whole[score], first[score], rtol=1e-3)
+        np.testing.assert_allclose(whole[score], low[score], rtol=1e-3)
     assert len(run("starts", study)) == 3  # of which only the run from a draw is new
-    assert len(runs) == len(table) + 1
-    assert runs[-1].target.start
-    decays = run("friction", study).groupby("backend")["temperature"].agg(list).to_dict()
-    assert decays == {"Momentum decay 0.9": [1, 0.1], "Momentum decay 0.98": [1, 0.1]}
     assert len(runs) == len(table) + 3
+    assert runs[-1].target.start
 
 
 @pytest.mark.end_to_end

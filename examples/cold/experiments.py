@@ -30,8 +30,7 @@ def imdb(study: Study, preset: Preset) -> pd.DataFrame:
 
 def friction(study: Study, preset: Preset) -> pd.DataFrame:
     """Why do the published scores differ? Try the momentum decay that the authors' scripts name."""
-    problem = preset.imdb.but(temperatures=preset.hypotheses.temperatures)
-    series = sampled(preset.imdb), sampled(problem, momentum_decay=NAMED_MOMENTUM_DECAY)
+    series = sampled(preset.imdb), _with_low_friction(preset)
     return study.table({f"Momentum decay {r[0].backend.momentum_decay:g}": r for r in series})
 
 
@@ -85,9 +84,9 @@ def batches(study: Study, preset: Preset) -> pd.DataFrame:
 
 
 def draws(study: Study, preset: Preset) -> pd.DataFrame:
-    """4. Does T = 1 only need more draws? Score the sweep's runs by some of their draws."""
+    """4. Does T = 1 only need more draws? Score the low-friction runs by some of their draws."""
     (x, y), rows = study.data(preset.imdb).test, []
-    for run, result in study.finished(sampled(preset.imdb)):
+    for run, result in study.finished(_with_low_friction(preset)):
         total = run.problem.num_draws
         each = np.array([result.predict(x, draws=[i]).log_prob(y) for i in range(total)], float)
         for count in range(1, total + 1):
@@ -129,3 +128,9 @@ def parts(study: Study, preset: Preset) -> pd.DataFrame:
 def cifar10(study: Study, preset: Preset) -> pd.DataFrame:
     """The ResNet's test scores against temperature. This needs GPUs."""
     return study.table({"SGHMC": sampled(preset.cifar10), "MAP": optimised(preset.cifar10)})
+
+
+def _with_low_friction(preset: Preset) -> list[Run]:
+    """Full runs at T = 1 and at one cold temperature, with the larger momentum decay."""
+    problem = preset.imdb.but(temperatures=preset.hypotheses.temperatures)
+    return sampled(problem, momentum_decay=NAMED_MOMENTUM_DECAY)
