@@ -205,7 +205,7 @@ def _descend(
     count: int,
     settings: MAP,
 ) -> tuple[Values, Any, _Loss]:
-    """Take `count` steps. If that is one step, the loss is its batch's, before the update.
+    """Take `count` steps. The loss is valid only for one step, as its batch's before the update.
 
     The steps need only the prior's gradient. Its value, which is a sum over all the parameters,
     would add a third to the cost of a step in a wide network.
