@@ -30,7 +30,7 @@ def sweep(table: pd.DataFrame) -> Figure:
 
 
 def beside_published(table: pd.DataFrame) -> Figure:
-    """Each series' scores and thermometers against temperature, with the published scores."""
+    """Each series' scores and configurational readings, beside the published scores."""
     figure, (*for_scores, for_readings) = _panels(3)
     series = list(zip(table.groupby("backend", sort=False), _MARKERS, strict=False))
     for (score, label), ax in zip(_SCORES.items(), for_scores, strict=True):
